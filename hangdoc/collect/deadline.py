@@ -1,0 +1,38 @@
+"""What hangs the job can hang us: a dead NFS mount, /proc of a stuck process. Such work is done where it can be left."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each(work: Callable[[Item], Result], items: Sequence[Item], seconds: float) -> list[Result | None]:
+    """Works on all items at once. One that is not done in time gives None, and its thread is abandoned."""
+    results: list[Result | None] = [None] * len(items)
+    errors: list[Exception] = []
+
+    def run(position: int) -> None:
+        try:
+            results[position] = work(items[position])
+        except Exception as error:
+            errors.append(error)
+
+    # Not concurrent.futures: it joins its threads at exit, which is the very wait to avoid.
+    threads = [threading.Thread(target=run, args=(position,), daemon=True) for position in range(len(items))]
+    for thread in threads:
+        thread.start()
+    end = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0.0, end - time.monotonic()))
+    if errors:
+        raise errors[0]
+    return list(results)
+
+
+def within(seconds: float, work: Callable[[], Result]) -> Result | None:
+    return each(lambda _: work(), [None], seconds)[0]

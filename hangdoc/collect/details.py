@@ -1,0 +1,119 @@
+"""The close look: models, source and the values of variables, added to a snapshot's last samples."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+from hangdoc.collect import deadline
+from hangdoc.collect.memory import zero3
+from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.values import ValueReader
+from hangdoc.collect.rank import RankReader
+from hangdoc.collect.source import SourceLibrary
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
+
+_SECONDS = 6.0
+_USER_DEPTH = 2  # batch["image"], self.config.dropout
+_MAX_METHODS = 24
+# DeepSpeed's hooks, innermost of which names the module that a rank is about to run.
+_ENTERING = {"pre_sub_module_forward_function", "pre_sub_module_backward_function"}
+# Of a library's frames, these hold the batch and the model that the user's code made.
+_CARRIES_THE_BATCH = {"training_step", "prediction_step", "compute_loss"}
+
+
+def add_details(snapshot: Snapshot, readers: list[RankReader], library: SourceLibrary) -> None:
+    readers = [reader for reader in readers if reader.dump]
+    end = time.monotonic() + _SECONDS
+    engines = deadline.each(lambda reader: _read_engines(reader, end), readers, _SECONDS + 1)
+    paths: dict[int, dict[int, str]] = {}
+    for reader, readings in zip(readers, engines, strict=True):
+        if readings is None:  # its memory does not answer, so ask no more of it
+            continue
+        paths[reader.pid] = {address: path for reading in readings for address, path in reading.paths.items()}
+        reader.rank.zero3 = [reading.state for reading in readings]
+        for reading in readings:
+            if reading.state.model not in snapshot.models:
+                snapshot.models[reading.state.model] = reading.model
+                _add_methods(reader, reading, library)
+    seen = set()
+    for reader in readers:
+        for thread in reader.rank.samples[-1].threads:
+            for frame in snapshot.stacks[thread.stack]:
+                if frame not in seen:
+                    seen.add(frame)
+                    library.add_frame(frame, reader.pid, reader.started)
+    library.vocabulary.names.add("model")  # where a Trainer keeps it
+    answering = [reader for reader in readers if reader.pid in paths]
+    deadline.each(lambda reader: _add_values(reader, library, paths[reader.pid]), answering, _SECONDS)
+
+
+def _read_engines(reader: RankReader, end: float) -> list[zero3.EngineReading]:
+    assert reader.dump
+    frames = [frame for thread in reader.dump.threads for frame in thread.frames]
+    entering = next((frame.addresses.get("sub_module") for frame in frames if frame.function in _ENTERING), None)
+    with open_heap(reader.pid, reader.dump.python) as heap:
+        if heap is None:
+            return []
+        on_stack = {entering or 0}
+        for frame in frames:
+            if "self" in frame.addresses and frame.function in ("_call_impl", "forward", "backward", "step"):
+                with suppress(BadRead):
+                    on_stack.add(heap.without_cell(frame.addresses["self"]))
+        readings = (zero3.read_engine(heap, engine, on_stack, entering, end) for engine in reader.engines)
+        return [reading for reading in readings if reading]
+
+
+def _add_methods(reader: RankReader, reading: zero3.EngineReading, library: SourceLibrary) -> None:
+    """The branch that parted the ranks is in a `forward` that has often returned, so frames cannot lead to it."""
+    with open_heap(reader.pid, reader.rank.python) as heap:
+        for type_name, module in reading.examples.items() if heap else ():
+            with suppress(BadRead):
+                assert heap
+                if methods := _methods(heap, module, reader, library):
+                    reading.model.methods[type_name] = methods
+
+
+def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary) -> dict[str, Method]:
+    classes = heap.class_namespaces(heap.type_of(module))
+    defined = {name: address for namespace in reversed(classes) for name, address in namespace.items()}
+    forwards = [namespace["forward"] for namespace in classes if "forward" in namespace]
+    if len(forwards) > 1:
+        defined[INHERITED_FORWARD] = forwards[1]
+    methods: dict[str, Method] = {}
+    wanted = ["forward"]
+    for name in wanted:
+        if len(methods) == _MAX_METHODS or name not in defined or not heap.is_a(defined[name], "function"):
+            continue
+        with suppress(BadRead):
+            file, line = heap.function_place(defined[name])
+            method = Method(reader.absolute(file), line)
+            if "/torch/" in method.file and "/nn/modules/" in method.file:
+                continue
+            if (used := library.add_method(name, method, reader.pid, reader.started)) is not None:
+                methods[name] = method
+                used = used | {INHERITED_FORWARD} if "super" in used else used
+                wanted += sorted(used.difference(wanted))
+    return methods
+
+
+def _add_values(reader: RankReader, library: SourceLibrary, paths: dict[int, str]) -> None:
+    assert reader.dump
+    with open_heap(reader.pid, reader.dump.python) as heap:
+        if heap is None:
+            return
+        values = ValueReader(heap, library.vocabulary, paths)
+        for spied, thread in zip(reader.dump.threads, reader.rank.samples[-1].threads, strict=True):
+            frames = reader.stacks[thread.stack]
+            for index, addresses in enumerate(reader.variables(heap, spied)):
+                frame = frames[index]
+                if frame.function == "<module>":
+                    addresses = {name: at for name, at in addresses.items() if name in library.vocabulary.names}
+                if library.is_user_code(frame):
+                    found = values.variables(addresses, _USER_DEPTH)
+                else:
+                    found = values.variables(addresses, int(frame.function in _CARRIES_THE_BATCH))
+                    found = {name: value for name, value in found.items() if value.kind != "object"}
+                if found:
+                    thread.locals[index] = found

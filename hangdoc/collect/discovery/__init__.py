@@ -1,0 +1,1 @@
+"""Finds the ranks of a job among the processes of this machine."""

@@ -1,0 +1,175 @@
+"""Jobs whose launcher marks each rank in its environment."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from hangdoc.collect import procfs
+from hangdoc.collect.discovery.job import Job, Member
+from hangdoc.collect.discovery.markers import Marker, markers
+from hangdoc.collect.discovery.table import Process, Table
+
+
+@dataclass
+class _Slot:
+    """What a launcher started for one rank: `top` may be a wrapper script, with the rank itself below it."""
+
+    top: Process
+    process: Process
+    markers: list[Marker]
+
+
+@dataclass
+class _Part:
+    """The ranks of one job beneath one parent."""
+
+    job: Job
+    key: tuple[object, ...] | None  # equal for parts of one job; None where nothing would show that
+    orphaned: bool
+
+
+def find(table: Table) -> list[Job]:
+    by_parent: dict[tuple[object, ...], list[_Slot]] = defaultdict(list)
+    for process in table.by_pid.values():
+        if slot := _slot(table, process):
+            first = slot.markers[0]
+            by_parent[process.stat.parent, first.world_size, first.job].append(slot)
+    parts = [part for slots in by_parent.values() for part in _parts(table, slots)]
+    launched = {part.key for part in parts if any(launcher.is_launcher for launcher in part.job.launchers)}
+    # A child that outlived its rank still carries that rank's variables.
+    return _merged([part for part in parts if not (part.orphaned and part.key in launched)])
+
+
+def _identity(process: Process) -> list[tuple[object, ...]]:
+    return [(found.family, found.rank, found.world_size, found.job) for found in markers(process.environment)]
+
+
+def _slot(table: Table, top: Process) -> _Slot | None:
+    found = markers(top.environment)
+    if not found or top.stat.ended or (top.stat.forked and top.is_python):
+        return None
+    parent = table.parent(top)
+    if parent and not parent.is_launcher and _identity(parent) == _identity(top):
+        return None
+    if _is_below_a_rank(table, top) or (process := _rank_process(top)) is None:
+        return None
+    return _Slot(top, process, found)
+
+
+def _is_below_a_rank(table: Table, process: Process) -> bool:
+    """A helper that a rank started with variables of its own is that rank's child, and no job."""
+    for ancestor in table.ancestors(process):
+        if ancestor.is_launcher:
+            return False
+        if _is_certain_rank(table, ancestor):
+            return True
+    return False
+
+
+def _is_certain_rank(table: Table, process: Process) -> bool:
+    parent = table.parent(process)
+    return bool(process.is_python and markers(process.environment) and parent and parent.is_python and parent.is_launcher)
+
+
+def _rank_process(top: Process) -> Process | None:
+    """The outermost Python process with torch loaded, or else the outermost one. None if `top` wraps a launcher."""
+    if top.is_launcher:
+        return None
+    own = [top]
+    for process in own:
+        for child in process.children:
+            if child.stat.ended or (child.stat.forked and child.is_python):
+                continue
+            if child.is_launcher:
+                return None
+            if _identity(child) == _identity(top):
+                own.append(child)
+    pythons = [process for process in own if process.is_python]
+    if len(pythons) > 1:
+        pythons = [process for process in pythons if procfs.has_library(process.pid, "libtorch")] or pythons
+    return pythons[0] if pythons else None
+
+
+def _parts(table: Table, slots: list[_Slot]) -> list[_Part]:
+    parent = table.parent(slots[0].top)
+    position = _deciding_family(slots, parent)
+    batches: list[dict[int, _Slot]] = []
+    # Ranks repeat where one shell started two jobs that nothing else tells apart.
+    for slot in sorted(slots, key=lambda slot: (slot.top.stat.start_ticks, slot.top.pid)):
+        rank = slot.markers[position].rank
+        fitting = (
+            batch
+            for batch in batches
+            if rank not in batch and (len(slots) <= slot.markers[position].world_size or _same_program(batch, slot))
+        )
+        batch = next(fitting, None)
+        if batch is None:
+            batches.append(batch := {})
+        batch[rank] = slot
+    return [_part(table, batch, position, parent) for batch in batches]
+
+
+def _same_program(batch: dict[int, _Slot], slot: _Slot) -> bool:
+    return all(other.process.program == slot.process.program for other in batch.values())
+
+
+def _deciding_family(slots: list[_Slot], parent: Process | None) -> int:
+    """Variables that all ranks merely inherited, as from a pod that sets RANK and runs mpirun, do not number them."""
+    inherited = _identity(parent) if parent else []
+    for position in range(min(len(slot.markers) for slot in slots)):
+        distinct = len({slot.markers[position].rank for slot in slots}) == len(slots)
+        if distinct and (len(slots) > 1 or _identity(slots[0].top)[position] not in inherited):
+            return position
+    return 0
+
+
+def _part(table: Table, batch: dict[int, _Slot], position: int, parent: Process | None) -> _Part:
+    first = next(iter(batch.values()))
+    marker = first.markers[position]
+    members = [Member(rank, slot.process) for rank, slot in sorted(batch.items())]
+    job = Job(members, marker.world_size, [parent] if parent else [], set(marker.local_ranks or ()))
+    if parent and parent.is_launcher:
+        _adopt_unmarked(job, parent, {slot.top.pid for slot in batch.values()})
+    # "localhost:29500" names another job in each container.
+    key = (marker.family, marker.world_size, marker.job, procfs.link(first.process.pid, "ns/net"))
+    orphaned = marker.local_ranks is not None and marker.family.rank == "RANK" and not (parent and parent.is_launcher)
+    return _Part(job, key if any(marker.job) else None, orphaned)
+
+
+def _adopt_unmarked(job: Job, launcher: Process, known: set[int]) -> None:
+    """A rank whose environment is unreadable, overwritten or not yet its own must not be taken for dead."""
+    vacant = sorted(job.expected_here - job.ranks)
+    unmarked = [
+        child
+        for child in launcher.children
+        if child.pid not in known and not child.stat.ended and child.is_python and not markers(child.environment)
+    ]
+    if len(unmarked) == len(vacant) == 1:
+        job.members = sorted([*job.members, Member(vacant[0], unmarked[0])], key=lambda member: member.rank or 0)
+    else:
+        job.members += [Member(None, child) for child in unmarked[: len(vacant)]]
+
+
+def _merged(parts: list[_Part]) -> list[Job]:
+    """One job may have several parents here: two torchrun nodes, or ranks started by hand in different terminals."""
+    whole: list[_Part] = []
+    for part in parts:
+        same = (other for other in whole if part.key and other.key == part.key and not other.job.ranks & part.job.ranks)
+        if other := next(same, None):
+            other.job.members = sorted(other.job.members + part.job.members, key=lambda member: member.rank or 0)
+            other.job.launchers += part.job.launchers
+            other.job.expected_here |= part.job.expected_here
+        else:
+            whole.append(part)
+    return [part.job for part in whole]
+
+
+def unmarked_job(launcher: Process) -> Job | None:
+    """The children of a launcher, none of whose environments could be read."""
+    hidden = [
+        child
+        for child in launcher.children
+        if child.is_python and child.environment is None and not child.stat.ended and not child.is_launcher
+    ]
+    return Job([Member(None, child) for child in hidden], None, [launcher]) if hidden else None

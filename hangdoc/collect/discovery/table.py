@@ -1,0 +1,114 @@
+"""The machine's processes, with as much of each as discovery needs. No other argument or variable is kept."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import psutil
+
+from hangdoc.collect import deadline, procfs
+from hangdoc.collect.discovery.markers import VARIABLES
+
+_READERS = 8
+_SECONDS = 2.0
+_LAUNCHERS = {
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "deepspeed",
+    "ds",
+    "deepspeed.launcher.launch",
+    "deepspeed.launcher.runner",
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+}
+_NATIVE_LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun|hydra_pmi_proxy")
+
+
+@dataclass
+class Process:
+    pid: int
+    stat: procfs.Stat
+    program: str = ""  # the script or module for Python, else the executable
+    is_python: bool = False
+    is_spawned: bool = False  # by multiprocessing, in a fresh interpreter
+    environment: dict[str, str] | None = None  # None where it could not be read
+    children: list[Process] = field(default_factory=list, repr=False)
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.program in _LAUNCHERS if self.is_python else bool(_NATIVE_LAUNCHERS.fullmatch(self.program))
+
+    def descendants(self) -> Iterator[Process]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+
+class Table:
+    def __init__(self, processes: list[Process]) -> None:
+        self.by_pid = {process.pid: process for process in processes}
+        for process in processes:
+            if parent := self.parent(process):
+                parent.children.append(process)
+
+    def parent(self, process: Process) -> Process | None:
+        return self.by_pid.get(process.stat.parent)
+
+    def ancestors(self, process: Process) -> Iterator[Process]:
+        while parent := self.parent(process):
+            yield parent
+            process = parent
+
+
+def scan() -> Table:
+    processes = [Process(pid, stat) for pid in psutil.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))]
+    waiting = iter(processes)
+    lock = threading.Lock()
+
+    def read_on(_: int) -> None:
+        while True:
+            with lock:
+                process = next(waiting, None)
+            if process is None:
+                return
+            _describe(process)
+
+    # Reading a command line can block for ever on a stuck process. That costs one reader, and that process's details.
+    deadline.each(read_on, range(_READERS), _SECONDS)
+    return Table(processes)
+
+
+def _describe(process: Process) -> None:
+    process.program = process.stat.name
+    executable = os.path.basename(procfs.link(process.pid, "exe") or "")
+    process.is_python = (executable or process.stat.name).startswith(("python", "pt_main_thread", "platform-python"))
+    arguments = (procfs.read(process.pid, "cmdline") or "").split("\0")
+    if not executable and os.path.basename(arguments[0]).startswith("python"):
+        process.is_python = True
+    if process.is_python:
+        process.program = _python_program(arguments[1:])
+        process.is_spawned = "--multiprocessing-fork" in arguments
+    if (text := procfs.read(process.pid, "environ")) is not None:
+        pairs = (entry.partition("=") for entry in text.split("\0"))
+        process.environment = {name: value for name, _, value in pairs if name in VARIABLES}
+
+
+def _python_program(arguments: list[str]) -> str:
+    """The script or module, which is the one argument that may be shown."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument in ("-W", "-X"):
+            next(remaining, None)
+        elif module := re.fullmatch(r"-[bBdEiIOPqsSuvx]*m(.*)", argument):
+            return module[1] or next(remaining, "python")
+        elif re.match(r"-[bBdEiIOPqsSuvx]*c|-$", argument):
+            break
+        elif not argument.startswith("-"):
+            return os.path.basename(argument) or "python"
+    return "python"

@@ -1,0 +1,37 @@
+"""A tensor's shape and type, never its data."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from hangdoc.collect.memory.heap import BadRead, Heap
+
+_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32", 7: "float64"}
+_DTYPES |= {11: "bool", 15: "bfloat16"}
+_INLINE_DIMENSIONS = 5
+# In c10::TensorImpl the number of dimensions is followed by 5 sizes, 5 strides, the offset, numel and the dtype.
+_NUMEL, _DTYPE = 12, 13
+# torch releases differ in what stands before that, and in a flag before the pointer to the TensorImpl.
+_POINTER_OFFSETS = (16, 24)
+_DIMENSION_WORDS = (7, 8)
+
+
+def shape_and_dtype(heap: Heap, tensor: int) -> tuple[list[int], str] | None:
+    """Believed only where exactly one of the known layouts gives sizes that multiply to numel."""
+    readings = []
+    for offset in _POINTER_OFFSETS:
+        with suppress(BadRead):
+            words = heap.words(heap.word(tensor + offset), max(_DIMENSION_WORDS) + _DTYPE + 1)
+            readings += [found for start in _DIMENSION_WORDS if (found := _reading(words[start:]))]
+        if readings:
+            break
+    return readings[0] if len(readings) == 1 else None
+
+
+def _reading(words: tuple[int, ...]) -> tuple[list[int], str] | None:
+    dimensions, dtype = words[0], _DTYPES.get(words[_DTYPE] & 0xFFFF)
+    if not 0 <= dimensions <= _INLINE_DIMENSIONS or dtype is None:
+        return None
+    shape = list(words[1 : 1 + dimensions])
+    return (shape, dtype) if min(shape, default=0) >= 0 and math.prod(shape) == words[_NUMEL] else None

@@ -1,0 +1,156 @@
+"""The source behind frames and methods, read through the job's own view of the file system and masked at once."""
+
+from __future__ import annotations
+
+import ast
+import io
+import os
+import re
+import stat
+import tokenize
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from hangdoc.collect import deadline
+from hangdoc.collect.redact import Vocabulary, mask_line, mask_statements
+from hangdoc.evidence.snapshot import Frame, SourceFile
+from hangdoc.evidence.zero3 import Method
+
+_MAX_BYTES = 4 << 20
+_READ_SECONDS = 1.0
+_MAX_TIMEOUTS = 2
+_CLOCK_SLACK_SECONDS = 2.0
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass
+class _Text:
+    lines: list[str]
+    modified: float
+
+    @cached_property
+    def tree(self) -> ast.Module | None:
+        """None where the job's Python has syntax that ours lacks."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse("\n".join(self.lines))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+    @cached_property
+    def functions(self) -> list[Function]:
+        """Outer ones first."""
+        return [node for node in ast.walk(self.tree) if isinstance(node, Function)] if self.tree else []
+
+
+class SourceLibrary:
+    def __init__(self, is_user_code: Callable[[Frame], bool]) -> None:
+        self.files: dict[str, SourceFile] = {}
+        self.vocabulary = Vocabulary()
+        self.is_user_code = is_user_code
+        self._texts: dict[str, _Text | None] = {}
+        self._block_names: dict[tuple[str, int], set[str]] = {}
+        self._timeouts = 0
+
+    def add_frame(self, frame: Frame, pid: int, started: float) -> None:
+        """Keeps the whole function for the user's code, and the one line for a library's."""
+        text = self._text(frame.file, pid, started)
+        if text is None or not 0 < frame.line <= len(text.lines):
+            return
+        if not self.is_user_code(frame) or text.tree is None:
+            self._add_line(frame, text)
+            return
+        around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
+        if frame.function == "<module>" or (not around and frame.function.startswith("<")):
+            self._add_top_level(frame.file, text, text.tree)
+        elif frame.function.startswith("<") or any(node.name == frame.function for node in around):
+            self._add_block(frame.file, text, [around[0]])
+
+    def add_method(self, name: str, method: Method, pid: int, started: float) -> set[str] | None:
+        """Gives the names that the method uses, or None if its source is not where the job says."""
+        text = self._text(method.file, pid, started)
+        for node in text.functions if text else []:
+            if text and _first_line(node) == method.line and (name == node.name or name.endswith("forward")):
+                return self._add_block(method.file, text, [node])
+        return None
+
+    def assigned_around(self, frame: Frame, pid: int, started: float) -> set[str] | None:
+        """The globals that the top-level statement at this frame assigns. None without its source."""
+        text = self._text(frame.file, pid, started)
+        for statement in text.tree.body if text and text.tree else []:
+            if statement.lineno <= frame.line <= (statement.end_lineno or 0):
+                names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+                return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        return None
+
+    def _add_line(self, frame: Frame, text: _Text) -> None:
+        above = "\n".join(text.lines[: frame.line - 1])
+        in_long_string = above.count('"""') % 2 or above.count("'''") % 2
+        if not in_long_string:
+            self.files[frame.file].lines[frame.line] = mask_line(text.lines[frame.line - 1])
+
+    def _add_top_level(self, file: str, text: _Text, tree: ast.Module) -> None:
+        runs: list[list[ast.stmt]] = []
+        for statement in tree.body:
+            if runs and statement.lineno == runs[-1][-1].end_lineno:
+                runs[-1].append(statement)
+            elif not isinstance(statement, Function | ast.ClassDef):
+                runs.append([statement])
+        for run in runs:
+            self._add_block(file, text, run)
+
+    def _add_block(self, file: str, text: _Text, statements: list[ast.stmt]) -> set[str]:
+        first = _first_line(statements[0])
+        if (file, first) not in self._block_names:
+            block = self.files[file].blocks[first] = mask_statements(statements, text.lines, first)
+            words = Vocabulary()
+            try:
+                words.learn(ast.parse(f"if 1:\n{block}" if block[:1].isspace() else block))
+            except SyntaxError:
+                del self.files[file].blocks[first]
+            self.vocabulary.names |= words.names
+            self.vocabulary.literals |= words.literals
+            self._block_names[file, first] = words.names
+        return self._block_names[file, first]
+
+    def _text(self, file: str, pid: int, started: float) -> _Text | None:
+        if file not in self._texts:
+            if text := self._read(file, pid):
+                # transformers copies a model's remote code into place after the job has started.
+                changed = text.modified > started + _CLOCK_SLACK_SECONDS and "/transformers_modules/" not in file
+                self.files[file] = SourceFile(changed_since_start=changed)
+            self._texts[file] = text
+        return self._texts[file]
+
+    def _read(self, file: str, pid: int) -> _Text | None:
+        if not file.endswith(".py") and (file.startswith("<") or "." in os.path.basename(file)):
+            return None
+        if self._timeouts >= _MAX_TIMEOUTS:
+            return None
+        through_job = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
+        outcome = deadline.within(_READ_SECONDS, lambda: [_read_regular_file(through_job)])
+        self._timeouts += outcome is None
+        return outcome[0] if outcome else None
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min([statement.lineno, *(decorator.lineno for decorator in getattr(statement, "decorator_list", []))])
+
+
+def _read_regular_file(path: str) -> _Text | None:
+    """Never a pipe or a device: reading one would take the job's data."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
+            return None
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            data = file.read(_MAX_BYTES)
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        # Not splitlines: a form feed does not end a line of Python.
+        return _Text(re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace")), status.st_mtime)
+    except (OSError, SyntaxError, ValueError, LookupError):
+        return None

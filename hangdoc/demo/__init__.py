@@ -1,0 +1,1 @@
+"""`hangdoc demo`. The scripts in jobs/ run in processes of their own; hangdoc never imports them."""

@@ -1,0 +1,1 @@
+"""Snapshot to Diagnosis. Pure: no process, file, clock or print."""

@@ -1,0 +1,1 @@
+"""Reasoning over the source in a snapshot. It is parsed and inspected, never run."""

@@ -1,0 +1,65 @@
+"""The job hangs or waits, and no signature says why."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.describe import conjugate, doing, listed, sentence
+from hangdoc.diagnose.result import Finding, Location, Verdict
+from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.ranges import name_ranks
+
+ID = "unknown"
+
+
+def explain(case: Case, verdict: Verdict) -> Finding | None:
+    waiting = [rank for rank in case.readable if rank.waits and case.is_settled(rank)]
+    if verdict != "hung" and (not waiting or len(case.ranks) + len(case.dead) < 2):
+        return None
+    odd = [rank for rank in case.ranks if not rank.waits and rank.state != "unknown"]
+    finding = Finding(ID, "low", "", step=case.step)
+    if waiting and odd:
+        activities = listed(list(dict.fromkeys(doing(case.snapshot, rank) for rank in odd)))
+        finding.summary = f"{_are(odd)} {activities}, while {_names(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
+    elif case.dead:
+        finding.summary = f"{sentence(name_ranks(case.dead))} {conjugate(list(map(str, case.dead)), 'is', 'are')} not running, while the others wait."
+        finding.suspect_ids = [str(rank) for rank in case.dead]
+        return finding
+    elif len(case.groups) == 1:
+        finding.summary = f"{_are(case.readable)} on the same line, {doing(case.snapshot, case.readable[0])}."
+        finding.explanation = "No rank in sight stands out."
+        _locate(finding, case, case.readable)
+        return finding
+    else:
+        odd = _outside_the_largest_group(case)
+        everyone = len(odd) == len(case.readable)
+        finding.summary = "The ranks rest in different places." if everyone else f"{_are(odd)} not where the others are."
+        finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
+    finding.suspect_ids = _ids(odd)
+    _locate(finding, case, odd)
+    return finding
+
+
+def _ids(ranks: list[RankState]) -> list[str]:
+    return [rank.id for rank in ranks]
+
+
+def _names(ranks: list[RankState]) -> str:
+    return name_ranks(_ids(ranks))
+
+
+def _are(ranks: list[RankState]) -> str:
+    return f"{sentence(_names(ranks))} {conjugate(_ids(ranks), 'is', 'are')}"
+
+
+def _outside_the_largest_group(case: Case) -> list[RankState]:
+    largest, second = case.groups[:2]
+    usual = set(largest.ids) if len(largest.ids) > len(second.ids) else set()
+    return [rank for rank in case.readable if rank.id not in usual]
+
+
+def _locate(finding: Finding, case: Case, ranks: list[RankState]) -> None:
+    frames = dict.fromkeys(rank.user_frames[0][0] for rank in ranks if rank.user_frames)
+    places = [Location(frame.function, frame.file, frame.line) for frame in frames]
+    if places:
+        finding.location, finding.related_locations = places[0], places[1:8]
+        finding.excerpt = case.code.excerpt(places[0].file, places[0].line, places[0].line)

@@ -1,0 +1,108 @@
+"""From the paths that parted to who left whom, over which modules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from hangdoc.diagnose.code.branch import Search, Sides, find_branch
+from hangdoc.diagnose.code.routes import ModelCode
+from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.zero3.departure import from_recorded_order
+from hangdoc.diagnose.zero3.difference import Difference, between_counters, between_sequences
+from hangdoc.diagnose.zero3.parting import Parting
+from hangdoc.diagnose.zero3.path import Path
+
+# Each guard that is looked up costs a search of the source.
+_MAX_CANDIDATES = 16
+
+
+@dataclass
+class Departure:
+    """The ranks in `odd` did `difference`, compared with those in `usual`."""
+
+    odd: list[RankState]
+    usual: list[RankState]
+    difference: Difference
+    undecided: bool = False  # nothing says which side is the odd one
+
+    @property
+    def suspects(self) -> list[RankState]:
+        return self.odd + self.usual if self.undecided else self.odd
+
+
+def departures(parting: Parting, model: ModelCode) -> list[Departure]:
+    """Those of the most ranks first."""
+    usual = [rank for path in (parting.reference, *parting.alongside) for rank in path.ranks]
+    merged: dict[str, Departure] = {}
+    for path in parting.parted:
+        found = Departure(list(path.ranks), usual, _difference(parting, path))
+        if found.difference.tentative:
+            found.difference = _settled_by_source(found, model)
+        if not parting.has_recorded_order:
+            found = _skippers_as_odd(found)
+        key = repr(found.difference)
+        if key in merged:
+            merged[key].odd = _joined(merged[key].odd, found.odd)
+            merged[key].usual = _joined(merged[key].usual, found.usual)
+        else:
+            merged[key] = found
+    return sorted(merged.values(), key=lambda found: (not found.difference.modules, -len(found.odd)))
+
+
+def _joined(ranks: list[RankState], more: list[RankState]) -> list[RankState]:
+    return list({rank.id: rank for rank in (*ranks, *more)}.values())
+
+
+def _difference(parting: Parting, path: Path) -> Difference:
+    tree, reference = parting.tree, parting.reference
+    if reference.sequence is not None and path.sequence is not None:
+        found = between_sequences(tree, reference, path)
+        if not found.modules:  # it may be the reference whose backward passed something over
+            reverse = between_sequences(tree, path, reference)
+            found.reordered = reverse.modules
+        return found
+    if parting.has_recorded_order:
+        return from_recorded_order(tree, reference, path)
+    return between_counters(tree, reference, path)
+
+
+def _skippers_as_odd(found: Departure) -> Departure:
+    """With no recorded order, the side that left something out is the odd one. Failing that, the smaller."""
+    difference = found.difference
+    fewer_runs = all(here < there for here, there in difference.runs.values())
+    one_way = bool(difference.modules) and not difference.reordered and not (difference.skipped and difference.extra)
+    if not one_way:
+        found.undecided = not difference.modules or len(found.odd) >= len(found.usual)
+        return found
+    if difference.extra or not fewer_runs:
+        runs = {module: (there, here) for module, (here, there) in difference.runs.items()}
+        return Departure(found.usual, found.odd, replace(difference, skipped=difference.extra, extra=[], runs=runs))
+    return found
+
+
+def _settled_by_source(found: Departure, model: ModelCode) -> Difference:
+    """A module that is always called cannot have been skipped: the other rank just has not got there."""
+
+    def guarded(modules: list[int], ran: list[RankState], did_not: list[RankState]) -> list[tuple[int, Search]]:
+        searches = ((module, find_branch(model, module, Sides(ran, did_not))) for module in modules[:_MAX_CANDIDATES])
+        return [(module, search) for module, search in searches if search.candidates]
+
+    difference = found.difference
+    skipped = guarded(difference.skipped, found.usual, found.odd)
+    extra = guarded(difference.extra, found.odd, found.usual)
+    if skipped and extra and _same_guard_in_a_loop(skipped[0][1], extra[0][1]):
+        # Both are on their way through one list, so the rank at the later module passed over the earlier.
+        skipped, extra = (skipped[:1], []) if skipped[0][0] < extra[0][0] else ([], extra[:1])
+    elif len(skipped) > 1 and not difference.extra and not _one_guard(skipped):
+        skipped = []
+    return Difference([module for module, _ in skipped], [module for module, _ in extra], tentative=True)
+
+
+def _same_guard_in_a_loop(one: Search, other: Search) -> bool:
+    return one.call == other.call and one.candidates[0].guard.kind != "choice"
+
+
+def _one_guard(found: list[tuple[int, Search]]) -> bool:
+    """Several modules under one `if` are all skipped. Several candidates at one call are alternatives."""
+    guards = {search.candidates[0].guard.test for _, search in found}
+    return len(guards) == 1 and len({search.call for _, search in found}) == len(found)

@@ -1,0 +1,182 @@
+"""The check, and the words for what it finds."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code.branch import Branch, Search, Sides, find_branch
+from hangdoc.diagnose.code.index import last_line
+from hangdoc.diagnose.code.routes import ModelCode
+from hangdoc.diagnose.describe import conjugate, doing, listed, sentence
+from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.result import DecidingValue, Finding, Location
+from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
+from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure, departures
+from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.zero3.parting import Parting
+from hangdoc.diagnose.zero3.path import Tree
+from hangdoc.evidence.ranges import name_ranks
+
+ID = "zero3-divergent-module"
+_WHY = "Under ZeRO-3 every rank must run the same modules in the same order, because each holds a slice of every weight."
+_EXCERPT_LINES = 6
+_MAX_TOLD = 2
+
+
+def check(case: Case) -> Finding | None:
+    return _from_state(case, case.parting) if case.parting else _from_stacks(case)
+
+
+def _from_state(case: Case, parting: Parting) -> Finding:
+    model = ModelCode(parting.tree, case.code)
+    found = departures(parting, model)
+    first = found[0]
+    suspects = {rank.id for departure in found for rank in departure.suspects}
+    told = [_told(parting.tree, departure) for departure in found[:_MAX_TOLD]]
+    if others := [rank.id for departure in found[_MAX_TOLD:] for rank in departure.odd]:
+        told.append(f"{sentence(name_ranks(others))} left the path elsewhere.")
+    modules = dict.fromkeys(module for departure in found for module in departure.difference.modules)
+    finding = Finding(
+        ID,
+        "medium" if first.undecided or (first.difference.tentative and not parting.has_recorded_order) else "high",
+        " ".join(told),
+        _WHY,
+        suspect_ids=[rank.id for rank in case.ranks if rank.id in suspects],
+        modules=[parting.tree.modules[module].path for module in modules],
+        step=case.step,
+        evidence=_evidence(case, parting),
+    )
+    target, sides = _target_and_sides(case, first)
+    search = Search(None, []) if target is None else _search(model, target, sides, first)
+    _locate(finding, case, search, first)
+    if search.branch:
+        finding.values = search.branch.deciding_values() or _outcome(search.branch, first)
+    finding.fixes = fixes.for_departure(case, model, first, target, search.branch)
+    return finding
+
+
+def _target_and_sides(case: Case, departure: Departure) -> tuple[int | None, Sides]:
+    difference = departure.difference
+    earliest = min(_micro_steps(rank) for rank in departure.odd + departure.usual)
+    odd, usual = ([rank for rank in side if _micro_steps(rank) == earliest] for side in (departure.odd, departure.usual))
+    if not difference.modules:
+        return None, Sides(usual, odd)
+    target = difference.modules[0]
+    here, there = difference.runs.get(target, (0, 0))
+    return target, Sides(odd, usual) if target in difference.extra or here > there else Sides(usual, odd)
+
+
+def _micro_steps(rank: RankState) -> int:
+    return rank.last.counters.get("micro_steps", 0) if rank.last else 0
+
+
+def _search(model: ModelCode, target: int, sides: Sides, departure: Departure) -> Search:
+    search = find_branch(model, target, sides, by_count=target in departure.difference.runs)
+    if target in departure.difference.no_gradient:
+        return Search(search.call, [])
+    # Counters cannot always tell a module that was not called from one that returned before calling anything.
+    for child in model.tree.children[target][:4] if not search.candidates else []:
+        if (inner := find_branch(model, child, sides, by_count=target in departure.difference.runs)).candidates:
+            return inner
+    return search
+
+
+def _told(tree: Tree, departure: Departure) -> str:
+    def names(modules: list[int]) -> str:
+        return listed([tree.name(module) for module in modules])
+
+    def times(count: int) -> str:
+        return "once" if count == 1 else f"{count} times"
+
+    odd, usual = sentence(_names(departure.odd)), _names(departure.usual)
+    difference = departure.difference
+    if difference.skipped and difference.extra:
+        return f"{odd} ran {names(difference.extra)} where {usual} ran {names(difference.skipped)}."
+    if difference.skipped:
+        return f"{odd} skipped {names(difference.skipped)}, which {usual} ran."
+    if difference.extra:
+        return f"{odd} ran {names(difference.extra)}, which {usual} skipped."
+    if difference.runs:
+        module, (here, there) = next(iter(difference.runs.items()))
+        return f"{odd} ran {tree.name(module)} {times(here)}, and {usual} ran it {times(there)}."
+    if difference.no_gradient:
+        return f"{odd} ran {names(difference.no_gradient)} but sent no gradient back through it, and {usual} did."
+    if difference.reordered:
+        return f"{odd} and {usual} ran {names(difference.reordered)} in different orders."
+    return f"{odd} took another path through the model than {usual}."
+
+
+def _names(ranks: list[RankState]) -> str:
+    return name_ranks(rank.id for rank in ranks)
+
+
+def _evidence(case: Case, parting: Parting) -> list[str]:
+    states = {
+        "complete": ("keeps to", "keep to", "the module order that ZeRO-3 recorded"),
+        "invalid": ("has left", "have left", "the module order that ZeRO-3 recorded"),
+        "record": ("is recording", "are recording", "the module order"),
+    }
+    lines = []
+    for path in (parting.reference, *parting.parted[:4]):
+        singular, plural, what = states[path.state.trace]
+        lines.append(
+            f"{sentence(name_ranks(path.ids))} {conjugate(path.ids, singular, plural)} {what}: "
+            f"{path.length} entries into this pass, {doing(case.snapshot, path.ranks[0])}."
+        )
+    return lines
+
+
+def _locate(finding: Finding, case: Case, search: Search, departure: Departure) -> None:
+    if branch := search.branch:
+        finding.location = branch.location
+        finding.related_locations = [search.call] if search.call and search.call != branch.location else []
+        last = last_line(branch.guard.node) if branch.guard.kind == "exit" else last_line(branch.hop.call)
+        if last - branch.guard.line >= _EXCERPT_LINES:
+            last = branch.guard.line + 2
+        finding.excerpt = case.code.excerpt(branch.location.file, min(branch.guard.line, last), max(branch.guard.line, last))
+        return
+    frames = [rank.user_frames[0][0] for rank in departure.odd[:1] if rank.user_frames]
+    finding.location = search.call or next((Location(frame.function, frame.file, frame.line) for frame in frames), None)
+    finding.related_locations = [candidate.location for candidate in search.candidates]
+    if place := finding.location:
+        finding.excerpt = case.code.excerpt(place.file, place.line, place.line)
+        what = "where the module is called" if search.call else "where the odd rank rests"
+        finding.evidence.append(f"The branch itself could not be told. The line shown is {what}.")
+
+
+def _outcome(branch: Branch, departure: Departure) -> list[DecidingValue]:
+    """The variables have moved on, but the only guard of a call that was not made must have said no."""
+    difference, runs_when = departure.difference, branch.guard.runs_when
+    if runs_when is None or difference.runs or difference.reordered:
+        return []
+    ran, did_not = (departure.usual, departure.odd) if difference.skipped else (departure.odd, departure.usual)
+    outcomes = [([rank.id for rank in did_not], not runs_when), ([rank.id for rank in ran], runs_when)]
+    return [DecidingValue(ast.unparse(branch.guard.test), [(ids, str(value).lower()) for ids, value in outcomes])]
+
+
+def _from_stacks(case: Case) -> Finding | None:
+    """Where ZeRO-3's state is unreadable or keeps no order: all ranks are inside one step, in waits that differ."""
+    ranks = case.readable
+    fetching = [rank for rank in ranks if Role.ZERO3_FETCH in rank.roles]
+    in_zero3 = all(rank.roles & {Role.ZERO3_FETCH, Role.ZERO3_REDUCE} for rank in ranks)
+    state_would_tell = all(rank.rank.zero3 for rank in ranks) and any(s.trace != "invalid" for r in ranks for s in r.rank.zero3)
+    if not case.all_wait or not in_zero3 or state_would_tell or not 0 < len(fetching) < len(ranks) or case.dead:
+        return None
+    reducing = [rank for rank in ranks if Role.ZERO3_FETCH not in rank.roles]
+    ids = [rank.id for rank in fetching]
+    finding = Finding(
+        ID,
+        # On a GPU, ranks can rest in different places behind one stuck collective.
+        "low" if any(rank.rank.uses_cuda for rank in ranks) else "medium",
+        f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {_names(reducing)} "
+        "already reduce gradients: the ranks seem to have run different modules.",
+        _WHY,
+        suspect_ids=[rank.id for rank in ranks],
+        step=case.step,
+        evidence=["Only the stacks show this. They cannot say which side left the path, or over which module."],
+        fixes=fixes.in_general(),
+    )
+    frames = dict.fromkeys(rank.user_frames[0][0] for rank in fetching + reducing if rank.user_frames)
+    finding.related_locations = [Location(frame.function, frame.file, frame.line) for frame in frames]
+    return finding

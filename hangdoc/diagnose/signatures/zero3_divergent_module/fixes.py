@@ -1,0 +1,218 @@
+"""The remedies, best first for the kind of branch that was found."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from hangdoc.diagnose import meaning
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.branch import Branch
+from hangdoc.diagnose.code.dummy import dummy_edits, is_lacking
+from hangdoc.diagnose.code.evaluate import operands
+from hangdoc.diagnose.code.guards import names_in
+from hangdoc.diagnose.code.routes import ModelCode
+from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure
+from hangdoc.diagnose.zero3.path import ROOT, Tree
+from hangdoc.evidence.values import MASK
+
+_DRAWS_A_NUMBER = re.compile(r"\b(rand\w*|uniform|bernoulli|choice)\(")
+_SAME_BATCHES = Fix(
+    "Give all ranks the same kind of batch in each step.",
+    "Group the samples by modality in the sampler, across ranks.",
+    "Batches are no longer mixed at random.",
+)
+
+
+def in_general() -> list[Fix]:
+    return [_dummy_template("the module", "self.module"), _leaf(None, None, "the block that chooses", ""), _zero2(None)]
+
+
+def for_departure(case: Case, model: ModelCode, departure: Departure, target: int | None, branch: Branch | None) -> list[Fix]:
+    tree, difference = model.tree, departure.difference
+    if target is None:
+        return in_general()
+    name = tree.name(target)
+    if difference.no_gradient:
+        return [_keep_in_the_loss(name), _zero2(tree)]
+    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    if branch and (_is_random(branch) or (in_a_list and _feeds_itself(branch))):
+        return [_agree(case, branch, name), _zero2(tree)]
+    whole = _whole_block(case, tree, target)
+    if difference.runs:
+        return [*whole, _same_count(name), _zero2(tree)] if whole else [_same_count(name), _zero2(tree)]
+    if in_a_list and not (branch and _lacks_an_input(branch)):
+        return [*whole, _run_all(tree, target), _zero2(tree)]
+    if (difference.skipped and difference.extra) or difference.reordered:
+        agree = [_agree(case, branch, name)] if branch and difference.reordered else []
+        return [*whole, *agree, _SAME_BATCHES, _zero2(tree)]
+    return [_dummy(case, tree, target, difference.skipped + difference.extra, branch), _SAME_BATCHES, _zero2(tree)]
+
+
+def _is_random(branch: Branch) -> bool:
+    scope = branch.hop.scope
+    sources = [scope.statement_of(store) for name in names_in(branch.guard.test) for store in scope.stores(name)]
+    drawn = [branch.guard.test, *(source.value for source in sources if isinstance(source, ast.Assign))]
+    return any(_DRAWS_A_NUMBER.search(ast.unparse(node)) for node in drawn) and not _lacks_an_input(branch)
+
+
+def _feeds_itself(branch: Branch) -> bool:
+    """Layers in a row, each taking the last one's output, and not experts side by side."""
+    hop = branch.route[-1]
+    statement = hop.scope.statement_of(hop.call)
+    in_loop = any(isinstance(node, ast.For | ast.While) for node in hop.scope.above(hop.call))
+    stored = {name for target in getattr(statement, "targets", []) for name in names_in(target)}
+    return in_loop and any(isinstance(argument, ast.Name) and argument.id in stored for argument in hop.call.args)
+
+
+def _lacks_an_input(branch: Branch) -> bool:
+    values = (branch.value(operand, rank) for operand in operands(branch.guard.test) for rank in branch.sides.did_not[:1])
+    return any(value and is_lacking(value) and value.kind != "tensor" for value in values)
+
+
+def _dummy(case: Case, tree: Tree, target: int, skipped: list[int], branch: Branch | None) -> Fix:
+    name = tree.name(target)
+    written = _wrapper_for_transformers(case, tree, branch) if branch else []
+    written = written or (dummy_edits(branch, skipped) if branch else [])
+    if not written:
+        return _dummy_template(name, f"self.{name.rpartition('.')[2]}" if name[-1:].isalpha() else "module")
+    detail = "That file belongs to an installed package, so an upgrade undoes this." * meaning.is_installed(written[0].file)
+    return Fix(_dummy_title(name), detail, _DUMMY_COST, edits=written)
+
+
+_DUMMY_COST = "One forward and backward pass of it on ranks that would only have waited. The loss does not change."
+
+
+def _dummy_title(name: str) -> str:
+    return f"Run {name} on every rank: with a dummy input where there is none, joined to the loss times zero."
+
+
+def _dummy_template(name: str, callee: str) -> Fix:
+    example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.sum()"]
+    return Fix(_dummy_title(name), "Where the other ranks call it, add:", _DUMMY_COST, example=example)
+
+
+def _wrapper_for_transformers(case: Case, tree: Tree, branch: Branch) -> list[Edit]:
+    """The branch is in transformers' own model. Its vision-language models share names that let us wrap it from outside."""
+    hop, sides = branch.hop, branch.sides
+    takes = set(hop.scope.parameters)
+    is_vlm = getattr(hop.call.func, "attr", "") == "get_image_features" and {"input_ids", "inputs_embeds"} <= takes
+    set_up = edits.find_set_up(case.readable, case.code)
+    if not (is_vlm and meaning.is_installed(hop.scope.file) and set_up and sides.ran and sides.did_not):
+        return []
+    assert hop.owner is not None
+    lacking = {}
+    for parameter in takes:
+        here, there = (branch.value(ast.Name(parameter), side[0]) for side in (sides.did_not, sides.ran))
+        if is_lacking(here) and there and there.shape:
+            lacking[parameter] = there.shape
+    if lacking.keys() != {"pixel_values"}:
+        return []  # image grids and sizes cannot be zeros
+    path = tree.modules[hop.owner].path
+    lines = [
+        "def with_dummy_image(vlm, forward):",
+        "    def wrapped(input_ids=None, inputs_embeds=None, **kwargs):",
+        '        if kwargs.get("pixel_values") is None and inputs_embeds is None:',
+        "            text = vlm.get_input_embeddings()(input_ids)",
+        f"            dummy = vlm.get_image_features(text.new_zeros({', '.join(map(str, [1, *lacking['pixel_values'][1:]]))}))",
+        '            dummy = getattr(dummy, "pooler_output", dummy)[0]',
+        "            input_ids, inputs_embeds = None, text + 0 * dummy.sum()",
+        "        return forward(input_ids=input_ids, inputs_embeds=inputs_embeds, **kwargs)",
+        "    return wrapped",
+        f'vlm = {set_up.model}.get_submodule("{path}")',
+        "vlm.forward = with_dummy_image(vlm, vlm.forward)",
+    ]
+    return [edits.insert_before(case.code, set_up.scope, set_up.statement, lines)]
+
+
+def _whole_block(case: Case, tree: Tree, target: int) -> list[Fix]:
+    """As a leaf, the module that chooses is gathered whole. For the model itself that would undo ZeRO-3."""
+    block = next(module for module in tree.ancestors(target) if not tree.is_container(module))
+    if block == ROOT:
+        return []
+    path, kind = tree.modules[block].path, tree.modules[block].type.partition("#")[0]
+    set_up = edits.find_set_up(case.readable, case.code)
+    model = set_up.model if set_up else "model"
+    lines = [
+        "from deepspeed.utils import set_z3_leaf_modules",
+        f'set_z3_leaf_modules({model}, [type({model}.get_submodule("{path}"))])',
+    ]
+    edit = edits.insert_before(case.code, set_up.scope, set_up.statement, lines) if set_up else None
+    return [_leaf(edit, lines, kind, f" ({_count(tree.weights(block))} weights)")]
+
+
+def _leaf(edit: Edit | None, lines: list[str] | None, block: str, size: str) -> Fix:
+    return Fix(
+        f"Make {block} a ZeRO-3 leaf module, so that it is gathered whole, whichever experts or branches run.",
+        "" if edit else "Before DeepSpeed starts, add:",
+        f"Each GPU holds one whole block{size} while it runs.",
+        edits=[edit] if edit else [],
+        example=[] if edit else lines or ["deepspeed.utils.set_z3_leaf_modules(model, [<its class>])"],
+    )
+
+
+def _run_all(tree: Tree, target: int) -> Fix:
+    return Fix(
+        f"Run every module of {tree.name(tree.modules[target].parent or ROOT)} on every rank.",
+        "Call one that has no input with an empty tensor, and add its output like the others'.",
+        "One gather and one empty call for each idle module.",
+    )
+
+
+def _agree(case: Case, branch: Branch, name: str) -> Fix:
+    guard, scope = branch.guard, branch.hop.scope
+    test = ast.unparse(guard.test)
+    lines = [
+        "from torch.distributed import broadcast_object_list",
+        f"decision = [{test if guard.runs_when is None else f'bool({test})'}]",
+        "broadcast_object_list(decision, src=0)",
+    ]
+    statement = scope.statement_of(guard.node)
+    changed = edits.replace(case.code, scope.file, guard.test, "decision[0]")
+    plain_if = isinstance(guard.node, ast.If) and changed and changed.lines[0].lstrip().startswith("if")
+    written = []
+    if changed and plain_if and changed.line == statement.lineno and MASK not in test:
+        added = edits.insert_before(case.code, scope, statement, lines)
+        written = [Edit(scope.file, changed.line, changed.replaces, added.lines + changed.lines)]
+    return Fix(
+        f"Let rank 0 decide for all ranks whether {name} runs.",
+        "" if written else "Then branch on decision[0]:",
+        "One tiny broadcast for each decision. All ranks then leave out the same modules in a step.",
+        edits=written,
+        example=[] if written else lines,
+    )
+
+
+def _same_count(name: str) -> Fix:
+    return Fix(
+        f"Call {name} equally often on every rank.",
+        "Stack its inputs into one call, or pad to the largest count with dummy calls that join the loss times zero.",
+        "Stacking needs inputs of one size; padding costs the extra calls.",
+    )
+
+
+def _keep_in_the_loss(name: str) -> Fix:
+    return Fix(
+        f"Keep the output of {name} in the loss on every rank.",
+        "Where it is unused or detached, add it times zero:",
+        "One backward pass of it. The loss does not change.",
+        example=["loss = loss + 0 * output.sum()"],
+    )
+
+
+def _zero2(tree: Tree | None) -> Fix:
+    size = f" ({_count(tree.weights(ROOT))})" if tree else ""
+    return Fix(
+        'Use ZeRO-2 ("stage": 2), which gathers no weights.',
+        "It can still hang on gradients if the module is trained.",
+        f"Every GPU holds all the weights{size}.",
+    )
+
+
+def _count(weights: int) -> str:
+    for unit, size in (("billion", 10**9), ("million", 10**6)):
+        if weights >= size:
+            return f"{weights / size:.1f} {unit}"
+    return f"{weights:,}"

@@ -1,0 +1,88 @@
+"""Under ZeRO-3, ranks left generate() after different numbers of tokens."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.evaluate import evaluate, show
+from hangdoc.diagnose.code.index import Scope, last_line
+from hangdoc.diagnose.describe import conjugate, doing, sentence
+from hangdoc.diagnose.result import DecidingValue, Edit, Finding, Fix, Location
+from hangdoc.diagnose.zero3.generation import UnsyncedGeneration
+from hangdoc.evidence.ranges import name_ranks
+
+ID = "zero3-unsynced-generate"
+_LIMITS = ("max_new_tokens", "max_length")
+
+
+def check(case: Case) -> Finding | None:
+    found = case.generation
+    if found is None:
+        return None
+    left, inside = [rank.id for rank in found.left], [rank.id for rank in found.inside]
+    finding = Finding(
+        ID,
+        "high" if found.proven else "medium",
+        f"{sentence(name_ranks(left))} left generate() while {name_ranks(inside)} still "
+        f"{conjugate(inside, 'has', 'have')} tokens to make.",
+        "Under ZeRO-3 each token needs every rank, because each holds a slice of every weight. "
+        "A rank whose text ends first must keep running the model until all are done.",
+        suspect_ids=left,
+        step=case.step,
+        evidence=[
+            f"{sentence(name_ranks(inside))} {conjugate(inside, 'is', 'are')} past the first token, with synced_gpus off.",
+            f"{sentence(name_ranks(left))} {conjugate(left, 'is', 'are')} outside generate(), "
+            f"{doing(case.snapshot, found.left[0])}.",
+        ],
+    )
+    edit = None
+    if caller := found.caller:
+        finding.location = Location(caller.function, caller.file, caller.line)
+        scope = case.code.scope_of(caller)
+        call = _generate_call(scope, caller.line) if scope else None
+        first, last = (call.lineno, last_line(call)) if call else (caller.line, caller.line)
+        finding.excerpt = case.code.excerpt(caller.file, first, min(last, first + 5))
+        if scope and call:
+            finding.values = _limits(case, found, scope, call)
+            edit = _synced(case, scope, call)
+    finding.fixes = [
+        Fix(
+            "Pass synced_gpus=True to generate() on every rank.",
+            "" if edit else "transformers turns it on by itself only where it has seen the DeepSpeed config.",
+            "Ranks that are done keep running forward passes until the longest text ends.",
+            edits=[edit] if edit else [],
+            example=[] if edit else ["model.generate(..., synced_gpus=True)"],
+        ),
+    ]
+    return finding
+
+
+def _generate_call(scope: Scope, line: int) -> ast.Call | None:
+    here = (call for call in scope.calls if call.lineno <= line <= last_line(call))
+    return next((call for call in here if getattr(call.func, "attr", "") == "generate"), None)
+
+
+def _synced(case: Case, scope: Scope, call: ast.Call) -> Edit | None:
+    for keyword in call.keywords:
+        if keyword.arg == "synced_gpus":
+            return edits.replace(case.code, scope.file, keyword.value, "True")
+    arguments = [*call.args, *call.keywords]
+    end = max(((node.end_lineno or 0, node.end_col_offset or 0) for node in arguments), default=None)
+    return edits.splice(case.code, scope.file, end, end, ", synced_gpus=True") if end else None
+
+
+def _limits(case: Case, found: UnsyncedGeneration, scope: Scope, call: ast.Call) -> list[DecidingValue]:
+    """A length limit that differs by rank. Where an end-of-text token decided, nothing shows it."""
+    differing = []
+    for limit in (keyword.value for keyword in call.keywords if keyword.arg in _LIMITS):
+        shown: dict[str, list[str]] = {}
+        for rank in (*found.left, *found.inside):
+            for frame, variables in rank.user_frames:
+                same_round = case.code.scope_of(frame) is scope and case.steps_of(rank) == case.step
+                if same_round and (value := evaluate(limit, variables.get)):
+                    shown.setdefault(show(value), []).append(rank.id)
+        if len(shown) > 1:
+            differing.append(DecidingValue(ast.unparse(limit), [(ids, value) for value, ids in shown.items()]))
+    return differing

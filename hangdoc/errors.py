@@ -1,0 +1,14 @@
+"""The one error that users see."""
+
+
+class CannotLook(Exception):
+    """hangdoc could not do what was asked. Shown as the cause and its remedy, with exit status 2."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class NoRanksYet(CannotLook):
+    """The process is a launcher whose ranks may still come."""

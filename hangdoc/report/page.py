@@ -1,0 +1,33 @@
+"""Lines for a terminal. All text passes through here, is made printable, and is never read as markup."""
+
+from __future__ import annotations
+
+import textwrap
+
+from rich.text import Text
+
+from hangdoc.report.printable import printable
+
+
+def styled(text: str, style: str) -> Text:
+    return Text(printable(text), style)
+
+
+class Page:
+    def __init__(self, width: int) -> None:
+        self.lines: list[Text] = []
+        self._width = max(40, min(width, 110))
+
+    def line(self, *parts: str | Text) -> None:
+        """Never wrapped, so that code, paths and commands can be copied."""
+        self.lines.append(Text.assemble(*(printable(part) if isinstance(part, str) else part for part in parts)))
+
+    def prose(self, text: str, first: str = "", style: str = "") -> None:
+        """Wrapped, with later lines indented as far as `first` reaches."""
+        wrapped = textwrap.wrap(printable(text), self._width - len(first), break_long_words=False, break_on_hyphens=False)
+        for number, line in enumerate(wrapped):
+            self.line(" " * len(first) if number else first, Text(line, style))
+
+    def gap(self) -> None:
+        if self.lines and self.lines[-1].plain:
+            self.lines.append(Text())

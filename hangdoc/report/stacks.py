@@ -1,0 +1,90 @@
+"""Groups of ranks and their stacks, for a terminal."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.text import Text
+
+from hangdoc.diagnose.result import Diagnosis, Group, ShownFrame
+from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.page import Page, styled
+
+_MAX_GROUPS = 6
+_MAX_USER_FRAMES = 4
+
+
+def _place(shown: ShownFrame) -> str:
+    frame = shown.frame
+    return f"{os.path.basename(frame.file) if shown.origin == 'user' else frame.short_file or frame.file}:{frame.line}"
+
+
+def _rows(diagnosis: Diagnosis) -> list[tuple[list[str], str, Group]]:
+    """Ranks with one stack may still be gathering different modules."""
+    doing = {summary.rank.id: summary.doing for summary in diagnosis.ranks}
+    rows: dict[tuple[int, str], tuple[list[str], str, Group]] = {}
+    for number, group in enumerate(diagnosis.groups):
+        for id in group.ids:
+            rows.setdefault((number, doing[id]), ([], doing[id], group))[0].append(id)
+    return list(rows.values())
+
+
+def add_table(page: Page, diagnosis: Diagnosis) -> None:
+    """A line for each group: what it does, at which line of the user's."""
+    rows = _rows(diagnosis)
+    shown = rows[:_MAX_GROUPS]
+    names_width = min(24, max(len(name_ranks(ids)) for ids, _, _ in shown))
+    doing_width = min(44, max(len(doing) for _, doing, _ in shown))
+    for ids, doing, group in shown:
+        frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
+        names = styled(name_ranks(ids).ljust(names_width), "bold")
+        page.line("  ", names, "  ", doing.ljust(doing_width), "  ", styled(_place(frame), "cyan"), f" {frame.frame.function}")
+    _add_omitted(page, rows[_MAX_GROUPS:])
+
+
+def add_stacks(page: Page, diagnosis: Diagnosis, verbose: bool) -> None:
+    rows = _rows(diagnosis)
+    for ids, doing, group in rows if verbose else rows[:_MAX_GROUPS]:
+        page.gap()
+        page.line("  ", styled(name_ranks(ids), "bold"), f": {doing}")
+        for line in _whole(group) if verbose else _folded(group):
+            page.line("    ", *line)
+    _add_omitted(page, [] if verbose else rows[_MAX_GROUPS:])
+
+
+def _add_omitted(page: Page, rows: list[tuple[list[str], str, Group]]) -> None:
+    if rows:
+        ids = [id for members, _, _ in rows for id in members]
+        page.line(styled(f"  and {name_ranks(ids)} elsewhere: see --verbose", "dim"))
+
+
+def _frame_line(group: Group, index: int) -> list[str | Text]:
+    shown = group.frames[index]
+    is_users = shown.origin == "user"
+    parts: list[str | Text] = [styled(_place(shown), "cyan" if is_users else "dim"), styled(f" {shown.frame.function}", "" if is_users else "dim")]
+    if is_users and shown.source:
+        parts.append(f":  {shown.source.strip()}")
+    if index == group.parts_at:
+        parts.append(styled("  <- the stacks part here", "yellow"))
+    return parts
+
+
+def _whole(group: Group) -> Iterator[list[str | Text]]:
+    return (_frame_line(group, index) for index in range(len(group.frames)))
+
+
+def _folded(group: Group) -> Iterator[list[str | Text]]:
+    """Innermost first: where it rests, the user's frames, and where the groups part. The plumbing is counted."""
+    users = [index for index, shown in enumerate(group.frames) if shown.origin == "user"]
+    kept = {0, group.parts_at, *users[:_MAX_USER_FRAMES]}
+    for is_kept, run in groupby(range(len(group.frames)), kept.__contains__):
+        indexes = list(run)
+        if is_kept:
+            yield from (_frame_line(group, index) for index in indexes)
+        else:
+            hidden = [group.frames[index] for index in indexes]
+            names = {"stdlib": "Python", "user": "your code"}
+            packages = list(dict.fromkeys(names.get(shown.origin, shown.package) for shown in hidden))
+            yield [styled(f"({len(hidden)} frame{'s' * (len(hidden) > 1)} in {', '.join(packages[:4])})", "dim")]

@@ -1,0 +1,1 @@
+"""When to look, and what to do with the result."""

@@ -1,0 +1,68 @@
+"""One look at a live job: `hangdoc dump`."""
+
+from __future__ import annotations
+
+import time
+
+from hangdoc.collect.capture import Capture
+from hangdoc.collect.discovery.job import Job
+from hangdoc.diagnose import meaning
+from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.diagnosis import ranks_to_unwind
+from hangdoc.errors import CannotLook
+from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Snapshot
+
+_INTERVAL_SECONDS = 0.45
+_ENOUGH_SAMPLES = 5
+_MOST_SAMPLES = 9
+
+
+def start_capture(job: Job) -> Capture:
+    return Capture(job, meaning.is_user_code)
+
+
+def look(job: Job) -> Snapshot:
+    capture = start_capture(job)
+    for taken in range(1, _MOST_SAMPLES + 1):
+        began = time.monotonic()
+        capture.sample()
+        if _is_enough(Case(capture.snapshot()), taken):
+            break
+        time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
+    snapshot = look_closely(capture)
+    require_a_stack(snapshot)
+    return snapshot
+
+
+def _is_enough(case: Case, taken: int) -> bool:
+    if not case.readable:
+        return taken >= 2
+    if taken >= SETTLED_SAMPLES and all(rank.still_samples == 1 for rank in case.readable):
+        return True
+    # A rank that has only just come to rest gets the time to show whether it stays.
+    resting = [rank for rank in case.readable if rank.still_samples > 1]
+    return taken >= _MOST_SAMPLES or (taken >= _ENOUGH_SAMPLES and all(map(case.is_settled, resting)))
+
+
+def look_closely(capture: Capture, may_pause: bool = True) -> Snapshot:
+    """Memory is read after the last sample, so one more has to show that the ranks were still there."""
+    snapshot = capture.detailed_snapshot()
+    if not Case(snapshot).settled:
+        return snapshot
+    for rank_id in ranks_to_unwind(snapshot) if may_pause else []:
+        capture.add_native_frames(rank_id)
+    return capture.confirmed(snapshot)
+
+
+def require_a_stack(snapshot: Snapshot) -> None:
+    if not snapshot.ranks:
+        raise CannotLook(
+            "The job ended while hangdoc was looking at it.",
+            "Its own log says how it ended. To catch a hang before a timeout ends the job, start `hangdoc watch` beside it.",
+        )
+    if all(rank.source == "proc" for rank in snapshot.ranks):
+        first = snapshot.ranks[0]
+        alike = [rank.id for rank in snapshot.ranks if rank.problem == first.problem]
+        subject = name_ranks(alike) if first.rank is None else f"{name_ranks(alike)} of the job"
+        raise CannotLook(f"Cannot read {subject}: {first.problem}.", first.remedy or "Try again.")
