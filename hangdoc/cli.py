@@ -29,7 +29,8 @@ Pid = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show all the evidence and the whole stacks.")]
 Reports = Annotated[
-    list[Path] | None, typer.Option("--report", metavar="FILE", help="Also write the report: .json or .txt. Repeatable.")
+    list[Path] | None,
+    typer.Option("--report", metavar="FILE", help="Also write the report: .json or .txt. Repeatable."),
 ]
 Save = Annotated[Path | None, typer.Option("--save", metavar="FILE", help="Keep the evidence for `hangdoc analyze`.")]
 
@@ -42,20 +43,26 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def hangdoc(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Tells you why your distributed training job hangs. Start with: hangdoc dump --all-ranks"""
 
 
 def _require_linux() -> None:
     if not sys.platform.startswith("linux"):
-        raise CannotLook("hangdoc can look at live jobs only on Linux.", "`hangdoc analyze` reads a saved snapshot anywhere.")
+        raise CannotLook(
+            "hangdoc can look at live jobs only on Linux.", "`hangdoc analyze` reads a saved snapshot anywhere."
+        )
 
 
 @app.command()
 def dump(
     pid: Pid = None,
-    all_ranks: Annotated[bool, typer.Option("--all-ranks", help="Given one rank's PID, look at its whole job.")] = False,
+    all_ranks: Annotated[
+        bool, typer.Option("--all-ranks", help="Given one rank's PID, look at its whole job.")
+    ] = False,
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
@@ -82,7 +89,9 @@ def watch(
             "Default: 10 minutes, or three times the job's longest pause.",
         ),
     ] = None,
-    all_ranks: Annotated[bool, typer.Option("--all-ranks", help="As for dump; watch always follows the whole job.")] = False,
+    all_ranks: Annotated[
+        bool, typer.Option("--all-ranks", help="As for dump; watch always follows the whole job.")
+    ] = False,
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
@@ -103,7 +112,9 @@ def watch(
 
 @app.command()
 def analyze(
-    files: Annotated[list[str], typer.Argument(metavar="FILE", help="A snapshot from --save, or - for standard input.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE", help="A snapshot from --save, or - for standard input.")
+    ],
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
@@ -122,7 +133,9 @@ def analyze(
 
 @app.command()
 def demo(
-    real: Annotated[bool, typer.Option("--real", help="Run real DeepSpeed ZeRO-3 on the CPU. Needs torch and deepspeed.")] = False,
+    real: Annotated[
+        bool, typer.Option("--real", help="Run real DeepSpeed ZeRO-3 on the CPU. Needs torch and deepspeed.")
+    ] = False,
     python: Annotated[
         str | None, typer.Option(metavar="PATH", help="The Python to run the job with. Default: hangdoc's own.")
     ] = None,

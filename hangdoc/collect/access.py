@@ -53,7 +53,10 @@ def refusal(pid: int) -> tuple[str, str]:
     we_are_root = os.geteuid() == 0
     if uid is not None and uid != os.geteuid() and not we_are_root:
         name = _user_name(uid)
-        return f"it belongs to {name}, and you are {_user_name(os.geteuid())}", f"Run it as {name}, or as root: {_as_root()}"
+        return (
+            f"it belongs to {name}, and you are {_user_name(os.geteuid())}",
+            f"Run it as {name}, or as root: {_as_root()}",
+        )
     capable = int(procfs.status(os.getpid()).get("CapEff", "0"), 16) & _CAP_SYS_PTRACE
     scope = _yama_scope()
     if scope == 3:

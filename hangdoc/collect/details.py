@@ -20,7 +20,7 @@ _MAX_METHODS = 24
 # DeepSpeed's hooks, innermost of which names the module that a rank is about to run.
 _ENTERING = {"pre_sub_module_forward_function", "pre_sub_module_backward_function"}
 # Of a library's frames, these hold the batch and the model that the user's code made.
-_CARRIES_THE_BATCH = {"training_step", "prediction_step", "compute_loss"}
+_CARRIES_THE_BATCH = {"training_step", "prediction_step", "_run_epoch", "_inner_training_loop", "evaluation_loop"}
 
 
 def add_details(snapshot: Snapshot, readers: list[RankReader], library: SourceLibrary) -> None:
@@ -37,6 +37,8 @@ def add_details(snapshot: Snapshot, readers: list[RankReader], library: SourceLi
             if reading.state.model not in snapshot.models:
                 snapshot.models[reading.state.model] = reading.model
                 _add_methods(reader, reading, library)
+                # A string that picks a module by name is no secret: the name is in the snapshot already.
+                library.vocabulary.literals |= {module.path.rpartition(".")[2] for module in reading.model.modules}
     seen = set()
     for reader in readers:
         for thread in reader.rank.samples[-1].threads:

@@ -96,7 +96,9 @@ def sample(pid: int, own: Stat, tree: dict[int, list[tuple[int, Stat]]]) -> tupl
     descendants = list(tree.get(pid, []))
     for child, _ in descendants:
         descendants.extend(tree.get(child, []))
-    children_cpu = own.reaped_cpu_seconds + sum(found.cpu_seconds + found.reaped_cpu_seconds for _, found in descendants)
+    children_cpu = own.reaped_cpu_seconds + sum(
+        found.cpu_seconds + found.reaped_cpu_seconds for _, found in descendants
+    )
     taken = Sample(
         time=round(time.monotonic(), 3),
         state=own.state,
@@ -110,7 +112,9 @@ def sample(pid: int, own: Stat, tree: dict[int, list[tuple[int, Stat]]]) -> tupl
         counters = psutil.Process(pid).io_counters()
         taken.io_bytes = counters.read_chars + counters.write_chars
     # The program's name, and not the process title, which a job can fill with its arguments.
-    return taken, [Child(child, os.path.basename(link(child, "exe") or "?"), found.state) for child, found in descendants]
+    return taken, [
+        Child(child, os.path.basename(link(child, "exe") or "?"), found.state) for child, found in descendants
+    ]
 
 
 def any_thread_in_disk_wait(pid: int) -> bool:

@@ -29,8 +29,9 @@ _REAL = "Starting a real DeepSpeed ZeRO-3 job, 3 ranks on the CPU. It takes abou
 
 
 def run_demo(real: bool, python: str, output: Output) -> int:
-    if shutil.which(python) is None:
+    if (found := shutil.which(python)) is None:
         raise CannotLook(f"There is no program {python}.", "Give --python the path of a Python interpreter.")
+    python = os.path.abspath(found)
     if real:
         _require_frameworks(python)
     for line in (_REAL if real else _STAND_IN).split("\n"):
@@ -53,7 +54,9 @@ def run_demo(real: bool, python: str, output: Output) -> int:
             if diagnose(snapshot).verdict == "hung":
                 break
         if output.deliver(snapshot) != EXIT_HUNG:
-            raise CannotLook("The demo's job hangs, and hangdoc did not find that.", "Please report it, with the output above.")
+            raise CannotLook(
+                "The demo's job hangs, and hangdoc did not find that.", "Please report it, with the output above."
+            )
     return 0
 
 
@@ -83,5 +86,7 @@ def _wait_for_last_step(launcher: subprocess.Popen[bytes], log: Path, ranks: int
     end = time.monotonic() + seconds
     while (text := log.read_text(errors="replace")).count(_LAST_GOOD_STEP) < ranks:
         if launcher.poll() is not None or time.monotonic() > end:
-            raise CannotLook("The demo's job did not get as far as its hang.", "\n".join(["It said:", *text.splitlines()[-12:]]))
+            raise CannotLook(
+                "The demo's job did not get as far as its hang.", "\n".join(["It said:", *text.splitlines()[-12:]])
+            )
         time.sleep(0.1)

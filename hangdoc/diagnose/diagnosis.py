@@ -28,7 +28,8 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
         step=case.step,
         world_size=snapshot.world_size,
         ranks=[
-            RankSummary(rank.rank, rank.state, describe.doing(snapshot, rank), case.steps_of(rank)) for rank in case.ranks
+            RankSummary(rank.rank, rank.state, describe.doing(snapshot, rank), case.steps_of(rank))
+            for rank in case.ranks
         ],
         missing=_missing(case),
         only_rank_asked_for=snapshot.only_rank_asked_for,
@@ -55,7 +56,9 @@ def ranks_to_unwind(snapshot: Snapshot) -> list[str]:
     if not case.settled or len(case.ranks) < 2 or not all(rank.asleep and not rank.busy for rank in case.ranks):
         return []
     for rank in opaque:
-        hides_a_wait = rank.readable and (meaning.role(rank.frames[0]) is Role.AUTOGRAD or meaning.is_user_code(rank.frames[0]))
+        hides_a_wait = rank.readable and (
+            meaning.role(rank.frames[0]) is Role.AUTOGRAD or meaning.is_user_code(rank.frames[0])
+        )
         if not (hides_a_wait and rank.state == "blocked" and rank.last and "futex" in rank.last.kernel_wait):
             return []
     ids = {rank.id for rank in opaque}
@@ -114,5 +117,7 @@ def _next_steps(case: Case, decided: Verdict, findings: list[Finding]) -> list[s
     if decided != "hung" and not stopped:
         steps.append(f"See whether it moves again: hangdoc watch {pid}")
     if case.all_wait and not case.dead:
-        steps.append("To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL")
+        steps.append(
+            "To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL"
+        )
     return steps

@@ -29,7 +29,7 @@ class Role(Enum):
     ZERO3_REDUCE = auto()
     ZERO3_NEW_PASS = auto()
     GENERATE = auto()
-    TRAINER_STEP = auto()  # its `inputs` are the model's keyword arguments
+    TRAINER_STEP = auto()  # its `inputs`, unless deleted, are the model's keyword arguments
     TRAINER_LOOP = auto()
 
 
@@ -75,7 +75,7 @@ _TABLE: tuple[tuple[str, str, Meaning], ...] = (
     (_COORDINATOR, r"fetch_sub_module|trace_prologue", Meaning(Role.ZERO3_FETCH)),
     (_COORDINATOR, r"reset_step", Meaning(Role.ZERO3_NEW_PASS)),
     (r"transformers/generation(/utils|_utils)\.py", ".*", Meaning(Role.GENERATE)),
-    (r"transformers/trainer(_seq2seq)?\.py", r"training_step|prediction_step", Meaning(Role.TRAINER_STEP)),
+    (r"transformers/trainer(_seq2seq)?\.py", r"(training|prediction)_step|_run_epoch|.*_loop", Meaning(Role.TRAINER_STEP)),
     (r"transformers/trainer\.py", r"train", Meaning(Role.TRAINER_LOOP)),
 )  # fmt: skip
 
@@ -87,7 +87,7 @@ _STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python\d\.\d+t?/")
 DEVICE_WAIT_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|to|cuda|nonzero|synchronize)\(")
 SLEEP_IN_SOURCE = re.compile(r"\bsleep\(")
 PROMPT_IN_SOURCE = re.compile(r"\b(input|breakpoint)\(")
-NATIVE_COLLECTIVE_WAIT = re.compile(r"c10d::.*wait")
+NATIVE_COLLECTIVE_WAIT = re.compile(r"c10d::(.*wait|Reducer::finalize_backward)")
 # Variables that transformers' decoding loops have only once a forward pass has returned.
 AFTER_FIRST_TOKEN = frozenset({"next_tokens", "next_token_logits", "next_token_scores", "logits", "log_probs"})
 

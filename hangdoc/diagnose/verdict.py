@@ -40,7 +40,10 @@ def decide(case: Case) -> tuple[Verdict, str]:
     if waiting and not case.sees_everything:
         return "waiting", "The ranks in sight wait, perhaps for one that hangdoc cannot see."
     if case.all_wait:
-        return "inconclusive", "Every rank waits, but nothing shows that the waits cannot be met. A slow step looks the same."
+        return (
+            "inconclusive",
+            "Every rank waits, but nothing shows that the waits cannot be met. A slow step looks the same.",
+        )
     if waiting:
         return "inconclusive", "Some ranks wait, and the others came to rest only just now."
     if any(rank.busy for rank in ranks):

@@ -71,7 +71,13 @@ def _group(group: Group) -> dict[str, object]:
         }
         for shown in group.frames
     ]
-    return {"ranks": _numbers(group.ids), "ids": group.ids, "thread": group.thread, "frames": frames, "parts_at": group.parts_at}
+    return {
+        "ranks": _numbers(group.ids),
+        "ids": group.ids,
+        "thread": group.thread,
+        "frames": frames,
+        "parts_at": group.parts_at,
+    }
 
 
 def _finding(finding: Finding) -> dict[str, object]:
@@ -80,7 +86,11 @@ def _finding(finding: Finding) -> dict[str, object]:
         for found in finding.values
         for ids, value in found.values
     ]
-    told = [f"`{found.expression}` is {value} on {name_ranks(ids)}." for found in finding.values for ids, value in found.values]
+    told = [
+        f"`{found.expression}` is {value} on {name_ranks(ids)}."
+        for found in finding.values
+        for ids, value in found.values
+    ]
     return {
         "id": finding.id,
         "confidence": finding.confidence,

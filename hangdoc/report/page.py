@@ -24,7 +24,9 @@ class Page:
 
     def prose(self, text: str, first: str = "", style: str = "") -> None:
         """Wrapped, with later lines indented as far as `first` reaches."""
-        wrapped = textwrap.wrap(printable(text), self._width - len(first), break_long_words=False, break_on_hyphens=False)
+        wrapped = textwrap.wrap(
+            printable(text), self._width - len(first), break_long_words=False, break_on_hyphens=False
+        )
         for number, line in enumerate(wrapped):
             self.line(" " * len(first) if number else first, Text(line, style))
 

@@ -40,7 +40,9 @@ def add_table(page: Page, diagnosis: Diagnosis) -> None:
     for ids, doing, group in shown:
         frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
         names = styled(name_ranks(ids).ljust(names_width), "bold")
-        page.line("  ", names, "  ", doing.ljust(doing_width), "  ", styled(_place(frame), "cyan"), f" {frame.frame.function}")
+        page.line(
+            "  ", names, "  ", doing.ljust(doing_width), "  ", styled(_place(frame), "cyan"), f" {frame.frame.function}"
+        )
     _add_omitted(page, rows[_MAX_GROUPS:])
 
 
@@ -63,7 +65,10 @@ def _add_omitted(page: Page, rows: list[tuple[list[str], str, Group]]) -> None:
 def _frame_line(group: Group, index: int) -> list[str | Text]:
     shown = group.frames[index]
     is_users = shown.origin == "user"
-    parts: list[str | Text] = [styled(_place(shown), "cyan" if is_users else "dim"), styled(f" {shown.frame.function}", "" if is_users else "dim")]
+    parts: list[str | Text] = [
+        styled(_place(shown), "cyan" if is_users else "dim"),
+        styled(f" {shown.frame.function}", "" if is_users else "dim"),
+    ]
     if is_users and shown.source:
         parts.append(f":  {shown.source.strip()}")
     if index == group.parts_at:

@@ -100,7 +100,9 @@ def _add_excerpt(page: Page, finding: Finding) -> None:
     texts = textwrap.dedent("\n".join(text for _, text in finding.excerpt)).split("\n")
     for number, text in zip(numbers, texts, strict=False):
         is_it = number == place.line
-        page.line(styled(f"  {'>' if is_it else ' '} {number:>{len(str(numbers[-1]))}}  {text}", "bold" if is_it else ""))
+        page.line(
+            styled(f"  {'>' if is_it else ' '} {number:>{len(str(numbers[-1]))}}  {text}", "bold" if is_it else "")
+        )
     for found in finding.values:
         told = [f"{value} on {name_ranks(ids)}" for ids, value in found.values]
         rest = [f"and {len(told) - _MAX_VALUES} more"] if len(told) > _MAX_VALUES else []

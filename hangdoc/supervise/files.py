@@ -23,7 +23,9 @@ def check_writable(path: Path) -> None:
     if path.is_dir():
         raise CannotLook(f"Cannot write {path}: it is a folder.", "Give the name of a file.")
     if not path.parent.is_dir():
-        raise CannotLook(f"Cannot write {path}: there is no folder {path.parent}.", "Create it, or choose another path.")
+        raise CannotLook(
+            f"Cannot write {path}: there is no folder {path.parent}.", "Create it, or choose another path."
+        )
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CannotLook(f"Cannot write {path}: permission denied.", "Choose another path.")
 
@@ -63,7 +65,9 @@ def load_snapshot(name: str) -> Snapshot:
     except fileformat.NewerFormat as error:
         raise CannotLook(f"{shown} {error}.", "Upgrade hangdoc.") from None
     except fileformat.NotASnapshot as error:
-        raise CannotLook(f"{shown} {error}.", f"{_SAVE_ONE} Logs, pasted stacks and --json reports cannot be read.") from None
+        raise CannotLook(
+            f"{shown} {error}.", f"{_SAVE_ONE} Logs, pasted stacks and --json reports cannot be read."
+        ) from None
     except fileformat.FormatError as error:
         raise CannotLook(f"{shown} {error}.", "Copy it again, or save a new one.") from None
 

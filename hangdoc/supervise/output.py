@@ -41,7 +41,9 @@ class Output:
     def __post_init__(self) -> None:
         for path in self.reports:
             if path.suffix.lower() not in _FORMATS:
-                raise CannotLook(f"Cannot tell a report format from {path}.", f"End the name in {' or '.join(_FORMATS)}.")
+                raise CannotLook(
+                    f"Cannot tell a report format from {path}.", f"End the name in {' or '.join(_FORMATS)}."
+                )
         paths = [*self.reports, *filter(None, [self.save])]
         if self.save and self.save.resolve() in (path.resolve() for path in self.reports):
             raise CannotLook(f"--save and --report both name {self.save}.", "Give each a file of its own.")

@@ -34,10 +34,7 @@ Tell = Callable[[str], None]
 def watch(pid: int | None, stall_seconds: float | None, tell: Tell) -> Snapshot | None:
     """The evidence of the hang, or None once the job has ended."""
     job = _wait_for_ranks(pid, tell)
-    chosen = "10 min, or three times its longest pause" if stall_seconds is None else f"{stall_seconds:g} s"
     while job:
-        tell(f"Watching {name_ranks(member.id for member in job.members)} of {job.members[0].process.program}. "
-             f"It counts as hung when a deadlock is proven, or without progress for {chosen}.")  # fmt: skip
         if hung := _Watcher(job, stall_seconds, tell).run():
             return hung
         job = _successor(job)
@@ -65,7 +62,9 @@ def _rediscovered(job: Job) -> Job | None:
     for launcher in job.launchers:
         if launcher.is_launcher and procfs.is_alive(launcher.pid, launcher.stat.start_ticks):
             return find_job(launcher.pid, all_ranks=True)
-    survivors = [member.process for member in job.members if procfs.is_alive(member.process.pid, member.process.stat.start_ticks)]
+    survivors = [
+        member.process for member in job.members if procfs.is_alive(member.process.pid, member.process.stat.start_ticks)
+    ]
     return find_job(survivors[0].pid, all_ranks=True) if survivors else None
 
 
@@ -87,7 +86,7 @@ class _Watcher:
         self._longest_pause = 0.0
         self._rest_began: float | None = None
         self._next_look = 0.0  # in seconds of rest
-        self._warned = False
+        self._announced = self._warned = False
         self._unreadable_polls = 0
 
     def run(self) -> Snapshot | None:
@@ -104,6 +103,8 @@ class _Watcher:
             self._unreadable_polls = 0 if case.readable else self._unreadable_polls + 1
             if self._unreadable_polls == _UNREADABLE_POLLS:
                 require_a_stack(case.snapshot)
+            if case.readable and not self._announced:
+                self._announce()
             if not case.settled:
                 self._note_progress()
             elif self._look_is_due(case):
@@ -114,6 +115,13 @@ class _Watcher:
             self._capture.forget(partial(_worth_keeping, case))
             polled = time.monotonic()
             time.sleep(_INTERVAL_SECONDS)
+
+    def _announce(self) -> None:
+        self._announced = True
+        given = self._stall_seconds
+        stall = "10 min, or three times its longest pause" if given is None else f"{given:g} s"
+        self._tell(f"Watching {name_ranks(member.id for member in self._job.members)} of {self._job.program}.")
+        self._tell(f"It counts as hung when a deadlock is proven, or without progress for {stall}.")
 
     def _with_limits(self, snapshot: Snapshot) -> Snapshot:
         snapshot.stall_seconds, snapshot.longest_pause_seconds = self._stall_seconds, round(self._longest_pause, 1)
@@ -127,7 +135,7 @@ class _Watcher:
             self._tell(f"The job is moving again, after {duration(self._resting_seconds())}.")
         self._longest_pause = max(self._longest_pause, self._resting_seconds())
         self._rest_began, self._next_look, self._warned = None, 0.0, False
-        
+
     def _look_is_due(self, case: Case) -> bool:
         if self._rest_began is None:
             self._rest_began = time.monotonic() - min(rank.still_seconds for rank in case.readable)

@@ -69,7 +69,9 @@ def _is_below_a_rank(table: Table, process: Process) -> bool:
 
 def _is_certain_rank(table: Table, process: Process) -> bool:
     parent = table.parent(process)
-    return bool(process.is_python and markers(process.environment) and parent and parent.is_python and parent.is_launcher)
+    return bool(
+        process.is_python and markers(process.environment) and parent and parent.is_python and parent.is_launcher
+    )
 
 
 def _rank_process(top: Process) -> Process | None:

@@ -30,6 +30,12 @@ class Job:
         return {member.rank for member in self.members if member.rank is not None}
 
     @property
+    def program(self) -> str:
+        """A rank that multiprocessing spawned runs `python -c`, so its parent's script names the job."""
+        first = self.members[0].process
+        return self.launchers[0].program if first.is_spawned and self.launchers else first.program
+
+    @property
     def handle(self) -> int:
         """A PID that names this job and no other."""
         own = [launcher for launcher in self.launchers if launcher.is_launcher]

@@ -26,8 +26,12 @@ def find_job(pid: int | None, all_ranks: bool) -> Job:
     jobs = _jobs(table, relatives)
     for job in jobs:
         if member := _member_at(table, job, target):
-            return job if all_ranks or len(job.members) == 1 else Job([member], job.world_size, only_rank_asked_for=True)
-    found = _beneath(jobs, relatives[relatives.index(target) :]) or _fed_by(table, target) or _started_by_srun(jobs, target)
+            return (
+                job if all_ranks or len(job.members) == 1 else Job([member], job.world_size, only_rank_asked_for=True)
+            )
+    found = (
+        _beneath(jobs, relatives[relatives.index(target) :]) or _fed_by(table, target) or _started_by_srun(jobs, target)
+    )
     if len(found) > 1:
         raise _several(found, f"There are {len(found)} jobs beneath process {pid}.")
     return found[0] if found else _single_process(target)
@@ -90,7 +94,7 @@ def _only_job(table: Table) -> Job:
 
 def _several(jobs: list[Job], cause: str) -> CannotLook:
     rows = [
-        f"  hangdoc dump {job.handle} --all-ranks    # {job.members[0].process.program}, "
+        f"  hangdoc dump {job.handle} --all-ranks    # {job.program}, "
         f"{len(job.members)} rank{'s' if len(job.members) > 1 else ''} here"
         for job in jobs
     ]

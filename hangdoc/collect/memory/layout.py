@@ -60,7 +60,12 @@ _V3_9 = Layout(
 )
 _V3_10 = replace(_V3_9, function_code=48, function_globals=16)
 _V3_11 = replace(
-    _V3_10, packed_dict_keys=True, instance_values="pointer", type_shared_keys=872, code_first_line=72, code_filename=112
+    _V3_10,
+    packed_dict_keys=True,
+    instance_values="pointer",
+    type_shared_keys=872,
+    code_first_line=72,
+    code_filename=112,
 )
 _V3_12 = replace(
     _V3_11,

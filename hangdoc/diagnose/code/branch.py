@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hangdoc.diagnose.code.bindings import Bindings, way_into_model
@@ -57,6 +58,10 @@ class Branch:
         outcome = self.outcome(rank) if self.guard.runs_when is not None else None
         return None if outcome is None else outcome == self.guard.runs_when
 
+    def is_confirmed(self) -> bool:
+        """The values that were read say that the condition kept a rank from the call."""
+        return any(self.lets_through(rank) is False for rank in self.sides.did_not[:_MAX_RANKS])
+
     def deciding_values(self) -> list[DecidingValue]:
         """Variables of the condition that differ between the sides. A reading that contradicts the side is dropped."""
         ran = [rank for rank in self.sides.ran[:_MAX_RANKS] if self.lets_through(rank) is not False]
@@ -106,7 +111,9 @@ def find_branch(model: ModelCode, target: int, sides: Sides, by_count: bool = Fa
                 known = candidates.setdefault(guard.test, Branch(model, target, sides, route, level, guard))
                 if known.guard.runs_when != guard.runs_when:
                     both_ways.add(guard.test)
-    possible = [branch for test, branch in candidates.items() if test not in both_ways and _may_differ(branch, by_count)]
+    possible = [
+        branch for test, branch in candidates.items() if test not in both_ways and _may_differ(branch, by_count)
+    ]
     last = routes[0][-1]
     return Search(last.scope.location(last.call.lineno), _narrowed(possible, by_count))
 
@@ -121,8 +128,8 @@ def _may_differ(branch: Branch, by_count: bool) -> bool:
 
 
 def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
-    tests = (
-        lambda branch: any(branch.lets_through(rank) is False for rank in branch.sides.did_not[:_MAX_RANKS]),
+    tests: tuple[Callable[[Branch], bool], ...] = (
+        Branch.is_confirmed,
         lambda branch: any(len(found.values) > 1 for found in branch.deciding_values()),
         lambda branch: names_in(branch.guard.test) != {"self"},
         lambda branch: (branch.guard.kind == "loop") == by_count,

@@ -19,7 +19,19 @@ from hangdoc.diagnose.result import Edit
 from hangdoc.evidence.values import MASK, Value
 
 _DESCRIBES_A_TENSOR = {"shape", "size", "dim", "ndim", "dtype", "device", "numel"}
-_REPEATABLE_CALLS = {"len", "isinstance", "hasattr", "getattr", "bool", "get", "any", "all", "sum", "item", "count_nonzero"}
+_REPEATABLE_CALLS = {
+    "len",
+    "isinstance",
+    "hasattr",
+    "getattr",
+    "bool",
+    "get",
+    "any",
+    "all",
+    "sum",
+    "item",
+    "count_nonzero",
+}
 
 
 class _CannotWrite(Exception):
@@ -49,7 +61,9 @@ class _Writer:
     def edits(self) -> list[Edit]:
         guard, code = self.branch.guard, self.branch.model.code
         is_elif = (code.line(self.scope.file, self.statement.lineno) or "").lstrip().startswith("elif")
-        calls = [ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(guard.test) if isinstance(node, ast.Call)]
+        calls = [
+            ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(guard.test) if isinstance(node, ast.Call)
+        ]
         if guard.runs_when is None or is_elif or not set(calls) <= _REPEATABLE_CALLS | _DESCRIBES_A_TENSOR:
             raise _CannotWrite
         before = self._anchor_before()
@@ -77,7 +91,9 @@ class _Writer:
         return [node for node in ast.walk(tree) if self._modules(node)]
 
     def _is_skipped(self, call: ast.AST) -> bool:
-        tree = self.branch.model.tree
+        tree, guard = self.branch.model.tree, self.branch.guard
+        if guard.kind == "branch" and isinstance(guard.node, ast.If) and not guard.node.orelse:
+            return True
         return all(self.skipped & {*tree.lineage(module), *tree.subtree(module)} for module in self._modules(call))
 
     def _region(self) -> list[ast.stmt]:
@@ -108,14 +124,22 @@ class _Writer:
             inlined = [_replaced(result, lambda node: written.get(getattr(node, "id", ""))) for result in results]
             unused = {name: held for name, held in unused.items() if name not in consumed}
             target = statement.targets[0] if isinstance(statement, ast.Assign) else None
-            if isinstance(statement, ast.Assign) and isinstance(target, ast.Name) and results in ([statement.value], []):
+            if (
+                isinstance(statement, ast.Assign)
+                and isinstance(target, ast.Name)
+                and results in ([statement.value], [])
+            ):
                 written[target.id] = _replaced(statement.value, lambda node: written.get(getattr(node, "id", "")))
                 if results:
                     unused[target.id] = written[target.id]
             else:
                 outputs += inlined
         outputs += unused.values()
-        made = sum(ast.unparse(output).count(f"{callee}(") for callee in {ast.unparse(c.func) for c in wanted} for output in outputs)  # type: ignore[attr-defined]
+        made = sum(
+            ast.unparse(output).count(f"{callee}(")
+            for callee in {ast.unparse(c.func) for c in wanted}
+            for output in outputs
+        )  # type: ignore[attr-defined]
         if not wanted or made != len(wanted):
             raise _CannotWrite
         return outputs
@@ -144,7 +168,12 @@ class _Writer:
         sides, tested = self.branch.sides, {ast.unparse(operand) for operand in operands(self.branch.guard.test)}
         if not sides.did_not:
             raise _CannotWrite
-        made_in_branch = {node.id for s in self._region() for node in ast.walk(s) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        made_in_branch = {
+            node.id
+            for s in self._region()
+            for node in ast.walk(s)
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        }
 
         def dummy(node: ast.expr) -> ast.expr | None:
             if not is_variable(node) or "self" in names_in(node):
@@ -155,7 +184,9 @@ class _Writer:
                 if there is None or there.shape is None:
                     raise _CannotWrite
                 cast = "" if "float" in (there.dtype or "") else ".bool()" if there.dtype == "bool" else ".long()"
-                return ast.parse(f"{like}.new_zeros({', '.join(map(str, there.shape)) or '()'}){cast}", mode="eval").body
+                return ast.parse(
+                    f"{like}.new_zeros({', '.join(map(str, there.shape)) or '()'}){cast}", mode="eval"
+                ).body
             if isinstance(node, ast.Name) and node.id in made_in_branch and not self._defined_before(node.id):
                 raise _CannotWrite
             return None
@@ -163,7 +194,9 @@ class _Writer:
         return _replaced(output, dummy)
 
     def _defined_before(self, name: str) -> bool:
-        return name in self.scope.parameters or any(store.lineno < self.statement.lineno for store in self.scope.stores(name))
+        return name in self.scope.parameters or any(
+            store.lineno < self.statement.lineno for store in self.scope.stores(name)
+        )
 
     def _anchor_before(self) -> str | None:
         """A tensor that exists at the guard and goes on into the loss on the skipping side."""
@@ -174,20 +207,30 @@ class _Writer:
             onward = [node for node in self.scope.parents if getattr(node, "lineno", 0) > last_line(self.statement)]
             onward += [self.statement] if isinstance(guard.node, ast.IfExp) else []
         used = {name for node in onward for name in names_in(node)} - names_in(guard.test)
-        earlier = [node for node in self.scope.parents if isinstance(node, ast.Assign) and node.lineno < self.statement.lineno]
+        earlier = [
+            node for node in self.scope.parents if isinstance(node, ast.Assign) and node.lineno < self.statement.lineno
+        ]
         for assignment in sorted(earlier, key=lambda node: -node.lineno):
             target, value = assignment.targets[0], assignment.value
             if isinstance(target, ast.Name) and target.id in used and self._module_calls(value):
                 if isinstance(value, ast.List) and self._module_calls(value.elts[0]):
                     return f"{target.id}[0]"
                 seen = self.branch.value(target, self.branch.sides.did_not[0]) if self.branch.sides.did_not else None
-                if not isinstance(value, ast.Dict | ast.Tuple | ast.ListComp) and (seen is None or seen.kind == "tensor"):
+                if not isinstance(value, ast.Dict | ast.Tuple | ast.ListComp) and (
+                    seen is None or seen.kind == "tensor"
+                ):
                     return target.id
         for name in self.scope.parameters:
             seen = next((self.branch.value(ast.Name(name), rank) for rank in self.branch.sides.did_not), None)
-            if name in used and seen and "float" in (seen.dtype or "") and self._is_merged_into(name):
+            is_float = "float" in (seen.dtype or "") if seen else self._is_combined_with_output(name)
+            if name in used and is_float and self._is_merged_into(name):
                 return name
         return None
+
+    def _is_combined_with_output(self, name: str) -> bool:
+        """What is added to or multiplied by a module's output is a tensor, even where its value cannot be read."""
+        sums = (node for statement in self._region() for node in ast.walk(statement) if isinstance(node, ast.BinOp))
+        return any(getattr(node.left, "id", None) == name and self._module_calls(node.right) for node in sums)
 
     def _is_merged_into(self, name: str) -> bool:
         return self.branch.guard.kind == "exit" or any(
@@ -197,7 +240,11 @@ class _Writer:
     def _anchor_after(self) -> tuple[ast.stmt, str]:
         if self.branch.guard.kind != "exit":
             for later in self.block[self.block.index(self.statement) + 1 :]:
-                if isinstance(later, ast.Assign) and isinstance(later.targets[0], ast.Name) and self._modules(later.value):
+                if (
+                    isinstance(later, ast.Assign)
+                    and isinstance(later.targets[0], ast.Name)
+                    and self._modules(later.value)
+                ):
                     return later, later.targets[0].id
         raise _CannotWrite
 

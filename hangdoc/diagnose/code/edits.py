@@ -86,5 +86,7 @@ def _at_train(scope: Scope, line: int, variables: Variables) -> SetUp | None:
     """A Trainer starts DeepSpeed inside train()."""
     statement = scope.statements_around(line)[-1]
     names = [name for name, value in variables.items() if _is_root(value)]
-    names += [f"{name}.model" for name, value in variables.items() if value.items and _is_root(value.items.get("model"))]
+    names += [
+        f"{name}.model" for name, value in variables.items() if value.items and _is_root(value.items.get("model"))
+    ]
     return SetUp(scope, statement, names[0]) if names else None

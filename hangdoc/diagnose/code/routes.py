@@ -56,7 +56,9 @@ class ModelCode:
             hop = Hop(scope, call, owner)
             if helper := self.helper(call, owner):
                 yield from ([hop, *rest] for rest in self._routes(helper, owner, target, visited))
-            elif reached := [module for module in self.called(hop) if module in below or target in self.tree.ancestors(module)]:
+            elif reached := [
+                module for module in self.called(hop) if module in below or target in self.tree.ancestors(module)
+            ]:
                 inner = [module for module in below[:-1] if reached[0] in self.tree.lineage(module)]
                 nearest = next(((found, module) for module in inner if (found := self.method(module, "forward"))), None)
                 rests = list(self._routes(*nearest, target, visited)) if nearest else []
@@ -136,7 +138,12 @@ class ModelCode:
             return None
         getter = self.method(holders[0], name)
         returns = [node.value for node in getter.parents if isinstance(node, ast.Return)] if getter else []
-        if getter and len(returns) == 1 and returns[0] and (found := self.pattern(returns[0], getter, holders[0], depth + 1)):
+        if (
+            getter
+            and len(returns) == 1
+            and returns[0]
+            and (found := self.pattern(returns[0], getter, holders[0], depth + 1))
+        ):
             return (*base, *found)
         return (*base, name.removeprefix("get_")) if name.startswith("get_") else None
 

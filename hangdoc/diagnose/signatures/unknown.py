@@ -19,7 +19,9 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
     finding = Finding(ID, "low", "", step=case.step)
     if waiting and odd:
         activities = listed(list(dict.fromkeys(doing(case.snapshot, rank) for rank in odd)))
-        finding.summary = f"{_are(odd)} {activities}, while {_names(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
+        finding.summary = (
+            f"{_are(odd)} {activities}, while {_names(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
+        )
     elif case.dead:
         finding.summary = f"{sentence(name_ranks(case.dead))} {conjugate(list(map(str, case.dead)), 'is', 'are')} not running, while the others wait."
         finding.suspect_ids = [str(rank) for rank in case.dead]
@@ -32,7 +34,9 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
     else:
         odd = _outside_the_largest_group(case)
         everyone = len(odd) == len(case.readable)
-        finding.summary = "The ranks rest in different places." if everyone else f"{_are(odd)} not where the others are."
+        finding.summary = (
+            "The ranks rest in different places." if everyone else f"{_are(odd)} not where the others are."
+        )
         finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
     finding.suspect_ids = _ids(odd)
     _locate(finding, case, odd)

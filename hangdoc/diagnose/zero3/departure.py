@@ -28,7 +28,9 @@ class _Departure:
         self.reached = self._reached()
 
     def difference(self) -> Difference:
-        tips = [index for index in range(len(self.tree.modules)) if self.tree.is_tip(index) and not self._in_leaf(index)]
+        tips = [
+            index for index in range(len(self.tree.modules)) if self.tree.is_tip(index) and not self._in_leaf(index)
+        ]
         runs = {tip: count for tip in tips if (count := self._runs(tip)) is not None}
         passed = {tip for tip in runs if self.forward[tip] and self.forward[tip][-1] < self.reached}
         ran = {tip for tip, count in runs.items() if count > 0}
@@ -54,9 +56,13 @@ class _Departure:
         """Where in the order the odd rank stands, if that is known."""
         entering = self.odd.state.entering
         if entering is None:
-            return len(self.order) if self.pass_behind or has_finished(self.odd, self.reference) else None
+            return len(self.order) if self._has_finished() else None
         places = (self.forward if self.odd.stage == "forward" else self.backward)[entering]
         return places[0] if len(places) == 1 else None
+
+    def _has_finished(self) -> bool:
+        past_backward = self.odd.stage == "outside" and self.forward_end < self.odd.state.entered <= len(self.order)
+        return past_backward or self.pass_behind or has_finished(self.odd, self.reference)
 
     def _shortfall(self) -> int | None:
         """How many entries of the order the odd rank has left out. Negative where it made more."""
@@ -85,7 +91,8 @@ class _Departure:
         if pending == 0:
             return 0
         if left_over is None and (taken or self.pass_behind):
-            return 0 if pending < self.reference.state.pending[tip] else None
+            rerun_is_over = taken in (0, len(self.backward[tip]))
+            return 0 if rerun_is_over and pending < self.reference.state.pending[tip] else None
         earlier = self.reference.state.pending[tip] - added + taken - (left_over or 0) * self.pass_behind
         return max(0, pending - earlier)
 
@@ -99,7 +106,9 @@ class _Departure:
         if counted or not self.backward[tip] or self._backward_is_before(tip):
             return counted
         # Backward has taken the count back. But the module's gradient would be in the bucket, unless that was sent since.
-        sent = not any(self.backward[held] and self.backward[held][0] < self.backward[tip][0] for held in self.gradients)
+        sent = not any(
+            self.backward[held] and self.backward[held][0] < self.backward[tip][0] for held in self.gradients
+        )
         trained = tip in self.reference.state.gradients or self._reference_is_before(tip)
         return 0 if self._backward_is_past(tip) and trained and self.tree.weights(tip) and not sent else None
 
@@ -107,14 +116,21 @@ class _Departure:
         """It has no gradient for the module yet. The module is taken to train if the count of entries agrees."""
         return self.backward[tip][-1] >= self.reference.state.entered - 1 and (self._shortfall() or 0) > 0
 
+    def _places_in_backward(self) -> list[int]:
+        """Where the odd rank may stand. A module that is entered more than once leaves several choices."""
+        entering = self.odd.state.entering
+        if entering is None:
+            return [] if self.position is None else [self.position]
+        return [] if self.odd.stage == "forward" else self.backward[entering]
+
     def _backward_is_before(self, tip: int) -> bool:
         if self.odd.stage == "outside":
             return self.position is None and self.odd.state.entered <= self.forward_end
-        return self.position is not None and self.position < self.backward[tip][0]
+        return bool(places := self._places_in_backward()) and places[-1] < self.backward[tip][0]
 
     def _backward_is_past(self, tip: int) -> bool:
-        if self.position is not None:
-            return self.odd.stage != "forward" and self.backward[tip][-1] < self.position
+        if places := self._places_in_backward():
+            return self.backward[tip][-1] < places[0]
         return any(self.backward[held] and self.backward[held][0] > self.backward[tip][-1] for held in self.gradients)
 
     def _left_pending(self, tip: int) -> bool:
@@ -147,13 +163,26 @@ class _Departure:
             expected = len(self.forward[tip])
             fewer = 0 < count < expected and tip in passed and (shortfall is None or shortfall > 0)
             more = count > expected > 0 and (shortfall is None or shortfall < 0)
-            if (fewer or more) and self.tree.modules[tip].weights:
+            untouched = self.odd.stage == "forward" or not self.backward[tip] or self._backward_is_before(tip)
+            if (fewer or more) and untouched and self.tree.modules[tip].weights:
                 differing[tip] = (count, expected)
         alike = {tip for tip, count in runs.items() if tip not in differing and self.tree.weights(tip) and count}
         found = {}
-        for module in self._widened(set(differing), alike, None):
-            found[module] = next(differing[tip] for tip in self.tree.subtree(module) if tip in differing)
+        for tip, counts in differing.items():
+            module = self._widened({tip}, alike, None)[0]
+            # A loop inside a module repeats its children, and not the module.
+            repeated = (above for above in reversed(self.tree.lineage(tip)) if module in self.tree.lineage(above))
+            found[next(above for above in repeated if self._is_repeated_with(above, tip))] = counts
         return found
+
+    def _is_repeated_with(self, module: int, tip: int) -> bool:
+        """Its counter has moved against the reference's as the tip's has."""
+        expected = len(self.forward[tip])
+        if module == tip or len(self.forward[module]) != expected:
+            return module == tip
+        entering = self.odd.state.entering
+        open_call = self.odd.stage == "forward" and entering is not None and module in self.tree.lineage(entering)
+        return (self._counted_runs(module) or 0) + open_call != expected
 
     def _fitting_the_shortfall(self, ran: set[int]) -> list[int]:
         shortfall = self._shortfall()

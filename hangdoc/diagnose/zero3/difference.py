@@ -17,6 +17,7 @@ class Difference:
     runs: dict[int, tuple[int, int]] = field(default_factory=dict)  # of modules that both ran: here, and there
     no_gradient: list[int] = field(default_factory=list)  # run in forward, passed over in backward
     reordered: list[int] = field(default_factory=list)
+    one_of: list[int] = field(default_factory=list)  # one of these was skipped, and nothing shows which
     # `skipped` and `extra` are only candidates: the other rank may not have got there yet. The source must choose.
     tentative: bool = False
 
@@ -29,7 +30,9 @@ def between_sequences(tree: Tree, reference: Path, other: Path) -> Difference:
     assert reference.sequence is not None and other.sequence is not None
     ours, theirs = reference.sequence, other.sequence
     our_end, their_end = forward_length(ours), forward_length(theirs)
-    fork = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
+    fork = next(
+        (at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
+    )
     if fork >= max(our_end, their_end):
         lacking = [module for module in ours[fork:] if module not in theirs[fork:]]
         if len(theirs) > fork and theirs[fork] in ours[fork:]:
@@ -66,7 +69,9 @@ def between_counters(tree: Tree, reference: Path, other: Path) -> Difference:
     both = {
         tip
         for tip in range(len(tree.modules))
-        if tip not in ours | theirs and (reference.state.pending[tip] or tip in reference.state.gradients)
+        if tree.is_tip(tip)
+        and tip not in ours | theirs
+        and (reference.state.pending[tip] or tip in reference.state.gradients)
     }
     for path in (reference, other):
         if path.state.entering is not None and path.stage != "forward":

@@ -40,7 +40,9 @@ def find_unsynced_generation(ranks: list[RankState], code: CodeIndex) -> Unsynce
 
 def _needs_peers_for_a_later_token(rank: RankState) -> bool:
     """Under ZeRO-3 no rank gets a first token alone, so one that has it shows that the others were here too."""
-    loop = [found for frame, found in zip(rank.frames, rank.variables, strict=True) if meaning.role(frame) is Role.GENERATE]
+    loop = [
+        found for frame, found in zip(rank.frames, rank.variables, strict=True) if meaning.role(frame) is Role.GENERATE
+    ]
     synced = any(found["synced_gpus"].scalar for found in loop if "synced_gpus" in found)
     has_a_token = any(meaning.AFTER_FIRST_TOKEN & found.keys() for found in loop)
     in_zero3 = Role.ZERO3_FETCH in rank.roles or Role.ZERO3_NEW_PASS in rank.roles or bool(rank.rank.zero3)

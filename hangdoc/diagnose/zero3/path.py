@@ -115,7 +115,10 @@ def passes_ahead(one: Path, other: Path) -> int | None:
     if one.stage == "outside":
         if steps != 0:
             return steps - 1
-        return 0 if other.stage != "forward" or returned > 0 else -1
+        if other.stage != "forward" or returned > 0:
+            return 0
+        # Either after this pass's backward, or not yet in this pass. Only a rank about to start one shows which.
+        return -1 if Role.ZERO3_NEW_PASS in one.ranks[0].roles else None
     if steps == 0 and one.stage == other.stage == "forward" and returned:
         return None
     return steps

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from hangdoc.diagnose.code.branch import Search, Sides, find_branch
+from hangdoc.diagnose.code.guards import guards_of
 from hangdoc.diagnose.code.routes import ModelCode
 from hangdoc.diagnose.state import RankState
 from hangdoc.diagnose.zero3.departure import from_recorded_order
@@ -38,6 +39,8 @@ def departures(parting: Parting, model: ModelCode) -> list[Departure]:
         found = Departure(list(path.ranks), usual, _difference(parting, path))
         if found.difference.tentative:
             found.difference = _settled_by_source(found, model)
+        if parting.has_recorded_order and found.difference.extra and not found.difference.skipped:
+            found.difference.skipped = _alternatives(found, model, parting.reference.state.order)
         if not parting.has_recorded_order:
             found = _skippers_as_odd(found)
         key = repr(found.difference)
@@ -66,10 +69,28 @@ def _difference(parting: Parting, path: Path) -> Difference:
     return between_counters(tree, reference, path)
 
 
+def _alternatives(found: Departure, model: ModelCode, order: list[int]) -> list[int]:
+    """What the others ran in place of an extra module: the source shows it before the odd rank's counters can."""
+    extra, tree = found.difference.extra[0], model.tree
+    branch = find_branch(model, extra, Sides(found.odd, found.usual)).branch
+    if branch is None or branch.hop.owner is None:
+        return []
+    if branch.guard.kind == "choice":
+        calls = [branch.hop.call]
+    else:
+        scope, guard = branch.hop.scope, branch.guard
+        other_arm = replace(guard, runs_when=not guard.runs_when)
+        calls = [call for call in scope.calls if guard.kind == "branch" and other_arm in guards_of(scope, call)]
+    possible = {module for call in calls for module in model.runs_through(replace(branch.hop, call=call))}
+    return tree.outermost(module for module in order if module in possible)
+
+
 def _skippers_as_odd(found: Departure) -> Departure:
     """With no recorded order, the side that left something out is the odd one. Failing that, the smaller."""
     difference = found.difference
     fewer_runs = all(here < there for here, there in difference.runs.values())
+    if difference.one_of:
+        return found
     one_way = bool(difference.modules) and not difference.reordered and not (difference.skipped and difference.extra)
     if not one_way:
         found.undecided = not difference.modules or len(found.odd) >= len(found.usual)
@@ -90,11 +111,15 @@ def _settled_by_source(found: Departure, model: ModelCode) -> Difference:
     difference = found.difference
     skipped = guarded(difference.skipped, found.usual, found.odd)
     extra = guarded(difference.extra, found.odd, found.usual)
+    if confirmed := [module for module, search in skipped + extra if search.branch and search.branch.is_confirmed()]:
+        skipped, extra = ([entry for entry in side if entry[0] in confirmed] for side in (skipped, extra))
     if skipped and extra and _same_guard_in_a_loop(skipped[0][1], extra[0][1]):
         # Both are on their way through one list, so the rank at the later module passed over the earlier.
         skipped, extra = (skipped[:1], []) if skipped[0][0] < extra[0][0] else ([], extra[:1])
     elif len(skipped) > 1 and not difference.extra and not _one_guard(skipped):
-        skipped = []
+        return Difference(
+            one_of=[module for module, _ in skipped] * (len({s.call for _, s in skipped}) == 1), tentative=True
+        )
     return Difference([module for module, _ in skipped], [module for module, _ in extra], tentative=True)
 
 

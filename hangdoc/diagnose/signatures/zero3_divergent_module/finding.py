@@ -19,7 +19,9 @@ from hangdoc.diagnose.zero3.path import Tree
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "zero3-divergent-module"
-_WHY = "Under ZeRO-3 every rank must run the same modules in the same order, because each holds a slice of every weight."
+_WHY = (
+    "Under ZeRO-3 every rank must run the same modules in the same order, because each holds a slice of every weight."
+)
 _EXCERPT_LINES = 6
 _MAX_TOLD = 2
 
@@ -59,9 +61,11 @@ def _from_state(case: Case, parting: Parting) -> Finding:
 def _target_and_sides(case: Case, departure: Departure) -> tuple[int | None, Sides]:
     difference = departure.difference
     earliest = min(_micro_steps(rank) for rank in departure.odd + departure.usual)
-    odd, usual = ([rank for rank in side if _micro_steps(rank) == earliest] for side in (departure.odd, departure.usual))
+    odd, usual = (
+        [rank for rank in side if _micro_steps(rank) == earliest] for side in (departure.odd, departure.usual)
+    )
     if not difference.modules:
-        return None, Sides(usual, odd)
+        return next(iter(difference.one_of), None), Sides(usual, odd)
     target = difference.modules[0]
     here, there = difference.runs.get(target, (0, 0))
     return target, Sides(odd, usual) if target in difference.extra or here > there else Sides(usual, odd)
@@ -101,7 +105,9 @@ def _told(tree: Tree, departure: Departure) -> str:
         module, (here, there) = next(iter(difference.runs.items()))
         return f"{odd} ran {tree.name(module)} {times(here)}, and {usual} ran it {times(there)}."
     if difference.no_gradient:
-        return f"{odd} ran {names(difference.no_gradient)} but sent no gradient back through it, and {usual} did."
+        return f"{odd} skipped the backward pass of {names(difference.no_gradient)}, which {usual} ran."
+    if difference.one_of:
+        return f"{odd} skipped one of {names(difference.one_of)}, all of which {usual} ran."
     if difference.reordered:
         return f"{odd} and {usual} ran {names(difference.reordered)} in different orders."
     return f"{odd} took another path through the model than {usual}."
@@ -134,7 +140,9 @@ def _locate(finding: Finding, case: Case, search: Search, departure: Departure) 
         last = last_line(branch.guard.node) if branch.guard.kind == "exit" else last_line(branch.hop.call)
         if last - branch.guard.line >= _EXCERPT_LINES:
             last = branch.guard.line + 2
-        finding.excerpt = case.code.excerpt(branch.location.file, min(branch.guard.line, last), max(branch.guard.line, last))
+        finding.excerpt = case.code.excerpt(
+            branch.location.file, min(branch.guard.line, last), max(branch.guard.line, last)
+        )
         return
     frames = [rank.user_frames[0][0] for rank in departure.odd[:1] if rank.user_frames]
     finding.location = search.call or next((Location(frame.function, frame.file, frame.line) for frame in frames), None)
@@ -150,7 +158,11 @@ def _outcome(branch: Branch, departure: Departure) -> list[DecidingValue]:
     difference, runs_when = departure.difference, branch.guard.runs_when
     if runs_when is None or difference.runs or difference.reordered:
         return []
-    ran, did_not = (departure.usual, departure.odd) if difference.skipped else (departure.odd, departure.usual)
+    ran, did_not = (
+        (departure.usual, departure.odd)
+        if difference.skipped or difference.one_of
+        else (departure.odd, departure.usual)
+    )
     outcomes = [([rank.id for rank in did_not], not runs_when), ([rank.id for rank in ran], runs_when)]
     return [DecidingValue(ast.unparse(branch.guard.test), [(ids, str(value).lower()) for ids, value in outcomes])]
 
@@ -160,7 +172,9 @@ def _from_stacks(case: Case) -> Finding | None:
     ranks = case.readable
     fetching = [rank for rank in ranks if Role.ZERO3_FETCH in rank.roles]
     in_zero3 = all(rank.roles & {Role.ZERO3_FETCH, Role.ZERO3_REDUCE} for rank in ranks)
-    state_would_tell = all(rank.rank.zero3 for rank in ranks) and any(s.trace != "invalid" for r in ranks for s in r.rank.zero3)
+    on_gpu = any(rank.rank.uses_cuda for rank in ranks)
+    has_an_order = any(state.trace != "invalid" for rank in ranks for state in rank.rank.zero3)
+    state_would_tell = all(rank.rank.zero3 for rank in ranks) and (has_an_order or on_gpu)
     if not case.all_wait or not in_zero3 or state_would_tell or not 0 < len(fetching) < len(ranks) or case.dead:
         return None
     reducing = [rank for rank in ranks if Role.ZERO3_FETCH not in rank.roles]
@@ -168,9 +182,10 @@ def _from_stacks(case: Case) -> Finding | None:
     finding = Finding(
         ID,
         # On a GPU, ranks can rest in different places behind one stuck collective.
-        "low" if any(rank.rank.uses_cuda for rank in ranks) else "medium",
+        "low" if on_gpu else "medium",
         f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {_names(reducing)} "
-        "already reduce gradients: the ranks seem to have run different modules.",
+        f"already {conjugate([rank.id for rank in reducing], 'reduces', 'reduce')} gradients: "
+        "the ranks seem to have run different modules.",
         _WHY,
         suspect_ids=[rank.id for rank in ranks],
         step=case.step,

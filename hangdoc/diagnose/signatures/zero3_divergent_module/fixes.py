@@ -30,7 +30,9 @@ def in_general() -> list[Fix]:
     return [_dummy_template("the module", "self.module"), _leaf(None, None, "the block that chooses", ""), _zero2(None)]
 
 
-def for_departure(case: Case, model: ModelCode, departure: Departure, target: int | None, branch: Branch | None) -> list[Fix]:
+def for_departure(
+    case: Case, model: ModelCode, departure: Departure, target: int | None, branch: Branch | None
+) -> list[Fix]:
     tree, difference = model.tree, departure.difference
     if target is None:
         return in_general()
@@ -48,7 +50,16 @@ def for_departure(case: Case, model: ModelCode, departure: Departure, target: in
     if (difference.skipped and difference.extra) or difference.reordered:
         agree = [_agree(case, branch, name)] if branch and difference.reordered else []
         return [*whole, *agree, _SAME_BATCHES, _zero2(tree)]
-    return [_dummy(case, tree, target, difference.skipped + difference.extra, branch), _SAME_BATCHES, _zero2(tree)]
+    return [_dummy(case, tree, target, _may_be_skipped(case, tree, departure), branch), _SAME_BATCHES, _zero2(tree)]
+
+
+def _may_be_skipped(case: Case, tree: Tree, departure: Departure) -> list[int]:
+    """A rank that runs an extra branch may not have reached its end. All that the others never run may be in it."""
+    recorded = set(case.parting.reference.state.order) if case.parting and departure.difference.extra else None
+    unrecorded = [
+        module for module in range(len(tree.modules)) if recorded and recorded.isdisjoint(tree.subtree(module))
+    ]
+    return departure.difference.skipped + departure.difference.extra + unrecorded
 
 
 def _is_random(branch: Branch) -> bool:
@@ -68,7 +79,9 @@ def _feeds_itself(branch: Branch) -> bool:
 
 
 def _lacks_an_input(branch: Branch) -> bool:
-    values = (branch.value(operand, rank) for operand in operands(branch.guard.test) for rank in branch.sides.did_not[:1])
+    values = (
+        branch.value(operand, rank) for operand in operands(branch.guard.test) for rank in branch.sides.did_not[:1]
+    )
     return any(value and is_lacking(value) and value.kind != "tensor" for value in values)
 
 
@@ -78,7 +91,9 @@ def _dummy(case: Case, tree: Tree, target: int, skipped: list[int], branch: Bran
     written = written or (dummy_edits(branch, skipped) if branch else [])
     if not written:
         return _dummy_template(name, f"self.{name.rpartition('.')[2]}" if name[-1:].isalpha() else "module")
-    detail = "That file belongs to an installed package, so an upgrade undoes this." * meaning.is_installed(written[0].file)
+    detail = "That file belongs to an installed package, so an upgrade undoes this." * meaning.is_installed(
+        written[0].file
+    )
     return Fix(_dummy_title(name), detail, _DUMMY_COST, edits=written)
 
 

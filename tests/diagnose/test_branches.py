@@ -1,0 +1,133 @@
+"""Ways to write the branch that parts the ranks (constructed snapshots). The line to blame ends in "#"."""
+
+import textwrap
+
+import pytest
+
+from hangdoc.evidence.values import Value
+from tests.support.constructed import divergence, report_of, tensor
+
+NONE, IMAGE, HIDDEN = Value("none"), tensor(2, 3), tensor(2, 8)
+PLAIN = ["embed", "eye", "head"]
+LAYERS = ["embed", "parts", "parts.0", "parts.1", "head"]
+
+
+def finding_for(body, paths=PLAIN, skipped=("eye",), skipping=None, running=None, helper=""):
+    source = "def forward(self, text, image):\n    h = self.embed(text)\n"
+    source += textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n    return self.head(h)\n" + helper
+    snapshot = divergence(source, paths, skipped, skipping or {"image": NONE}, running or {"image": IMAGE})
+    report = report_of(snapshot)
+    assert report["notes"] == []
+    (finding,) = report["findings"]
+    assert (finding["modules"], finding["suspect_ranks"]) == (list(skipped), [1])
+    assert source.split("\n")[finding["location"]["line"] - 1].endswith("#")
+    return finding
+
+
+def values(finding):
+    return [(value["expression"], value["value"]) for value in finding["values"]]
+
+
+def code(finding):
+    return [line.strip() for edit in finding["fixes"][0]["edits"] for line in edit["lines"]]
+
+
+@pytest.mark.parametrize(
+    ("body", "call"),
+    [
+        ("if image is not None:  #\n    h = h + self.eye(image)", "self.eye(ZEROS)"),
+        ("if image is None:  #\n    pass\nelse:\n    h += self.eye(x=image)", "self.eye(x=ZEROS)"),
+        ("h = h + self.eye(image) if image is not None else h  #", "self.eye(ZEROS)"),
+        ("if image is None:  #\n    return self.head(h)\nh = h * self.eye(image)", "self.eye(ZEROS)"),
+        ("if image is not None:  #\n    out = self.eye(image / 255)\n    h = h + out.state[:, 0]", "self.eye(ZEROS / 255).state[:, 0]"),
+        ("tower = self.eye\nif image is not None:  #\n    h = h + tower(image)", "tower(ZEROS)"),
+        ("if image is not None:  #\n    h = h + self.get_eye()(image)", "self.get_eye()(ZEROS)"),
+        ("if image is not None:  #\n    h = h + checkpoint(self.eye, image)", "checkpoint(self.eye, ZEROS)"),
+        ("if self.has_eye:\n    if image is not None:  #\n        h = h + self.eye(image)", "self.eye(ZEROS)"),
+        ("if text is None:\n    raise ValueError\nif image is not None:  #\n    h = h + self.eye(image)", "self.eye(ZEROS)"),
+    ],
+)  # fmt: skip
+def test_missing_input(body, call):
+    finding = finding_for(body)
+    assert values(finding) == [("image", "None"), ("image", "Tensor[2, 3]")]
+    dummy = call.replace("ZEROS", "h.new_zeros(2, 3)")
+    assert code(finding) == ["if image is None:", f"dummy = {dummy}.sum()", "h = h + 0 * dummy"]
+
+
+def test_branch_in_a_helper_method_that_has_returned():
+    helper = "def see(self, state, pixels):\n    if pixels is None:  #\n        return state\n    return state + self.eye(pixels)"
+    finding = finding_for("h = self.see(h, pixels=image)", helper=helper)
+    assert finding["location"]["function"] == "see"
+    assert values(finding) == [("pixels", "None"), ("pixels", "Tensor[2, 3]")]
+    assert code(finding)[1:] == ["dummy = self.eye(state.new_zeros(2, 3)).sum()", "state = state + 0 * dummy"]
+
+
+def test_key_that_a_batch_lacks():
+    def batch(**items):
+        return {"image": Value("mapping", "dict", length=1, items=items)}
+
+    body = 'if "pixels" in image:  #\n    h = h + self.eye(image["pixels"])'
+    finding = finding_for(body, skipping=batch(), running=batch(pixels=tensor(5, dtype="int64")))
+    assert values(finding) == [("image['pixels']", "absent"), ("image['pixels']", "Tensor[5]")]
+    assert code(finding)[:2] == ["if 'pixels' not in image:", "dummy = self.eye(h.new_zeros(5).long()).sum()"]
+
+
+def test_flag_with_the_input_present_needs_no_dummy_input():
+    def flag(value):
+        return {"image": IMAGE, "text": Value("bool", scalar=value)}
+
+    finding = finding_for("if text:  #\n    h = h + self.eye(image)", skipping=flag(False), running=flag(True))
+    assert values(finding) == [("text", "False"), ("text", "True")]
+    assert code(finding)[:2] == ["if not text:", "dummy = self.eye(image).sum()"]
+
+
+def test_overwritten_variable_is_not_shown_with_its_new_value():
+    body = "seen = load()\nif seen:  #\n    h = h + self.eye(image)\nseen = count()"
+    stale = {"skipping": {"seen": Value("int", scalar=0)}, "running": {"seen": Value("int", scalar=7)}}
+    assert values(finding_for(body, **stale)) == [("seen", "false"), ("seen", "true")]
+
+
+def test_two_conditions_that_nothing_decides_between_are_both_offered():
+    finding = finding_for("if a(text):\n    if b(text):\n        h = h + self.eye(text)  #")
+    assert [place["line"] for place in finding["related_locations"]] == [4, 3]
+    assert (finding["values"], code(finding)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if text is None:\n    pass\nelif image is not None:  #\n    h = h + self.eye(image)",
+        'if image is not None:  #\n    h = h + self.eye(image, mode="…")',
+        "if image is not None:  #\n    with autocast():\n        h = h + self.eye(image)",
+    ],
+    ids=["elif", "masked-string", "nested-block"],
+)
+def test_no_edit_where_it_might_be_wrong(body):
+    fix = finding_for(body, skipping={"image": NONE, "text": HIDDEN})["fixes"][0]
+    assert fix["edits"] == [] and "dummy" in fix["detail"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for part in self.parts:\n    if random() < 0.1:  #\n        continue\n    h = part(h)",
+        "for n, part in enumerate(self.parts[:2]):\n    if keep(n):  #\n        h = h + part(h)",
+        "for n in range(len(self.parts)):\n    draw = torch.rand(1)\n    if draw > 0.1:  #\n        h = self.parts[n](h)",
+    ],
+)
+def test_dropped_layer_is_mended_by_agreeing(body):
+    finding = finding_for(body, LAYERS, ["parts.1"])
+    assert code(finding)[-2:] == ["broadcast_object_list(decision, src=0)", "if decision[0]:"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for n in chosen(text):  #\n    part = self.parts[n]\n    h.index_add_(part(text))",
+        "h = sum(part(text) for part, rows in zip(self.parts, text) if len(rows))  #",
+    ],
+)
+def test_experts_of_the_model_itself_are_not_made_a_leaf(body):
+    """That would gather the whole model."""
+    titles = [fix["title"] for fix in finding_for(body, LAYERS, ["parts.0"])["fixes"]]
+    assert titles[0].startswith("Run every module of parts") and not any("leaf" in title for title in titles)

@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+from hangdoc.evidence import fileformat
+from hangdoc.evidence.ranges import name_ranks
+from tests.support.constructed import report_of
+from tests.support.jobs import ROOT
+
+
+@pytest.mark.parametrize("version", range(1, fileformat.VERSION + 1))
+def test_every_released_format_opens(version):
+    data = (ROOT / "fixtures" / "formats" / f"v{version}.json").read_bytes()
+    assert json.loads(data)["version"] == version
+    (finding,) = report_of(fileformat.decode(data))["findings"]
+    assert (finding["suspect_ranks"], finding["modules"], finding["step"]) == ([1], ["trunk.ears", "trunk.bridge"], 3)
+    assert finding["values"][0]["value"] == "None"
+    assert finding["fixes"][0]["edits"]
+
+
+def test_current_format_opens_whole():
+    data = (ROOT / "fixtures" / "formats" / f"v{fileformat.VERSION}.json").read_bytes()
+    assert json.loads(fileformat.encode(fileformat.decode(data))) == json.loads(data)
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [
+        (["3"], "rank 3"),
+        ([5, 0, 2, 1], "ranks 0-2,5"),
+        (["10", "9", "pid 7"], "ranks 9-10, pid 7"),
+        (["pid 7"], "pid 7"),
+    ],
+)
+def test_ranks_fold(ids, text):
+    assert name_ranks(ids) == text

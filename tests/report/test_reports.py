@@ -1,0 +1,69 @@
+import io
+
+import pytest
+from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
+
+from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.evidence import fileformat
+from hangdoc.report import terminal
+from tests.support.constructed import recorded, report_of
+from tests.support.scenarios import RECORDED
+
+
+class TextFile(SingleFileSnapshotExtension):
+    file_extension = "txt"
+    _write_mode = WriteMode.TEXT
+
+
+@pytest.mark.parametrize("name", ["speech", "router", "layer-drop", "generate", "lookalike-loader", "mismatch"])
+def test_wording(name, snapshot):
+    assert terminal.render(diagnose(recorded(name))) == snapshot(extension_class=TextFile)
+
+
+@pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario.name)
+def test_report_fits_a_screen_and_verbose_has_every_frame(scenario):
+    diagnosis = diagnose(recorded(scenario.name))
+    assert len(terminal.render(diagnosis).splitlines()) <= 40
+    verbose = terminal.render(diagnosis, verbose=True)
+    assert all(
+        f":{shown.frame.line} {shown.frame.function}" in verbose for group in diagnosis.groups for shown in group.frames
+    )
+
+
+def test_text_from_the_job_stays_text(monkeypatch):
+    hostile = r"[red]\u001b]0;title\u0007\u202e\nHUNG/speech_fusion.py".encode()
+    data = fileformat.encode(recorded("speech")).replace(b"speech_fusion.py", hostile)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    terminal.write(diagnose(fileformat.decode(data)), stream := io.StringIO(), verbose=True)
+    assert "\x1b[1" in stream.getvalue()
+    assert r"[red]\x1b]0;title\x07\u202e\nHUNG" in stream.getvalue()
+    assert not {"\x07", "\u202e"} & set(stream.getvalue())
+
+
+def test_json_has_the_promised_fields():
+    report = report_of(recorded("speech"))
+    (finding,), rank, group = report["findings"], report["ranks"][0], report["groups"][0]
+    promised = [
+        (report, "schema verdict stall_seconds world_size ranks missing_ranks groups findings next_steps"),
+        (rank, "id rank host pid source state"),
+        (group, "ranks ids thread frames"),
+        (group["frames"][0], "function file line"),
+        (
+            finding,
+            "id confidence summary suspect_ranks suspect_ids location related_locations modules step evidence fixes",
+        ),
+        (finding["location"], "function file line"),
+        (finding["fixes"][0], "title detail cost"),
+    ]
+    for found, fields in promised:
+        assert set(fields.split()) <= found.keys()
+    assert (report["schema"], report["stall_seconds"], rank["source"], rank["state"]) == (
+        1,
+        600,
+        "py-spy",
+        "collective",
+    )
+    assert (group["ranks"], group["ids"], group["thread"]) == ([0, 2], ["0", "2"], "MainThread")
+    assert group["frames"][0]["file"] == "torch/distributed/distributed_c10d.py"
+    assert not any("." in frame["function"] for frame in group["frames"])

@@ -1,0 +1,54 @@
+"""A real Slurm of one node, on loopback, with its own keys and ports."""
+
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+from tests.support.jobs import free_port, started, wait_until
+from tests.support.machine import program
+
+
+@contextmanager
+def slurm(folder):
+    """Gives the environment in which srun reaches it."""
+    key, munge_socket, host = folder / "munge.key", folder / "munge.socket", socket.gethostname().partition(".")[0]
+    key.write_bytes(os.urandom(128))
+    key.chmod(0o600)
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": f"{host}(127.0.0.1)",
+        "SlurmctldPort": free_port(),
+        "SlurmdPort": free_port(),
+        "SlurmUser": "root",
+        "AuthInfo": f"socket={munge_socket}",
+        "StateSaveLocation": folder,
+        "SlurmdSpoolDir": folder,
+        "SlurmctldPidFile": folder / "slurmctld.pid",
+        "SlurmdPidFile": folder / "slurmd.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "SlurmdParameters": "config_overrides",
+        "MailProg": "/bin/true",
+        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
+        "PartitionName": "all Nodes=ALL Default=YES",
+    }
+    (folder / "slurm.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    env = {"SLURM_CONF": str(folder / "slurm.conf")}
+    munged = [program("munged"), "--foreground", "--force", f"--key-file={key}", f"--socket={munge_socket}"]
+    munged += [f"--pid-file={folder}/munged.pid", f"--seed-file={folder}/munged.seed"]
+    with ExitStack() as daemons:
+        daemons.enter_context(started(munged, folder))
+        wait_until(munge_socket.exists, what="munged")
+        servers = [
+            daemons.enter_context(started([program(name), "-D"], folder, env)) for name in ("slurmctld", "slurmd")
+        ]
+
+        def node_is_idle():
+            return (
+                "idle\n"
+                in subprocess.run(["sinfo", "-ho%t"], env=os.environ | env, capture_output=True, text=True).stdout
+            )
+
+        wait_until(node_is_idle, 60, lambda: "Slurm:\n" + "\n".join(server.log for server in servers))
+        yield env

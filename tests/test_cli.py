@@ -1,0 +1,96 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.jobs import HANGDOC, SNAPSHOTS, hangdoc
+
+HUNG = SNAPSHOTS / "speech.json"
+DATA = HUNG.read_bytes()
+
+
+def assert_refused(done, words):
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+    assert len(done.stderr.splitlines()) == 2
+
+
+def test_exit_status_and_report_files(tmp_path):
+    done = hangdoc("analyze", HUNG, "--json", "--report", tmp_path / "a.json", "--report", tmp_path / "a.txt")
+    assert (done.returncode, done.stderr) == (3, "")
+    assert (tmp_path / "a.json").read_text() == done.stdout
+    assert (tmp_path / "a.txt").read_text().startswith("HUNG at step 3")
+    assert hangdoc("analyze", SNAPSHOTS / "lookalike-sleep.json").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\xef\xbb\xbf" + DATA,
+        DATA.decode().encode("utf-16"),
+        gzip.compress(DATA),
+        json.dumps(json.loads(DATA), indent=1, sort_keys=True).encode(),
+    ],
+    ids=["bom", "utf-16", "gzip", "reformatted"],
+)
+def test_snapshot_as_it_may_arrive(data):
+    done = subprocess.run([*HANGDOC, "analyze", "-"], input=data, capture_output=True)
+    assert (done.returncode, done.stdout.decode()) == (3, hangdoc("analyze", HUNG).stdout)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "is empty"),
+        (b"Thread 1 (idle)", "is not a hangdoc snapshot"),
+        (DATA[:5000], "damaged or cut short"),
+        (gzip.compress(DATA)[:500], "damaged gzip"),
+        (DATA.replace(b'"version":1', b'"version":99'), "format version 99"),
+        (DATA.replace(b'"pending":[', b'"pending":[0,'), "does not fit its model"),
+        (DATA.replace(b'"stack":"', b'"stack":"x'), "is absent"),
+        (DATA.replace(b'"parent":0', b'"parent":50'), "has no parent"),
+    ],
+    ids=range(8),
+)
+def test_bad_snapshot(tmp_path, data, words):
+    (tmp_path / "bad").write_bytes(data)
+    assert_refused(hangdoc("analyze", tmp_path / "bad"), words)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["analyze", "absent.json"], "No such file"),
+        (["analyze", "."], "is a folder"),
+        (["analyze", HUNG, HUNG], "Got 2 files"),
+        (["analyze", "a.json", "--report", "./a.json"], "would overwrite the snapshot"),
+        (["analyze", HUNG, "--report", "a.pdf"], "report format"),
+        (["dump", "--save", "absent/a.json"], "there is no folder"),
+        (["dump", "--save", "a.json", "--report", "a.json"], "both name"),
+        (["watch", "--stall", "nan"], "is not a time"),
+        (["demo", "--python", "absent"], "no program absent"),
+    ],
+)
+def test_wrong_call(tmp_path, arguments, words):
+    assert_refused(hangdoc(*arguments, cwd=tmp_path), words)
+
+
+def test_full_disk_does_not_cost_the_diagnosis(tmp_path):
+    (tmp_path / "full.txt").symlink_to("/dev/full")
+    done = hangdoc("analyze", HUNG, "--report", tmp_path / "full.txt")
+    assert done.returncode == 3
+    assert "Rank 1 skipped" in done.stdout and "No space left" in done.stderr
+
+
+def test_ascii_terminal():
+    done = hangdoc("analyze", HUNG, env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 3 and "Rank 1 skipped" in done.stdout
+
+
+def test_hangdoc_never_imports_a_framework():
+    program = "import hangdoc, pkgutil, sys\n"
+    program += "for found in pkgutil.walk_packages(hangdoc.__path__, 'hangdoc.'): __import__(found.name)\n"
+    program += "print('hangdoc.demo.run' in sys.modules, {'torch', 'deepspeed', 'numpy'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True set()\n"
