@@ -1,4 +1,4 @@
-"""What hangs the job can hang us: a dead NFS mount, /proc of a stuck process. Such work is done where it can be left."""
+"""What hangs the job can hang us: a dead NFS mount, /proc of a stuck process. So such reads can be abandoned."""
 
 from __future__ import annotations
 

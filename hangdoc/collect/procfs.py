@@ -1,4 +1,4 @@
-"""A process as the kernel shows it. psutil has no field for the rest: fork flag, kernel wait, tracer, raw start time."""
+"""A process as /proc shows it. psutil lacks the fork flag, the kernel wait, the tracer and the raw start time."""
 
 from __future__ import annotations
 

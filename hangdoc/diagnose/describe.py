@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 
 _PLAIN = {
@@ -47,6 +48,11 @@ def listed(names: list[str], most: int = 3) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def are(ids: list[str]) -> str:
+    """The start of a sentence: "Rank 1 is", "Ranks 0,2 are"."""
+    return f"{sentence(name_ranks(ids))} {conjugate(ids, 'is', 'are')}"
 
 
 def conjugate(ids: list[str], singular: str, plural: str) -> str:

@@ -116,7 +116,10 @@ def _next_steps(case: Case, decided: Verdict, findings: list[Finding]) -> list[s
         steps.append(f"The job's log says why {name_ranks(case.dead)} ended; if it says nothing: dmesg | grep -i oom")
     if decided != "hung" and not stopped:
         steps.append(f"See whether it moves again: hangdoc watch {pid}")
-    if case.all_wait and not case.dead:
+    if decided == "hung":
+        steps.append(f"Keep the whole stacks, to read or to share: hangdoc dump {pid} --all-ranks -v --save hang.json")
+    # On the CPU, torch 2.13 can crash under this setting.
+    if case.all_wait and not case.dead and any(rank.rank.uses_cuda for rank in case.ranks):
         steps.append(
             "To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL"
         )

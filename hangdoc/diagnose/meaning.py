@@ -41,6 +41,8 @@ class Meaning:
 
 _COMMUNICATION = r"torch/distributed/(distributed_c10d|_functional_collectives)\.py|deepspeed/comm/"
 _COORDINATOR = r"deepspeed/runtime/zero/partitioned_param_coordinator\.py"
+_PARTITIONING = r"deepspeed/runtime/zero/partition_parameters\.py"
+_TRAINER = r"transformers/trainer(_seq2seq)?\.py"
 _ENGINE = r"deepspeed/runtime/engine\.py"
 _STAGE3 = r"deepspeed/runtime/zero/stage3\.py"
 
@@ -61,11 +63,12 @@ _TABLE: tuple[tuple[str, str, Meaning], ...] = (
     (_COMMUNICATION, r"recv(_object_list)?", Meaning(Role.POINT_TO_POINT, "recv")),
     (_COMMUNICATION, r"init_process_group|_new_process_group_helper|_store_based_barrier", Meaning(Role.RENDEZVOUS)),
     (r"torch/distributed/rendezvous\.py", ".*", Meaning(Role.RENDEZVOUS)),
-    (r"deepspeed/runtime/zero/partition_parameters\.py", r"wait|_allgather_param.*", Meaning(Role.COLLECTIVE, "all_gather")),
+    (_PARTITIONING, r"wait|_allgather_param.*", Meaning(Role.COLLECTIVE, "all_gather")),
     (r"torch/(cuda|accelerator|xpu)/|deepspeed/accelerator/", r"synchronize", Meaning(Role.DEVICE_WAIT)),
     (r"(pdb|bdb)\.py|(pudb|ipdb|debugpy)/", ".*", Meaning(Role.PROMPT)),
     (r"torch/utils/data/", ".*", Meaning(Role.DATA_LOADING)),
-    (r"torch/(serialization\.py|_inductor/|_dynamo/|utils/cpp_extension\.py)|<frozen importlib", ".*", Meaning(Role.HOST_WORK)),
+    (r"torch/(serialization\.py|_inductor/|_dynamo/|utils/cpp_extension\.py)", ".*", Meaning(Role.HOST_WORK)),
+    (r"<frozen importlib", ".*", Meaning(Role.HOST_WORK)),
     (r"torch/nn/modules/module\.py", r"_call_impl", Meaning(Role.MODULE_CALL)),
     (r"torch/autograd/", r"backward|_engine_run_backward", Meaning(Role.AUTOGRAD)),
     (_ENGINE, r"backward", Meaning(Role.ENGINE_BACKWARD)),
@@ -75,8 +78,8 @@ _TABLE: tuple[tuple[str, str, Meaning], ...] = (
     (_COORDINATOR, r"fetch_sub_module|trace_prologue", Meaning(Role.ZERO3_FETCH)),
     (_COORDINATOR, r"reset_step", Meaning(Role.ZERO3_NEW_PASS)),
     (r"transformers/generation(/utils|_utils)\.py", ".*", Meaning(Role.GENERATE)),
-    (r"transformers/trainer(_seq2seq)?\.py", r"(training|prediction)_step|_run_epoch|.*_loop", Meaning(Role.TRAINER_STEP)),
-    (r"transformers/trainer\.py", r"train", Meaning(Role.TRAINER_LOOP)),
+    (_TRAINER, r"(training|prediction)_step|_run_epoch|.*_loop", Meaning(Role.TRAINER_STEP)),
+    (_TRAINER, r"train", Meaning(Role.TRAINER_LOOP)),
 )  # fmt: skip
 
 _FRAMEWORKS = {"torch", "deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft"}

@@ -23,7 +23,7 @@ class Thread(Struct, omit_defaults=True):
     stack: str  # key in Snapshot.stacks
     name: str | None = None
     main: bool = False
-    # A hash of the identities and numbers of all locals. It changes when the thread moves on and comes back to the same line.
+    # A hash of the locals' identities and numbers. It tells a thread that came back to a line from one that stayed.
     locals_digest: str = ""
     # By frame index. Read only in a close look; a `<module>` frame holds its globals.
     locals: dict[int, dict[str, Value]] = {}

@@ -59,7 +59,7 @@ def require_a_stack(snapshot: Snapshot) -> None:
     if not snapshot.ranks:
         raise CannotLook(
             "The job ended while hangdoc was looking at it.",
-            "Its own log says how it ended. To catch a hang before a timeout ends the job, start `hangdoc watch` beside it.",
+            "Its own log says how it ended. To catch a hang in time, start `hangdoc watch` beside the job.",
         )
     if all(rank.source == "proc" for rank in snapshot.ranks):
         first = snapshot.ranks[0]

@@ -59,7 +59,7 @@ def test_words_that_steer_are_kept(tmp_path):
     [
         b"\xef\xbb\xbfimport os\ndef f():\n    wait()\n",
         b"import os\r\ndef f():\r\n    wait()\r\n",
-        b"# coding: latin-1 \xe9\ndef f():\n    wait()\n",
+        b"# coding: latin-1\ndef f():\n    wait()  # \xe9\n",
         b"\x0c\ndef f():\n    wait()\n",
     ],
     ids=["bom", "crlf", "latin-1", "form-feed"],

@@ -29,7 +29,7 @@ def values(finding):
 
 
 def code(finding):
-    return [line.strip() for edit in finding["fixes"][0]["edits"] for line in edit["lines"]]
+    return [line.strip(" #") for edit in finding["fixes"][0]["edits"] for line in edit["lines"]]
 
 
 @pytest.mark.parametrize(
@@ -39,14 +39,20 @@ def code(finding):
         ("if image is None:  #\n    pass\nelse:\n    h += self.eye(x=image)", "self.eye(x=ZEROS)"),
         ("h = h + self.eye(image) if image is not None else h  #", "self.eye(ZEROS)"),
         ("if image is None:  #\n    return self.head(h)\nh = h * self.eye(image)", "self.eye(ZEROS)"),
-        ("if image is not None:  #\n    out = self.eye(image / 255)\n    h = h + out.state[:, 0]", "self.eye(ZEROS / 255).state[:, 0]"),
+        (
+            "if image is not None:  #\n    out = self.eye(image / 255)\n    h = h + out.state[:, 0]",
+            "self.eye(ZEROS / 255).state[:, 0]",
+        ),
         ("tower = self.eye\nif image is not None:  #\n    h = h + tower(image)", "tower(ZEROS)"),
         ("if image is not None:  #\n    h = h + self.get_eye()(image)", "self.get_eye()(ZEROS)"),
         ("if image is not None:  #\n    h = h + checkpoint(self.eye, image)", "checkpoint(self.eye, ZEROS)"),
         ("if self.has_eye:\n    if image is not None:  #\n        h = h + self.eye(image)", "self.eye(ZEROS)"),
-        ("if text is None:\n    raise ValueError\nif image is not None:  #\n    h = h + self.eye(image)", "self.eye(ZEROS)"),
+        (
+            "if text is None:\n    raise ValueError\nif image is not None:  #\n    h = h + self.eye(image)",
+            "self.eye(ZEROS)",
+        ),
     ],
-)  # fmt: skip
+)
 def test_missing_input(body, call):
     finding = finding_for(body)
     assert values(finding) == [("image", "None"), ("image", "Tensor[2, 3]")]
@@ -55,7 +61,8 @@ def test_missing_input(body, call):
 
 
 def test_branch_in_a_helper_method_that_has_returned():
-    helper = "def see(self, state, pixels):\n    if pixels is None:  #\n        return state\n    return state + self.eye(pixels)"
+    helper = "def see(self, state, pixels):\n    if pixels is None:  #\n        return state\n"
+    helper += "    return state + self.eye(pixels)"
     finding = finding_for("h = self.see(h, pixels=image)", helper=helper)
     assert finding["location"]["function"] == "see"
     assert values(finding) == [("pixels", "None"), ("pixels", "Tensor[2, 3]")]
@@ -112,7 +119,7 @@ def test_no_edit_where_it_might_be_wrong(body):
     [
         "for part in self.parts:\n    if random() < 0.1:  #\n        continue\n    h = part(h)",
         "for n, part in enumerate(self.parts[:2]):\n    if keep(n):  #\n        h = h + part(h)",
-        "for n in range(len(self.parts)):\n    draw = torch.rand(1)\n    if draw > 0.1:  #\n        h = self.parts[n](h)",
+        "for n in range(len(self.parts)):\n    p = torch.rand(1)\n    if p > 0.1:  #\n        h = self.parts[n](h)",
     ],
 )
 def test_dropped_layer_is_mended_by_agreeing(body):

@@ -53,7 +53,8 @@ def test_rank_that_has_not_joined_may_yet():
 
 def test_default_stall_time_grows_with_the_longest_pause():
     assert verdict(job(REDUCE, MINE, seconds=599)) == "waiting"
-    assert verdict(snapshot := job(REDUCE, MINE, seconds=601)) == "hung"
+    snapshot = job(REDUCE, MINE, seconds=601)
+    assert verdict(snapshot) == "hung"
     snapshot.longest_pause_seconds = 300
     assert (verdict(snapshot), report_of(snapshot)["stall_seconds"]) == ("waiting", 900)
 

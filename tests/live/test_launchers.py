@@ -47,24 +47,49 @@ def _port():
 
 COMMANDS = {
     "torch.distributed.launch": lambda folder: [
-        sys.executable, "-m", "torch.distributed.launch", "--nproc_per_node", 2, *_port(), *script(folder)
+        sys.executable,
+        "-m",
+        "torch.distributed.launch",
+        "--nproc_per_node",
+        2,
+        *_port(),
+        *script(folder),
     ],
     "deepspeed": lambda folder: [*launcher_command("deepspeed", 2), *script(folder)],
     "accelerate": lambda folder: [
-        BIN / "accelerate", "launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port(),
+        BIN / "accelerate",
+        "launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
         *script(folder),
     ],
     "openmpi": lambda folder: [
-        program("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe", "-n", 2, sys.executable,
+        program("mpirun.openmpi"),
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        2,
+        sys.executable,
         *script(folder, "--rank-from", "OMPI_COMM_WORLD_RANK"),
     ],
-    "mpich": lambda folder: [program("mpirun.mpich"), "-n", 2, sys.executable, *script(folder, "--rank-from", "PMI_RANK")],
+    "mpich": lambda folder: [
+        program("mpirun.mpich"),
+        "-n",
+        2,
+        sys.executable,
+        *script(folder, "--rank-from", "PMI_RANK"),
+    ],
     "spawn": lambda folder: [sys.executable, *script(folder, "--spawn", 2)],
     "fork": lambda folder: [sys.executable, *script(folder, "--spawn", 2, "--method", "fork")],
     "wrapper-script-per-rank": lambda folder: [
-        *launcher_command("torchrun", 2), "--no-python", *shell([sys.executable, *script(folder)])
+        *launcher_command("torchrun", 2),
+        "--no-python",
+        *shell([sys.executable, *script(folder)]),
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -60,13 +60,15 @@ def test_ptrace_refused(command, tmp_path):
 
 
 def test_job_that_ends_in_the_middle_of_a_dump(tmp_path):
-    with standin(tmp_path) as job:
-        with subprocess.Popen(
+    with (
+        standin(tmp_path) as job,
+        subprocess.Popen(
             [*HANGDOC, "dump", str(job.pid)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        ) as dump:
-            # Children that it has reaped are py-spy's, so discovery is over.
-            wait_until(lambda: sum(psutil.Process(dump.pid).cpu_times()[2:4]) > 0, what="the first sample")
-            job.process.stdin.close()
-            job.process.stdin = None
-            out, err = dump.communicate()
+        ) as dump,
+    ):
+        # Children that it has reaped are py-spy's, so discovery is over.
+        wait_until(lambda: sum(psutil.Process(dump.pid).cpu_times()[2:4]) > 0, what="the first sample")
+        job.process.stdin.close()
+        job.process.stdin = None
+        out, err = dump.communicate()
     assert_refused(subprocess.CompletedProcess([], dump.returncode, out, err), "The job ended while", "hangdoc watch")

@@ -31,7 +31,7 @@ def test_report_fits_a_screen_and_verbose_has_every_frame(scenario):
 
 
 def test_text_from_the_job_stays_text(monkeypatch):
-    hostile = r"[red]\u001b]0;title\u0007\u202e\nHUNG/speech_fusion.py".encode()
+    hostile = rb"[red]\u001b]0;title\u0007\u202e\nHUNG/speech_fusion.py"
     data = fileformat.encode(recorded("speech")).replace(b"speech_fusion.py", hostile)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

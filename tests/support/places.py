@@ -1,4 +1,4 @@
-"""Constructed GPU jobs. The stacks and ZeRO-3's state are real, from one CPU rank; the pairing and the spinning are not."""
+"""Constructed GPU jobs. The stacks and ZeRO-3's state come from a real CPU rank; pairing and spinning do not."""
 
 from collections import defaultdict
 

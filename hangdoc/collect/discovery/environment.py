@@ -153,11 +153,17 @@ def _adopt_unmarked(job: Job, launcher: Process, known: set[int]) -> None:
         job.members += [Member(None, child) for child in unmarked[: len(vacant)]]
 
 
+def _belong_together(one: _Part, other: _Part) -> bool:
+    """Two launchers that each claim the same ranks run two jobs, however many of those ranks are left."""
+    rivals = not one.orphaned and not other.orphaned and one.job.expected_here & other.job.expected_here
+    return one.key is not None and one.key == other.key and not one.job.ranks & other.job.ranks and not rivals
+
+
 def _merged(parts: list[_Part]) -> list[Job]:
     """One job may have several parents here: two torchrun nodes, or ranks started by hand in different terminals."""
     whole: list[_Part] = []
     for part in parts:
-        same = (other for other in whole if part.key and other.key == part.key and not other.job.ranks & part.job.ranks)
+        same = (other for other in whole if _belong_together(part, other))
         if other := next(same, None):
             other.job.members = sorted(other.job.members + part.job.members, key=lambda member: member.rank or 0)
             other.job.launchers += part.job.launchers

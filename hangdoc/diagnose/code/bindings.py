@@ -84,7 +84,7 @@ class Bindings:
 
     def _unchanged(self, hop: Hop, name: str, line: int, now: int) -> bool:
         """Whether the variable, in a frame that now stands at `now`, still is what it was at `line`."""
-        # Within the model a rank may be rounds further in a loop. The training loop has not gone round: steps are equal.
+        # In the model a rank may be rounds further in a loop. The training loop has not gone round: steps are equal.
         same_round = now >= line and (hop.owner is None or self._inside_target)
         for store in hop.scope.stores(name):
             statement = hop.scope.statement_of(store)

@@ -15,9 +15,6 @@ from hangdoc.diagnose.state import RankState
 from hangdoc.diagnose.zero3.path import ROOT
 from hangdoc.evidence.values import Value
 
-# Ranks whose values are worked out, on each side. More add nothing that a report could show.
-_MAX_RANKS = 64
-
 
 @dataclass
 class Sides:
@@ -60,12 +57,12 @@ class Branch:
 
     def is_confirmed(self) -> bool:
         """The values that were read say that the condition kept a rank from the call."""
-        return any(self.lets_through(rank) is False for rank in self.sides.did_not[:_MAX_RANKS])
+        return any(self.lets_through(rank) is False for rank in self.sides.did_not)
 
     def deciding_values(self) -> list[DecidingValue]:
         """Variables of the condition that differ between the sides. A reading that contradicts the side is dropped."""
-        ran = [rank for rank in self.sides.ran[:_MAX_RANKS] if self.lets_through(rank) is not False]
-        did_not = [rank for rank in self.sides.did_not[:_MAX_RANKS] if self.lets_through(rank) is not True]
+        ran = [rank for rank in self.sides.ran if self.lets_through(rank) is not False]
+        did_not = [rank for rank in self.sides.did_not if self.lets_through(rank) is not True]
         found = {}
         for operand in operands(self.guard.test):
             theirs, ours = self._shown(operand, did_not), self._shown(operand, ran)
@@ -124,7 +121,7 @@ def _may_differ(branch: Branch, by_count: bool) -> bool:
     if branch.guard.kind == "loop":
         # A loop over the model's own modules, or a number from its configuration, is the same on all ranks.
         return not names_in(test) <= {"self", "enumerate", "range", "len", "zip", "reversed"}
-    return by_count or not any(branch.lets_through(rank) for rank in branch.sides.did_not[:_MAX_RANKS])
+    return by_count or not any(branch.lets_through(rank) for rank in branch.sides.did_not)
 
 
 def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:

@@ -155,6 +155,10 @@ def is_variable(node: ast.expr) -> bool:
     return False
 
 
+def is_lacking(value: Value | None) -> bool:
+    return value is not None and (value.kind == "none" or value == ABSENT or 0 in (value.shape or []))
+
+
 def show(value: Value) -> str:
     if value == ABSENT:
         return "absent"

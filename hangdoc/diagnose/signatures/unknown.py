@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import conjugate, doing, listed, sentence
+from hangdoc.diagnose.describe import are, conjugate, doing, listed
 from hangdoc.diagnose.result import Finding, Location, Verdict
 from hangdoc.diagnose.state import RankState
 from hangdoc.evidence.ranges import name_ranks
@@ -23,8 +23,8 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
             f"{_are(odd)} {activities}, while {_names(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
         )
     elif case.dead:
-        finding.summary = f"{sentence(name_ranks(case.dead))} {conjugate(list(map(str, case.dead)), 'is', 'are')} not running, while the others wait."
         finding.suspect_ids = [str(rank) for rank in case.dead]
+        finding.summary = f"{are(finding.suspect_ids)} not running, while the others wait."
         return finding
     elif len(case.groups) == 1:
         finding.summary = f"{_are(case.readable)} on the same line, {doing(case.snapshot, case.readable[0])}."
@@ -52,7 +52,7 @@ def _names(ranks: list[RankState]) -> str:
 
 
 def _are(ranks: list[RankState]) -> str:
-    return f"{sentence(_names(ranks))} {conjugate(_ids(ranks), 'is', 'are')}"
+    return are(_ids(ranks))
 
 
 def _outside_the_largest_group(case: Case) -> list[RankState]:

@@ -8,7 +8,7 @@ from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.code import edits
 from hangdoc.diagnose.code.evaluate import evaluate, show
 from hangdoc.diagnose.code.index import Scope, last_line
-from hangdoc.diagnose.describe import conjugate, doing, sentence
+from hangdoc.diagnose.describe import are, conjugate, doing, sentence
 from hangdoc.diagnose.result import DecidingValue, Edit, Finding, Fix, Location
 from hangdoc.diagnose.zero3.generation import UnsyncedGeneration
 from hangdoc.evidence.ranges import name_ranks
@@ -32,9 +32,8 @@ def check(case: Case) -> Finding | None:
         suspect_ids=left,
         step=case.step,
         evidence=[
-            f"{sentence(name_ranks(inside))} {conjugate(inside, 'is', 'are')} past the first token, with synced_gpus off.",
-            f"{sentence(name_ranks(left))} {conjugate(left, 'is', 'are')} outside generate(), "
-            f"{doing(case.snapshot, found.left[0])}.",
+            f"{are(inside)} past the first token, with synced_gpus off.",
+            f"{are(left)} outside generate(), {doing(case.snapshot, found.left[0])}.",
         ],
     )
     edit = None
@@ -68,7 +67,7 @@ def _synced(case: Case, scope: Scope, call: ast.Call) -> Edit | None:
     for keyword in call.keywords:
         if keyword.arg == "synced_gpus":
             return edits.replace(case.code, scope.file, keyword.value, "True")
-    arguments = [*call.args, *call.keywords]
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     end = max(((node.end_lineno or 0, node.end_col_offset or 0) for node in arguments), default=None)
     return edits.splice(case.code, scope.file, end, end, ", synced_gpus=True") if end else None
 

@@ -78,7 +78,7 @@ class _Departure:
         return max((self.forward[tip][0] for tip in ran if (self._counted_runs(tip) or 0) > 0), default=0)
 
     def _left_over(self, tip: int) -> int | None:
-        """What a whole pass adds to the counter: nothing where backward takes it back, all calls where there is none."""
+        """What a whole pass adds to the counter: nothing if backward takes it back, all calls if it has none."""
         calls, entries = len(self.forward[tip]), len(self.backward[tip])
         return 0 if entries == calls else calls if entries == 0 else None
 
@@ -105,7 +105,7 @@ class _Departure:
             return None if counted is None else counted + (tip == self.odd.state.entering)
         if counted or not self.backward[tip] or self._backward_is_before(tip):
             return counted
-        # Backward has taken the count back. But the module's gradient would be in the bucket, unless that was sent since.
+        # Backward has taken the count back. The gradient would be in the bucket, unless that was sent since.
         sent = not any(
             self.backward[held] and self.backward[held][0] < self.backward[tip][0] for held in self.gradients
         )

@@ -84,7 +84,7 @@ def _ended_short(path: Path, other: Path) -> bool:
 
 
 def _cross(tree: Tree, one: Path, other: Path) -> bool:
-    """On one path, the rank that is ahead has run all that the other has. Here each ran something that the other did not."""
+    """On one path, the rank ahead has run all that the other has. Here each ran something that the other did not."""
     if not one.stage == other.stage == "forward":
         return False
     tips = [index for index in range(len(tree.modules)) if tree.is_tip(index)]

@@ -9,8 +9,8 @@ from hangdoc.diagnose import meaning
 from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.code import edits
 from hangdoc.diagnose.code.branch import Branch
-from hangdoc.diagnose.code.dummy import dummy_edits, is_lacking
-from hangdoc.diagnose.code.evaluate import operands
+from hangdoc.diagnose.code.dummy.writer import dummy_edits
+from hangdoc.diagnose.code.evaluate import is_lacking, operands
 from hangdoc.diagnose.code.guards import names_in
 from hangdoc.diagnose.code.routes import ModelCode
 from hangdoc.diagnose.result import Edit, Fix
@@ -110,7 +110,7 @@ def _dummy_template(name: str, callee: str) -> Fix:
 
 
 def _wrapper_for_transformers(case: Case, tree: Tree, branch: Branch) -> list[Edit]:
-    """The branch is in transformers' own model. Its vision-language models share names that let us wrap it from outside."""
+    """transformers' vision-language models share names that let us wrap one, and leave the package as it is."""
     hop, sides = branch.hop, branch.sides
     takes = set(hop.scope.parameters)
     is_vlm = getattr(hop.call.func, "attr", "") == "get_image_features" and {"input_ids", "inputs_embeds"} <= takes
@@ -126,12 +126,13 @@ def _wrapper_for_transformers(case: Case, tree: Tree, branch: Branch) -> list[Ed
     if lacking.keys() != {"pixel_values"}:
         return []  # image grids and sizes cannot be zeros
     path = tree.modules[hop.owner].path
+    one_image = ", ".join(map(str, [1, *lacking["pixel_values"][1:]]))
     lines = [
         "def with_dummy_image(vlm, forward):",
         "    def wrapped(input_ids=None, inputs_embeds=None, **kwargs):",
         '        if kwargs.get("pixel_values") is None and inputs_embeds is None:',
         "            text = vlm.get_input_embeddings()(input_ids)",
-        f"            dummy = vlm.get_image_features(text.new_zeros({', '.join(map(str, [1, *lacking['pixel_values'][1:]]))}))",
+        f"            dummy = vlm.get_image_features(text.new_zeros({one_image}))",
         '            dummy = getattr(dummy, "pooler_output", dummy)[0]',
         "            input_ids, inputs_embeds = None, text + 0 * dummy.sum()",
         "        return forward(input_ids=input_ids, inputs_embeds=inputs_embeds, **kwargs)",

@@ -1,0 +1,75 @@
+"""A branch's module calls as self-contained expressions, with its temporary variables written out."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from hangdoc.diagnose.code.dummy.region import DESCRIBES_A_TENSOR, CannotWrite, Region, replaced
+from hangdoc.diagnose.code.guards import names_in
+
+
+def outputs_of(region: Region) -> list[ast.expr]:
+    return _Slice(region).outputs()
+
+
+class _Slice:
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        calls = (call for statement in region.statements for call in region.module_calls(statement))
+        self._wanted = [call for call in calls if region.is_skipped(call)]
+        self._written: dict[str, ast.expr] = {}  # the branch's variables, as expressions
+        self._unused: dict[str, ast.expr] = {}  # those that hold a module's output which nothing has taken yet
+
+    def outputs(self) -> list[ast.expr]:
+        outputs: list[ast.expr] = []
+        remaining = set(self._wanted)
+        for statement in self._region.statements:
+            calls = set(self._region.module_calls(statement))
+            is_block = hasattr(statement, "body")
+            if remaining and calls and (is_block or not calls & remaining):
+                raise CannotWrite
+            remaining -= calls
+            outputs += [] if is_block else self._take(statement)
+        outputs += self._unused.values()
+        callees = {ast.unparse(call.func) for call in self._wanted}
+        made = [node for output in outputs for node in ast.walk(output) if isinstance(node, ast.Call)]
+        if not outputs or sum(ast.unparse(call.func) in callees for call in made) != len(self._wanted):
+            raise CannotWrite
+        return outputs
+
+    def _take(self, statement: ast.stmt) -> list[ast.expr]:
+        """Gives the outputs that end in this statement, and remembers those that it only names."""
+        results = list(self._results(statement))
+        for result in results:
+            self._unused = {name: held for name, held in self._unused.items() if name not in names_in(result)}
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if results in ([value], []):
+                self._written[name] = self._inlined(value)
+                if results:
+                    self._unused[name] = self._written[name]
+                return []
+        return list(map(self._inlined, results))
+
+    def _inlined(self, expression: ast.expr) -> ast.expr:
+        return replaced(expression, lambda node: self._written.get(node.id) if isinstance(node, ast.Name) else None)
+
+    def _results(self, node: ast.AST) -> Iterator[ast.expr]:
+        """The largest expressions in `node` that are a skipped module's output, or a part of one."""
+        if isinstance(node, ast.expr) and self._is_result(node):
+            yield node
+        elif not (isinstance(node, ast.Attribute) and node.attr in DESCRIBES_A_TENSOR):
+            for child in ast.iter_child_nodes(node):
+                yield from self._results(child)
+
+    def _is_result(self, node: ast.expr) -> bool:
+        match node:
+            case ast.Call() if node in self._wanted:
+                return True
+            case ast.Name(id=name, ctx=ast.Load()):
+                return name in self._unused
+            case ast.Attribute(attr=name) if name in DESCRIBES_A_TENSOR:
+                return False
+            case ast.Attribute(value=base) | ast.Subscript(value=base) | ast.Call(func=ast.Attribute() as base):
+                return self._is_result(base)
+        return False
