@@ -51,6 +51,12 @@ class Case:
         return not hidden and len(self.readable) == len(self.ranks)
 
     @cached_property
+    def all_asleep_in_collectives(self) -> bool:
+        """Asleep rules out a transfer in progress. A GPU rank's stack need not show the collective that is stuck."""
+        blocked = (rank.state == "collective" and rank.asleep and not rank.rank.uses_cuda for rank in self.ranks)
+        return self.sees_everything and all(blocked)
+
+    @cached_property
     def dead(self) -> list[int]:
         return [rank for missing in self.snapshot.missing if missing.reason == "dead" for rank in missing.ranks]
 
@@ -60,7 +66,7 @@ class Case:
 
     @cached_property
     def parting(self) -> Parting | None:
-        return find_parting(self.snapshot, self.readable) if self.all_wait else None
+        return find_parting(self.snapshot, self.readable, self.all_asleep_in_collectives) if self.all_wait else None
 
     def steps_of(self, rank: RankState) -> int | None:
         """An engine that only generates or evaluates counts no steps, so the user's own loop has to."""

@@ -65,8 +65,7 @@ def _proof(case: Case) -> str | None:
         return "Some ranks wait for weights in generate(), and the others are in a later collective."
     if not case.sees_everything:
         return None
-    # Asleep rules out a transfer in progress, and a GPU rank, whose stack need not show the collective that is stuck.
-    asleep = all(rank.state == "collective" and rank.asleep and not rank.rank.uses_cuda for rank in case.ranks)
+    asleep = case.all_asleep_in_collectives
     if case.dead and (asleep or all(Role.ZERO3_FETCH in rank.roles for rank in case.ranks)):
         return f"The ranks wait in collectives, and {name_ranks(case.dead)} no longer run{'s' * (len(case.dead) == 1)}."
     operations = {rank.operation for rank in case.ranks if rank.operation}

@@ -32,7 +32,7 @@ def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
         report = dump_at_rest(job.pid, "--all-ranks", "--save", saved, "--report", printed)
     check(scenario, report)
     assert json.loads(hangdoc("analyze", saved, "--json").stdout) == report
-    if scenario.name == "trainer":
+    if scenario.name.startswith("trainer"):
         place = report["findings"][0]["location"]
         assert "pixel_values is not None" in Path(place["file"]).read_text().splitlines()[place["line"] - 1]
     if scenario.fix:

@@ -134,7 +134,7 @@ SCENARIOS = [
     Scenario("gradient", "other_paths.py --way gradient", 2, DIVERGENT, [1], ["critic"], marker="parts by gradient"),
     Scenario(
         "trainer",
-        "trainer_llava.py",
+        "trainer_vlm.py",
         2,
         DIVERGENT,
         [1],
@@ -144,6 +144,11 @@ SCENARIOS = [
         fix="dummy",
         launchers=BOTH,
     ),
+    Scenario(
+        "trainer-qwen", "trainer_vlm.py --family qwen", 2, DIVERGENT, [1], ["model.visual"], marker=None, fix="dummy"
+    ),
+    _router("router-order-lost", "--together 1 --idle 2", 2, [1], [2], confidence="medium"),
+    Scenario("order", "other_paths.py --way order", 3, DIVERGENT, [1], ["left"], marker="parts by order", fix="decide"),
     Scenario("generate", "sample_replies.py", 3, GENERATE, [1], fix="synced_gpus", launchers=BOTH),
     Scenario(
         "lookalike-generate-alone", "sample_replies.py --alone 1", 3, "unknown", [1], marker=None, confidence="low"
@@ -159,8 +164,8 @@ SCENARIOS = [
     ),
 ]
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
-# The branch of "trainer" is in a library, whose source a recording must not hold.
-RECORDED = [scenario for scenario in SCENARIOS if scenario.name != "trainer"]
+# The branch of a "trainer" job is in a library, whose source a recording must not hold.
+RECORDED = [scenario for scenario in SCENARIOS if not scenario.name.startswith("trainer")]
 
 
 def copy_jobs(folder):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from hangdoc.diagnose.code.bindings import Bindings, way_into_model
 from hangdoc.diagnose.code.evaluate import evaluate, operands, show, truth
@@ -86,6 +86,7 @@ class Branch:
 class Search:
     call: Location | None  # where the module is called
     candidates: list[Branch]  # guards that the evidence does not rule out
+    both_ways: list[Branch] = field(default_factory=list)  # guards with a call in each arm
 
     @property
     def branch(self) -> Branch | None:
@@ -112,7 +113,9 @@ def find_branch(model: ModelCode, target: int, sides: Sides, by_count: bool = Fa
         branch for test, branch in candidates.items() if test not in both_ways and _may_differ(branch, by_count)
     ]
     last = routes[0][-1]
-    return Search(last.scope.location(last.call.lineno), _narrowed(possible, by_count))
+    either = [branch for test, branch in candidates.items() if test in both_ways and names_in(test) != {"self"}]
+    either = [replace(branch, guard=replace(branch.guard, runs_when=None)) for branch in either]
+    return Search(last.scope.location(last.call.lineno), _narrowed(possible, by_count), either)
 
 
 def _may_differ(branch: Branch, by_count: bool) -> bool:

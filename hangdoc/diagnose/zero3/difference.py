@@ -73,9 +73,6 @@ def between_counters(tree: Tree, reference: Path, other: Path) -> Difference:
         and tip not in ours | theirs
         and (reference.state.pending[tip] or tip in reference.state.gradients)
     }
-    for path in (reference, other):
-        if path.state.entering is not None and path.stage != "forward":
-            both.add(path.state.entering)
     return Difference(_widened(tree, ours, theirs | both), _widened(tree, theirs, ours | both), tentative=True)
 
 

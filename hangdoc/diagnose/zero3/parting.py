@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.state import RankState
 from hangdoc.diagnose.zero3.path import Path, Tree, has_finished, passes_ahead, stage_of
 from hangdoc.evidence.snapshot import Snapshot
@@ -21,7 +22,8 @@ class Parting:
         return self.reference.state.trace == "complete"
 
 
-def find_parting(snapshot: Snapshot, ranks: list[RankState]) -> Parting | None:
+def find_parting(snapshot: Snapshot, ranks: list[RankState], stacks_tell: bool) -> Parting | None:
+    """`stacks_tell`: each rank's stack shows the very collective that it is blocked in."""
     for key, model in snapshot.models.items():
         paths = _paths(ranks, key)
         if len(paths) < 2:
@@ -30,6 +32,8 @@ def find_parting(snapshot: Snapshot, ranks: list[RankState]) -> Parting | None:
         reference = max(paths, key=_standing)
         others = [path for path in paths if path is not reference]
         parted = [path for path in others if _have_parted(tree, reference, path)]
+        if stacks_tell and not parted:
+            parted = [path for path in others if _gathers_against_a_reduce(reference, path)]
         if parted and reference.state.trace == "complete":
             # Once the recorded order is known to hold for some, all who left it are odd.
             parted = [path for path in others if path.state.trace != "complete" or any(path is p for p in parted)]
@@ -71,6 +75,13 @@ def _have_parted(tree: Tree, reference: Path, other: Path) -> bool:
     elif reference.state.trace == other.state.trace and not _any_weights_differ(tree, reference, other):
         return False  # with no order to keep to, ranks may differ in modules that gather nothing
     return _ended_short(reference, other) or _ended_short(other, reference) or _cross(tree, reference, other)
+
+
+def _gathers_against_a_reduce(one: Path, other: Path) -> bool:
+    """With no order on either side the counters may prove nothing, but one path has one sequence of collectives."""
+    waits = [path.ranks[0].roles & {Role.ZERO3_FETCH, Role.ZERO3_REDUCE} for path in (one, other)]
+    no_order = one.sequence is None and other.sequence is None
+    return no_order and all(waits) and waits[0] != waits[1] and passes_ahead(one, other) == 0
 
 
 def _any_weights_differ(tree: Tree, one: Path, other: Path) -> bool:

@@ -31,12 +31,26 @@ class _Slice:
                 raise CannotWrite
             remaining -= calls
             outputs += [] if is_block else self._take(statement)
+        if any(self._is_taken_apart(name) for name in self._unused):
+            raise CannotWrite
         outputs += self._unused.values()
         callees = {ast.unparse(call.func) for call in self._wanted}
         made = [node for output in outputs for node in ast.walk(output) if isinstance(node, ast.Call)]
         if not outputs or sum(ast.unparse(call.func) in callees for call in made) != len(self._wanted):
             raise CannotWrite
         return outputs
+
+    def _is_taken_apart(self, name: str) -> bool:
+        """Code after the branch picks a field from it, so it may be a tuple or an output object."""
+        parents = self._region.scope.parents
+        picks = (node for node in parents if isinstance(node, ast.Attribute | ast.Subscript))
+        return any(
+            getattr(pick.value, "id", None) == name
+            and getattr(parents[pick], "func", None) is not pick
+            and getattr(pick, "attr", "") not in DESCRIBES_A_TENSOR
+            and not isinstance(getattr(pick, "slice", None), ast.Tuple)
+            for pick in picks
+        )
 
     def _take(self, statement: ast.stmt) -> list[ast.expr]:
         """Gives the outputs that end in this statement, and remembers those that it only names."""
@@ -49,6 +63,8 @@ class _Slice:
                 if results:
                     self._unused[name] = self._written[name]
                 return []
+            case ast.Assign(value=value) | ast.Return(value=value) if results == [value]:
+                raise CannotWrite  # unpacked, stored or returned whole: nothing shows that it is a tensor
         return list(map(self._inlined, results))
 
     def _inlined(self, expression: ast.expr) -> ast.expr:

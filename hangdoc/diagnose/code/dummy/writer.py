@@ -66,18 +66,24 @@ def _with_dummies(region: Region, output: ast.expr, like: str) -> ast.expr:
     branch = region.branch
     tested = {ast.unparse(operand) for operand in operands(region.guard.test)}
 
+    made: dict[str, Value | None] = {}
+
     def dummy(node: ast.expr) -> ast.expr | None:
         if not is_variable(node) or "self" in names_in(node):
             return None
         here = branch.value(node, branch.sides.did_not[0])
         there = next((found for rank in branch.sides.ran if (found := branch.value(node, rank))), None)
         if (is_lacking(here) or (here is None and ast.unparse(node) in tested)) and not is_lacking(there):
+            made[ast.unparse(node)] = there
             return _zeros(there, like)
         if isinstance(node, ast.Name) and region.scope.stores(node.id) and not region.is_defined_before(node.id):
             raise CannotWrite
         return None
 
-    return replaced(output, dummy)
+    result = replaced(output, dummy)
+    if len(made) > 1 and not all(value and "float" in (value.dtype or "") for value in made.values()):
+        raise CannotWrite  # sizes, grids and masks must fit the input that they describe
+    return result
 
 
 def _zeros(model: Value | None, like: str) -> ast.expr:

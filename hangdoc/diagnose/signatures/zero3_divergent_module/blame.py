@@ -41,6 +41,8 @@ def departures(parting: Parting, model: ModelCode) -> list[Departure]:
             found.difference = _settled_by_source(found, model)
         if parting.has_recorded_order and found.difference.extra and not found.difference.skipped:
             found.difference.skipped = _alternatives(found, model, parting.reference.state.order)
+        if _is_only_put_off(found, path, model):
+            found.difference = Difference(reordered=found.difference.skipped + found.difference.extra)
         if not parting.has_recorded_order:
             found = _skippers_as_odd(found)
         key = repr(found.difference)
@@ -67,6 +69,14 @@ def _difference(parting: Parting, path: Path) -> Difference:
     if parting.has_recorded_order:
         return from_recorded_order(tree, reference, path)
     return between_counters(tree, reference, path)
+
+
+def _is_only_put_off(found: Departure, path: Path, model: ModelCode) -> bool:
+    """A rank still in forward has not skipped a module that both arms of the branch call."""
+    if not found.difference.skipped or path.stage != "forward":
+        return False
+    search = find_branch(model, found.difference.skipped[0], Sides(found.usual, found.odd))
+    return bool(search.both_ways) and not search.candidates
 
 
 def _alternatives(found: Departure, model: ModelCode, order: list[int]) -> list[int]:

@@ -77,6 +77,8 @@ def _micro_steps(rank: RankState) -> int:
 
 def _search(model: ModelCode, target: int, sides: Sides, departure: Departure) -> Search:
     search = find_branch(model, target, sides, by_count=target in departure.difference.runs)
+    if target in departure.difference.reordered and search.both_ways:
+        return Search(search.call, search.both_ways)
     if target in departure.difference.no_gradient:
         return Search(search.call, [])
     # Counters cannot always tell a module that was not called from one that returned before calling anything.
@@ -109,7 +111,7 @@ def _told(tree: Tree, departure: Departure) -> str:
     if difference.one_of:
         return f"{odd} skipped one of {names(difference.one_of)}, all of which {usual} ran."
     if difference.reordered:
-        return f"{odd} and {usual} ran {names(difference.reordered)} in different orders."
+        return f"{odd} and {usual} run their modules in different orders, starting at {names(difference.reordered)}."
     return f"{odd} took another path through the model than {usual}."
 
 

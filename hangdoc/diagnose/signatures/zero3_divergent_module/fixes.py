@@ -15,6 +15,7 @@ from hangdoc.diagnose.code.guards import names_in
 from hangdoc.diagnose.code.routes import ModelCode
 from hangdoc.diagnose.result import Edit, Fix
 from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure
+from hangdoc.diagnose.signatures.zero3_divergent_module.transformers_vlm import dummy_image_wrapper
 from hangdoc.diagnose.zero3.path import ROOT, Tree
 from hangdoc.evidence.values import MASK
 
@@ -87,10 +88,10 @@ def _lacks_an_input(branch: Branch) -> bool:
 
 def _dummy(case: Case, tree: Tree, target: int, skipped: list[int], branch: Branch | None) -> Fix:
     name = tree.name(target)
-    written = _wrapper_for_transformers(case, tree, branch) if branch else []
+    written = dummy_image_wrapper(case, branch) if branch else []
     written = written or (dummy_edits(branch, skipped) if branch else [])
     if not written:
-        return _dummy_template(name, f"self.{name.rpartition('.')[2]}" if name[-1:].isalpha() else "module")
+        return _dummy_template(name, ast.unparse(branch.hop.call.func) if branch else "module")
     detail = "That file belongs to an installed package, so an upgrade undoes this." * meaning.is_installed(
         written[0].file
     )
@@ -107,40 +108,6 @@ def _dummy_title(name: str) -> str:
 def _dummy_template(name: str, callee: str) -> Fix:
     example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.sum()"]
     return Fix(_dummy_title(name), "Where the other ranks call it, add:", _DUMMY_COST, example=example)
-
-
-def _wrapper_for_transformers(case: Case, tree: Tree, branch: Branch) -> list[Edit]:
-    """transformers' vision-language models share names that let us wrap one, and leave the package as it is."""
-    hop, sides = branch.hop, branch.sides
-    takes = set(hop.scope.parameters)
-    is_vlm = getattr(hop.call.func, "attr", "") == "get_image_features" and {"input_ids", "inputs_embeds"} <= takes
-    set_up = edits.find_set_up(case.readable, case.code)
-    if not (is_vlm and meaning.is_installed(hop.scope.file) and set_up and sides.ran and sides.did_not):
-        return []
-    assert hop.owner is not None
-    lacking = {}
-    for parameter in takes:
-        here, there = (branch.value(ast.Name(parameter), side[0]) for side in (sides.did_not, sides.ran))
-        if is_lacking(here) and there and there.shape:
-            lacking[parameter] = there.shape
-    if lacking.keys() != {"pixel_values"}:
-        return []  # image grids and sizes cannot be zeros
-    path = tree.modules[hop.owner].path
-    one_image = ", ".join(map(str, [1, *lacking["pixel_values"][1:]]))
-    lines = [
-        "def with_dummy_image(vlm, forward):",
-        "    def wrapped(input_ids=None, inputs_embeds=None, **kwargs):",
-        '        if kwargs.get("pixel_values") is None and inputs_embeds is None:',
-        "            text = vlm.get_input_embeddings()(input_ids)",
-        f"            dummy = vlm.get_image_features(text.new_zeros({one_image}))",
-        '            dummy = getattr(dummy, "pooler_output", dummy)[0]',
-        "            input_ids, inputs_embeds = None, text + 0 * dummy.sum()",
-        "        return forward(input_ids=input_ids, inputs_embeds=inputs_embeds, **kwargs)",
-        "    return wrapped",
-        f'vlm = {set_up.model}.get_submodule("{path}")',
-        "vlm.forward = with_dummy_image(vlm, vlm.forward)",
-    ]
-    return [edits.insert_before(case.code, set_up.scope, set_up.statement, lines)]
 
 
 def _whole_block(case: Case, tree: Tree, target: int) -> list[Fix]:
@@ -193,9 +160,9 @@ def _agree(case: Case, branch: Branch, name: str) -> Fix:
         added = edits.insert_before(case.code, scope, statement, lines)
         written = [Edit(scope.file, changed.line, changed.replaces, added.lines + changed.lines)]
     return Fix(
-        f"Let rank 0 decide for all ranks whether {name} runs.",
+        f"Let rank 0 decide for all ranks at the branch that leads to {name}.",
         "" if written else "Then branch on decision[0]:",
-        "One tiny broadcast for each decision. All ranks then leave out the same modules in a step.",
+        "One tiny broadcast for each decision. Every rank then takes rank 0's path, whatever its own values say.",
         edits=written,
         example=[] if written else lines,
     )

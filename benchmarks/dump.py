@@ -1,0 +1,67 @@
+"""Time and memory of `hangdoc dump` on a real hung ZeRO-3 job of 8 ranks, and of `--help` and `demo`.
+
+Run from the top of the checkout: python -m benchmarks.dump
+"""
+
+import os
+import platform
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+
+from tests.support.jobs import BIN, dump_at_rest, launcher_command, started
+from tests.support.scenarios import copy_jobs
+
+RANKS = 8
+JOBS = {
+    "small model": "speech_fusion.py",
+    "Trainer, LLaVA of 80 layers": "trainer_vlm.py --layers 80",
+    "DDP, which needs native frames": "plain_mismatch.py --ddp 1",
+}
+
+
+def seconds(*arguments: object, status: int) -> float:
+    began = time.perf_counter()
+    done = subprocess.run([BIN / "hangdoc", *map(str, arguments)], capture_output=True, check=False)
+    assert done.returncode == status, done.stderr
+    return time.perf_counter() - began
+
+
+def peak_megabytes(*arguments: object) -> float:
+    """The largest sum of hangdoc's and its py-spy processes' resident memory, polled as fast as can be."""
+    peak = 0
+    with psutil.Popen([BIN / "hangdoc", *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                # Until it calls exec, a child shows hangdoc's own pages once more.
+                spies = [child for child in process.children() if child.name() == "py-spy"]
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *spies)))
+    return peak / 1e6
+
+
+def row(name: str, times: list[float], megabytes: float | None = None) -> None:
+    memory = "" if megabytes is None else f"{megabytes:.0f} MB"
+    print(f"| {name} | {statistics.median(times):.2f} s | {max(times):.2f} s | {memory} |", flush=True)
+
+
+def main() -> None:
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
+    print("| command | median | slowest | peak memory |\n| --- | --- | --- | --- |")
+    row("`--help`", [seconds("--help", status=0) for _ in range(20)])
+    row("`demo`", [seconds("demo", status=0) for _ in range(5)])
+    for name, command in JOBS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            copy_jobs(folder)
+            with started([*launcher_command("torchrun", RANKS), *command.split()], folder) as job:
+                job.wait_for("step 3\n", RANKS, 600)
+                status = 3 if dump_at_rest(job.pid)["verdict"] == "hung" else 0
+                times = [seconds("dump", job.pid, "--all-ranks", status=status) for _ in range(10)]
+                row(f"`dump`, {name}", times, max(peak_megabytes("dump", job.pid, "--all-ranks") for _ in range(3)))
+
+
+if __name__ == "__main__":
+    main()
