@@ -59,7 +59,7 @@ def main() -> None:
             with started([*launcher_command("torchrun", RANKS), *command.split()], folder) as job:
                 job.wait_for("step 3\n", RANKS, 600)
                 status = 3 if dump_at_rest(job.pid)["verdict"] == "hung" else 0
-                times = [seconds("dump", job.pid, "--all-ranks", status=status) for _ in range(10)]
+                times = [seconds("dump", job.pid, "--all-ranks", status=status) for _ in range(7)]
                 row(f"`dump`, {name}", times, max(peak_megabytes("dump", job.pid, "--all-ranks") for _ in range(3)))
 
 

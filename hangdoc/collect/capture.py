@@ -11,7 +11,8 @@ from hangdoc.collect.details import add_details
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.snapshot import Frame, MissingRanks, MissingReason, Sample, Snapshot
+from hangdoc.evidence.snapshot import Frame, MissingRanks, MissingReason, Rank, Sample, Snapshot
+from hangdoc.evidence.zero3 import Model
 
 _NATIVE_FRAMES = 24
 
@@ -22,6 +23,7 @@ class Capture:
         self.job = job
         self._library = SourceLibrary(is_user_code)
         self._readers = [RankReader(member, self._library) for member in job.members]
+        self._models: dict[str, Model] = {}
         self._unresponsive: set[int] = set()
 
     @property
@@ -36,7 +38,7 @@ class Capture:
             if answer is None:
                 self._give_up_on(reader)
             elif answer[0]:
-                reader.rank.samples.append(answer[0])
+                _append(reader.rank, answer[0])
                 if reader.dump is None and answer[0].time < time.monotonic() - pyspy.SECONDS:
                     self._unresponsive.add(reader.pid)
 
@@ -59,11 +61,8 @@ class Capture:
             used = {thread.stack for sample in reader.rank.samples for thread in sample.threads}
             reader.stacks = {key: frames for key, frames in reader.stacks.items() if key in used}
             reader.rank.zero3 = []
-            for thread in (thread for sample in reader.rank.samples for thread in sample.threads):
-                thread.locals = {}
 
     def snapshot(self) -> Snapshot:
-        """The samples so far, without details."""
         readers = [reader for reader in self.readers if reader.is_alive()]
         for reader in readers:
             reader.rank.source = "py-spy" if reader.dump else "proc"
@@ -73,31 +72,16 @@ class Capture:
             missing=self._missing(),
             only_rank_asked_for=self.job.only_rank_asked_for,
             stacks={key: frames for reader in readers for key, frames in reader.stacks.items()},
+            models={state.model: self._models[state.model] for reader in readers for state in reader.rank.zero3},
             sources={file: kept for file, kept in self._library.files.items() if kept.blocks or kept.lines},
         )
 
-    def detailed_snapshot(self) -> Snapshot:
-        """With models, source and values. The last sample stays the last: only what it points to is read."""
-        snapshot = self.snapshot()
-        add_details(snapshot, self.readers, self._library)
-        snapshot.sources = self.snapshot().sources
+    def add_details(self) -> None:
+        """Models, source and values for the last sample. They pass on to later ones while a thread does not move."""
+        add_details(self.readers, self._models, self._library)
         ages = deadline.each(lambda reader: procfs.output_age(reader.pid), self.readers, 0.5)
         for reader, age in zip(self.readers, ages, strict=True):
             reader.rank.output_age_seconds = age
-        return snapshot
-
-    def confirmed(self, detailed: Snapshot) -> Snapshot:
-        """Takes one more sample. The details pass to it from the last for each thread that has not moved."""
-        self.sample()
-        snapshot = self.snapshot()
-        snapshot.models = detailed.models
-        for rank in snapshot.ranks:
-            before, now = rank.samples[-2:] if len(rank.samples) > 1 else rank.samples * 2
-            earlier = {(thread.stack, thread.locals_digest): thread for thread in before.threads}
-            for thread in now.threads if before is not now else []:
-                if same := earlier.get((thread.stack, thread.locals_digest)):
-                    thread.locals, thread.native, same.locals = same.locals, same.native, {}
-        return snapshot
 
     def add_native_frames(self, rank_id: str) -> None:
         """The one read that pauses a rank. A thread in state D would not stop, and would leave the rest frozen."""
@@ -136,3 +120,16 @@ def _native_or_none(pid: int) -> pyspy.Dump | None:
         return pyspy.dump_native(pid)
     except pyspy.SpyFailed:
         return None
+
+
+def _append(rank: Rank, sample: Sample) -> None:
+    for before in rank.samples[-1:]:
+        earlier = {(thread.stack, thread.locals_digest): thread for thread in before.threads}
+        for thread in sample.threads:
+            if same := earlier.get((thread.stack, thread.locals_digest)):
+                thread.locals, thread.native = same.locals, same.native
+        for thread in before.threads:
+            thread.locals, thread.native = {}, []
+        if sample.counters != before.counters:
+            rank.zero3 = []
+    rank.samples.append(sample)

@@ -1,9 +1,10 @@
-"""The close look: models, source and the values of variables, added to a snapshot's last samples."""
+"""The close look: models, source and the values of variables, added to the ranks' last samples."""
 
 from __future__ import annotations
 
 import time
 from contextlib import suppress
+from functools import partial
 
 from hangdoc.collect import deadline
 from hangdoc.collect.memory import zero3
@@ -11,8 +12,7 @@ from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
+from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model
 
 _SECONDS = 6.0
 _USER_DEPTH = 2  # batch["image"], self.config.dropout
@@ -23,36 +23,38 @@ _ENTERING = {"pre_sub_module_forward_function", "pre_sub_module_backward_functio
 _CARRIES_THE_BATCH = {"training_step", "prediction_step", "_run_epoch", "_inner_training_loop", "evaluation_loop"}
 
 
-def add_details(snapshot: Snapshot, readers: list[RankReader], library: SourceLibrary) -> None:
+def add_details(readers: list[RankReader], models: dict[str, Model], library: SourceLibrary) -> None:
+    """One rank after another: this is work in Python, which threads would only slow down."""
     readers = [reader for reader in readers if reader.dump]
-    end = time.monotonic() + _SECONDS
-    engines = deadline.each(lambda reader: _read_engines(reader, end), readers, _SECONDS + 1)
     paths: dict[int, dict[int, str]] = {}
-    for reader, readings in zip(readers, engines, strict=True):
+    for reader in readers:
+        readings = deadline.within(_SECONDS + 1, partial(_read_engines, reader, models))
         if readings is None:  # its memory does not answer, so ask no more of it
             continue
         paths[reader.pid] = {address: path for reading in readings for address, path in reading.paths.items()}
         reader.rank.zero3 = [reading.state for reading in readings]
         for reading in readings:
-            if reading.state.model not in snapshot.models:
-                snapshot.models[reading.state.model] = reading.model
-                _add_methods(reader, reading, library)
+            if reading.state.model not in models:
+                models[reading.state.model] = reading.model
+                deadline.within(_SECONDS, partial(_add_methods, reader, reading, library))
                 # A string that picks a module by name is no secret: the name is in the snapshot already.
                 library.vocabulary.literals |= {module.path.rpartition(".")[2] for module in reading.model.modules}
     seen = set()
     for reader in readers:
         for thread in reader.rank.samples[-1].threads:
-            for frame in snapshot.stacks[thread.stack]:
+            for frame in reader.stacks[thread.stack]:
                 if frame not in seen:
                     seen.add(frame)
                     library.add_frame(frame, reader.pid, reader.started)
     library.vocabulary.names.add("model")  # where a Trainer keeps it
-    answering = [reader for reader in readers if reader.pid in paths]
-    deadline.each(lambda reader: _add_values(reader, library, paths[reader.pid]), answering, _SECONDS)
+    for reader in readers:
+        if reader.pid in paths:
+            deadline.within(_SECONDS, partial(_add_values, reader, library, paths[reader.pid]))
 
 
-def _read_engines(reader: RankReader, end: float) -> list[zero3.EngineReading]:
+def _read_engines(reader: RankReader, models: dict[str, Model]) -> list[zero3.EngineReading]:
     assert reader.dump
+    end = time.monotonic() + _SECONDS
     frames = [frame for thread in reader.dump.threads for frame in thread.frames]
     entering = next((frame.addresses.get("sub_module") for frame in frames if frame.function in _ENTERING), None)
     with open_heap(reader.pid, reader.dump.python) as heap:
@@ -63,7 +65,7 @@ def _read_engines(reader: RankReader, end: float) -> list[zero3.EngineReading]:
             if "self" in frame.addresses and frame.function in ("_call_impl", "forward", "backward", "step"):
                 with suppress(BadRead):
                     on_stack.add(heap.without_cell(frame.addresses["self"]))
-        readings = (zero3.read_engine(heap, engine, on_stack, entering, end) for engine in reader.engines)
+        readings = (zero3.read_engine(heap, engine, on_stack, entering, models, end) for engine in reader.engines)
         return [reading for reading in readings if reading]
 
 

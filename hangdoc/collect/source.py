@@ -44,7 +44,12 @@ class _Text:
     @cached_property
     def functions(self) -> list[Function]:
         """Outer ones first."""
-        return [node for node in ast.walk(self.tree) if isinstance(node, Function)] if self.tree else []
+        # Not ast.walk: statements alone can define a function, and are a tenth of the nodes.
+        blocks: list[ast.AST] = [self.tree] if self.tree else []
+        for node in blocks:
+            for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+                blocks += getattr(node, field, [])
+        return [node for node in blocks if isinstance(node, Function)]
 
 
 class SourceLibrary:

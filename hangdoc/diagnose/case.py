@@ -14,7 +14,7 @@ from hangdoc.diagnose.zero3.parting import Parting, find_parting
 from hangdoc.evidence.snapshot import Snapshot
 
 # So long, and over so many samples, must a rank be in one place before anything is concluded from that place.
-SETTLED_SECONDS = 1.5
+SETTLED_SECONDS = 2.0
 SETTLED_SAMPLES = 3
 
 
@@ -71,7 +71,7 @@ class Case:
     def steps_of(self, rank: RankState) -> int | None:
         """An engine that only generates or evaluates counts no steps, so the user's own loop has to."""
         counters = rank.last.counters if rank.last else {}
-        if counters.get("micro_steps") or (counters and rank.phase in ("backward", "step")):
+        if counters.get("steps") or counters.get("micro_steps") or (counters and rank.phase in ("backward", "step")):
             return counters.get("steps")
         counted = loop_count(rank.user_frames, self.code)
         return counters.get("steps") if counted is None else counted

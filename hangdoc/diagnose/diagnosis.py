@@ -53,7 +53,8 @@ def ranks_to_unwind(snapshot: Snapshot) -> list[str]:
     """
     case = Case(snapshot)
     opaque = [rank for rank in case.ranks if not rank.waits]
-    if not case.settled or len(case.ranks) < 2 or not all(rank.asleep and not rank.busy for rank in case.ranks):
+    asleep = all(rank.asleep and not rank.busy for rank in case.ranks)
+    if not (case.settled and asleep and case.sees_everything and len(case.ranks) > 1):
         return []
     for rank in opaque:
         hides_a_wait = rank.readable and (

@@ -90,7 +90,11 @@ _STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python\d\.\d+t?/")
 DEVICE_WAIT_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|to|cuda|nonzero|synchronize)\(")
 SLEEP_IN_SOURCE = re.compile(r"\bsleep\(")
 PROMPT_IN_SOURCE = re.compile(r"\b(input|breakpoint)\(")
-NATIVE_COLLECTIVE_WAIT = re.compile(r"c10d::(.*wait|Reducer::finalize_backward)")
+# Native calls that wait for a collective, and its operation where they tell it.
+NATIVE_WAITS = (
+    (re.compile(r"c10d::Reducer::finalize_backward"), "all_reduce"),
+    (re.compile(r"c10d::.*wait"), None),
+)
 # Variables that transformers' decoding loops have only once a forward pass has returned.
 AFTER_FIRST_TOKEN = frozenset({"next_tokens", "next_token_logits", "next_token_scores", "logits", "log_probs"})
 

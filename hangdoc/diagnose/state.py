@@ -106,8 +106,9 @@ def _activity(
         return "collective", known.operation
     if known and known.role is Role.RENDEZVOUS:
         return "rendezvous", None
-    if any(meaning.NATIVE_COLLECTIVE_WAIT.search(name) for name in native):
-        return "collective", None
+    for call, operation in meaning.NATIVE_WAITS:
+        if any(map(call.search, native)):
+            return "collective", operation
     if (known and known.role is Role.DEVICE_WAIT) or (spinning and _spins_on_gpu(rank, innermost, line)):
         return "device", None
     if rank.busy:

@@ -38,8 +38,8 @@ def render(diagnosis: Diagnosis, verbose: bool = False) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+        return f"{int(seconds)} s"
+    return f"{int(seconds / 60)} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _page(diagnosis: Diagnosis, verbose: bool, width: int) -> Page:

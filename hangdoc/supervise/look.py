@@ -13,9 +13,9 @@ from hangdoc.errors import CannotLook
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 
-_INTERVAL_SECONDS = 0.45
-_ENOUGH_SAMPLES = 5
-_MOST_SAMPLES = 9
+_INTERVAL_SECONDS = 0.7
+_ENOUGH_SAMPLES = 4
+_MOST_SAMPLES = 7
 
 
 def start_capture(job: Job) -> Capture:
@@ -24,13 +24,21 @@ def start_capture(job: Job) -> Capture:
 
 def look(job: Job) -> Snapshot:
     capture = start_capture(job)
+    detailed_at = 0
     for taken in range(1, _MOST_SAMPLES + 1):
         began = time.monotonic()
         capture.sample()
-        if _is_enough(Case(capture.snapshot()), taken):
+        case = Case(capture.snapshot())
+        resting = min((rank.still_samples for rank in case.readable), default=0)
+        has_details = detailed_at > 0 and taken - resting < detailed_at
+        if _is_enough(case, taken):
             break
+        # In the time that must pass anyway. The later samples then show that it was read from a job at rest.
+        if resting >= 2 and not has_details:
+            capture.add_details()
+            detailed_at = taken
         time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
-    snapshot = look_closely(capture)
+    snapshot = _with_native_frames(capture) if has_details else look_closely(capture)
     require_a_stack(snapshot)
     return snapshot
 
@@ -47,12 +55,17 @@ def _is_enough(case: Case, taken: int) -> bool:
 
 def look_closely(capture: Capture, may_pause: bool = True) -> Snapshot:
     """Memory is read after the last sample, so one more has to show that the ranks were still there."""
-    snapshot = capture.detailed_snapshot()
-    if not Case(snapshot).settled:
-        return snapshot
-    for rank_id in ranks_to_unwind(snapshot) if may_pause else []:
+    capture.add_details()
+    if not Case(capture.snapshot()).settled:
+        return capture.snapshot()
+    capture.sample()
+    return _with_native_frames(capture) if may_pause else capture.snapshot()
+
+
+def _with_native_frames(capture: Capture) -> Snapshot:
+    for rank_id in ranks_to_unwind(capture.snapshot()):
         capture.add_native_frames(rank_id)
-    return capture.confirmed(snapshot)
+    return capture.snapshot()
 
 
 def require_a_stack(snapshot: Snapshot) -> None:

@@ -84,6 +84,17 @@ def test_ranks_started_by_hand_in_two_terminals():
     assert jobs(process(1, 0, "bash"), process(2, 0, "bash"), *ranks) == [[(0, 3), (1, 4)]]
 
 
+@pytest.mark.parametrize("own", [torch(0, world=1), torch(0)], ids=["other-variables", "those-of-rank-0"])
+def test_launcher_of_the_users_own_that_carries_a_rank(own):
+    tree = [process(5, 0, "bash", **own), process(1, 5, "start.py", **own), *launched()[1:]]
+    assert jobs(*tree) == [[(0, 2), (1, 3)]]
+
+
+def test_batch_script_is_no_rank():
+    assert jobs(process(2, 1, SLURM_PROCID=0, SLURM_NTASKS=8, ENVIRONMENT="BATCH")) == []
+    assert jobs(*(process(2 + n, 1, SLURM_PROCID=n, SLURM_NTASKS=2) for n in (0, 1))) == [[(0, 2), (1, 3)]]
+
+
 def test_rank_whose_title_overwrote_its_environment_is_not_dead():
     assert jobs(*launched()[:2], process(3, 1)) == [[(0, 2), (1, 3)]]
 

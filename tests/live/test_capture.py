@@ -40,6 +40,17 @@ def test_job_on_another_python(version, top_level, tmp_path):
     assert finding["evidence"][0] == "`images` is None on rank 2."
 
 
+def test_ranks_that_overwrote_their_environment(tmp_path):
+    """As setproctitle does, to make room for a title."""
+    wipe = """import ctypes, os
+start, end = map(int, open("/proc/self/stat").read().split()[49:51])
+ctypes.memset(start, 0, end - start)
+"""
+    with standin(tmp_path, ("import os\n", wipe)) as job:
+        assert not psutil.Process(job.pid).children()[0].environ()
+        assert_diagnosed(dump_at_rest(job.pid))
+
+
 def test_py_spy_is_found_without_path(tmp_path):
     with standin(tmp_path) as job:
         assert hangdoc("dump", job.pid, env={}).returncode == 3

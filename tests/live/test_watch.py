@@ -44,6 +44,13 @@ def test_rank_that_computes_past_the_stall_time_is_not_hung(tmp_path):
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (0, "finished")
 
 
+def test_one_stopped_rank_runs_into_the_stall_time_and_stays_stopped(tmp_path):
+    with standin(tmp_path, *at_step_3("os.kill(os.getpid(), 19)")) as job:
+        done = hangdoc("watch", job.pid, "--stall", 6, "--json")
+        assert rank_processes(job)[1].status() == "stopped"
+    assert (done.returncode, json.loads(done.stdout)["findings"][0]["suspect_ranks"]) == (3, [1])
+
+
 def test_ctrl_c_ends_the_watcher_alone(tmp_path):
     with standin(tmp_path, *at_step_3("import time; time.sleep(999)")) as job:
         with started([*HANGDOC, "watch", job.pid], tmp_path) as watcher:

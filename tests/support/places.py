@@ -36,7 +36,8 @@ def collect_places(python, folder):
 
         while (line := wait_until(lambda seen=seen: stops()[seen:], what=lambda: job.log[-2000:])[0]).startswith("at "):
             wait_until(is_reading)
-            places[tuple(line.split()[1:])].append(_on_a_gpu(capture.detailed_snapshot()))
+            capture.add_details()
+            places[tuple(line.split()[1:])].append(_on_a_gpu(capture.snapshot()))
             seen += 1
             job.process.stdin.write(b"\n")
             job.process.stdin.flush()

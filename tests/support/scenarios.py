@@ -159,9 +159,7 @@ SCENARIOS = [
     _lookalike("switch", "sleeps"),
     _lookalike("leave", None, "hung"),
     Scenario("mismatch", "plain_mismatch.py", 3, "unknown", [1], confidence="low"),
-    Scenario(
-        "mismatch-in-ddp", "plain_mismatch.py --ddp 1", 3, "unknown", [1], confidence="low", verdict="inconclusive"
-    ),
+    Scenario("mismatch-in-ddp", "plain_mismatch.py --ddp 1", 3, "unknown", [1], confidence="low"),
 ]
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 # The branch of a "trainer" job is in a library, whose source a recording must not hold.

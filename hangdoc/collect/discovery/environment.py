@@ -36,7 +36,7 @@ def find(table: Table) -> list[Job]:
             first = slot.markers[0]
             by_parent[process.stat.parent, first.world_size, first.job].append(slot)
     parts = [part for slots in by_parent.values() for part in _parts(table, slots)]
-    launched = {part.key for part in parts if any(launcher.is_launcher for launcher in part.job.launchers)}
+    launched = {part.key for part in parts if not part.orphaned}
     # A child that outlived its rank still carries that rank's variables.
     return _merged([part for part in parts if not (part.orphaned and part.key in launched)])
 
@@ -50,11 +50,18 @@ def _slot(table: Table, top: Process) -> _Slot | None:
     if not found or top.stat.ended or (top.stat.forked and top.is_python):
         return None
     parent = table.parent(top)
-    if parent and not parent.is_launcher and _identity(parent) == _identity(top):
+    if parent and _identity(parent) == _identity(top) and not _launches(table, parent):
         return None
-    if _is_below_a_rank(table, top) or (process := _rank_process(top)) is None:
+    if _is_below_a_rank(table, top) or (process := _rank_process(table, top)) is None:
         return None
     return _Slot(top, process, found)
+
+
+def _launches(table: Table, process: Process) -> bool:
+    """A launcher of the user's own has no name that we know, but its children have different ranks."""
+    if process.is_launcher or _is_certain_rank(table, process):
+        return process.is_launcher
+    return len({identity for child in process.children if (identity := tuple(_identity(child)))}) > 1
 
 
 def _is_below_a_rank(table: Table, process: Process) -> bool:
@@ -74,18 +81,18 @@ def _is_certain_rank(table: Table, process: Process) -> bool:
     )
 
 
-def _rank_process(top: Process) -> Process | None:
+def _rank_process(table: Table, top: Process) -> Process | None:
     """The outermost Python process with torch loaded, or else the outermost one. None if `top` wraps a launcher."""
-    if top.is_launcher:
+    if _launches(table, top):
         return None
     own = [top]
     for process in own:
         for child in process.children:
             if child.stat.ended or (child.stat.forked and child.is_python):
                 continue
-            if child.is_launcher:
+            if _launches(table, child):
                 return None
-            if _identity(child) == _identity(top):
+            if _identity(child) == _identity(top) or not (top.is_python or _identity(child)):
                 own.append(child)
     pythons = [process for process in own if process.is_python]
     if len(pythons) > 1:
@@ -135,7 +142,8 @@ def _part(table: Table, batch: dict[int, _Slot], position: int, parent: Process 
         _adopt_unmarked(job, parent, {slot.top.pid for slot in batch.values()})
     # "localhost:29500" names another job in each container.
     key = (marker.family, marker.world_size, marker.job, procfs.link(first.process.pid, "ns/net"))
-    orphaned = marker.local_ranks is not None and marker.family.rank == "RANK" and not (parent and parent.is_launcher)
+    has_launcher = parent is not None and (parent.is_launcher or (parent.is_python and _launches(table, parent)))
+    orphaned = marker.local_ranks is not None and marker.family.rank == "RANK" and not has_launcher
     return _Part(job, key if any(marker.job) else None, orphaned)
 
 

@@ -32,7 +32,7 @@ FAMILIES = (
 )
 
 SRUN_PORT = "SLURM_SRUN_COMM_PORT"
-_OTHERS = (SRUN_PORT, "SLURM_GTIDS", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT", "CROSS_RANK")
+_OTHERS = (SRUN_PORT, "SLURM_GTIDS", "SLURM_NTASKS", "ENVIRONMENT")
 VARIABLES = frozenset(_OTHERS).union(
     *((family.rank, family.world_size, family.local_rank, *family.local_size, *family.job) for family in FAMILIES)
 )
@@ -54,9 +54,12 @@ def number(environment: Mapping[str, str], name: str) -> int | None:
 
 def markers(environment: Mapping[str, str] | None) -> list[Marker]:
     found = []
-    for family in FAMILIES if environment else ():
-        assert environment is not None
+    environment = environment or {}
+    for family in FAMILIES:
         rank, world_size = number(environment, family.rank), number(environment, family.world_size)
+        # A batch script is task 0 of all the job's tasks, although it is no rank.
+        if world_size is None and family.rank == "SLURM_PROCID" and environment.get("ENVIRONMENT") != "BATCH":
+            world_size = number(environment, "SLURM_NTASKS")
         if rank is not None and world_size is not None and rank < world_size:
             job = tuple(environment.get(name, "") for name in family.job)
             found.append(Marker(family, rank, world_size, _local_ranks(environment, family, rank, world_size), job))

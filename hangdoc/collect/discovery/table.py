@@ -92,7 +92,9 @@ def _describe(process: Process) -> None:
     if not executable and os.path.basename(arguments[0]).startswith("python"):
         process.is_python = True
     if process.is_python:
-        process.program = _python_program(arguments[1:])
+        # A title that the job set in place of its command line may hold anything.
+        is_title = " " in os.path.basename(arguments[0]) or "python" not in arguments[0]
+        process.program = "python" if is_title else _python_program(arguments[1:])
         process.is_spawned = "--multiprocessing-fork" in arguments
     if (text := procfs.read(process.pid, "environ")) is not None:
         pairs = (entry.partition("=") for entry in text.split("\0"))

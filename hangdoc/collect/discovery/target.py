@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from hangdoc.collect import access, procfs
-from hangdoc.collect.discovery import environment, spawn
+from hangdoc.collect.discovery import environment, retitled, spawn
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import SRUN_PORT
 from hangdoc.collect.discovery.table import Process, Table, scan
@@ -52,6 +52,7 @@ def _process(table: Table, pid: int) -> Process:
 
 
 def _jobs(table: Table, possible_parents: list[Process]) -> list[Job]:
+    retitled.restore_environments(possible_parents)
     jobs = environment.find(table)
     # Ranks of a real job fork workers, and need no probing. A lone "rank" per host may be a script that spawns.
     settled = {

@@ -14,6 +14,8 @@ from hangdoc.collect.memory.layout import LAYOUTS, Layout
 MAX_ITEMS = 1 << 18
 MAX_TEXT = 4096
 MAX_BASES = 64
+_CHUNK = 1024  # divides a page, so a chunk is mapped whole or not at all
+_MAX_CHUNKS = 256
 
 
 class BadRead(Exception):
@@ -37,10 +39,23 @@ class Heap:
     def __init__(self, memory: int, layout: Layout) -> None:
         self.layout = layout
         self._memory = memory
+        self._chunks: dict[int, bytes] = {}
         self._types: dict[int, PyType] = {}
         self._keys: dict[int, str | None] = {}
 
     def read(self, address: int, size: int) -> bytes:
+        """An object's fields are read one after another, so its neighbourhood is kept for a moment."""
+        offset = address % _CHUNK
+        if offset + size > _CHUNK or not size:
+            return self._read(address, size)
+        chunk = self._chunks.get(address - offset)
+        if chunk is None:
+            if len(self._chunks) == _MAX_CHUNKS:
+                self._chunks.clear()
+            chunk = self._chunks[address - offset] = self._read(address - offset, _CHUNK)
+        return chunk[offset : offset + size]
+
+    def _read(self, address: int, size: int) -> bytes:
         try:
             data = os.pread(self._memory, size, address) if size else b""
         except (OSError, OverflowError):
@@ -56,7 +71,8 @@ class Heap:
         return struct.unpack(f"<{_bounded(count, MAX_ITEMS * 3)}q", self.read(address, 8 * count))
 
     def type_of(self, address: int) -> PyType:
-        return self._type(self.word(address + at.OBJECT_TYPE))
+        kind = self.word(address + at.OBJECT_TYPE)
+        return self._types.get(kind) or self._type(kind)
 
     def is_a(self, address: int, class_name: str) -> bool:
         return class_name in self.type_of(address).base_names
@@ -151,14 +167,10 @@ class Heap:
         return [(key, value) for key, value in zip(table[width - 2 :: width], held, strict=True) if key and value]
 
     def _by_name(self, pairs: list[tuple[int, int]]) -> dict[str, int]:
-        named = {}
-        for key, value in pairs:
-            if key not in self._keys:
-                short = self.is_a(key, "str") and self.length(key) <= MAX_TEXT
-                self._keys[key] = self.text(key) if short else None
-            if (name := self._keys[key]) is not None:
-                named[name] = value
-        return named
+        names = self._keys
+        for key in [key for key, _ in pairs if key not in names]:
+            names[key] = self.text(key) if self.is_a(key, "str") and self.length(key) <= MAX_TEXT else None
+        return {name: value for key, value in pairs if (name := names[key]) is not None}
 
     def mapping(self, address: int) -> dict[str, int]:
         """The entries of a dict that have string keys."""

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.evidence.zero3 import Model, Module, Zero3State
 
@@ -79,7 +81,7 @@ class EngineReading:
 
 
 def read_engine(
-    heap: Heap, engine: int, on_stack: set[int], entering: int | None, deadline: float
+    heap: Heap, engine: int, on_stack: set[int], entering: int | None, known: dict[str, Model], deadline: float
 ) -> EngineReading | None:
     """None unless this is a ZeRO-3 engine that could be read whole."""
     try:
@@ -99,10 +101,11 @@ def read_engine(
             pending=tree.pending,
             gradients=sorted({tree.owners[weight] for weight in _bucket(heap, fields) if weight in tree.owners}),
         )
+        model = known.get(state.model) or Model(tree.weighed())
     except (BadRead, KeyError, RecursionError, TimeoutError):
         return None
     paths = {address: tree.modules[index].path for address, index in tree.index.items()}
-    return EngineReading(Model(tree.modules), state, paths, tree.examples)
+    return EngineReading(model, state, paths, tree.examples)
 
 
 def _bucket(heap: Heap, engine: dict[str, int]) -> list[int]:
@@ -127,10 +130,18 @@ class _Tree:
         self.index: dict[int, int] = {}
         self.owners: dict[int, int] = {}  # parameter to module
         self.examples: dict[str, int] = {}
+        self._parameters: list[tuple[int, int]] = []
         # Tells apart two engines with equal models, such as a policy and its reference.
         fields = heap.attributes(root)
         self.first_id = self._count(fields, "ds_id" if "ds_id" in fields else "id")
         self._visit(root, "", None)
+
+    def weighed(self) -> list[Module]:
+        """Sizes are the same on every rank, and cost as much to read as all the rest. So one rank gives them."""
+        sizes = [0] * len(self.modules)
+        for index, weight in self._parameters:
+            sizes[index] += self._count(self._heap.attributes(weight), "ds_numel")
+        return [replace(module, weights=size) for module, size in zip(self.modules, sizes, strict=True)]
 
     def _count(self, fields: dict[str, int], name: str) -> int:
         return self._heap.integer(fields[name]) if name in fields and self._heap.is_a(fields[name], "int") else 0
@@ -149,12 +160,11 @@ class _Tree:
         heap = self._heap
         fields = heap.attributes(address)
         index = self.index[address] = len(self.modules)
-        weights = 0
         for _, weight in heap.pairs(fields["_parameters"]):
             self.owners.setdefault(weight, index)
-            weights += self._count(heap.attributes(weight), "ds_numel")
+            self._parameters.append((index, weight))
         type_name = self._type_name(address)
-        self.modules.append(Module(path, type_name, parent, weights, leaf=bool(self._count(fields, "_z3_leaf"))))
+        self.modules.append(Module(path, type_name, parent, leaf=bool(self._count(fields, "_z3_leaf"))))
         self.pending.append(self._count(fields, "applied_pre_backward_ref_cnt"))
         for name, child in heap.mapping(fields["_modules"]).items():
             if child not in self.index and not heap.is_a(child, "NoneType"):
