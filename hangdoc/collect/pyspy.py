@@ -22,8 +22,8 @@ from hangdoc.errors import CannotLook
 SECONDS = 3
 NATIVE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
-# A read of a running process can catch it halfway through a change. It is cheap to try again.
-_ATTEMPTS = 4
+# About one read in three catches a busy rank halfway through a change. That can even look like "no Python here".
+_ATTEMPTS = 12
 
 
 class Local(msgspec.Struct):
@@ -98,7 +98,7 @@ def dump(pid: int) -> Dump:
         try:
             return _run(pid, ["--nonblocking", "--locals"], SECONDS)
         except SpyFailed as error:
-            if error.failure != "garbled":
+            if error.failure not in ("garbled", "not-python"):
                 raise
     return _run(pid, ["--nonblocking", "--locals"], SECONDS)
 

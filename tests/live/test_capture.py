@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -142,8 +143,11 @@ def test_rank_runs_on_however_a_native_read_ends(victim, number, tmp_path):
             while looker.process.poll() is None and not (held_by := tracer()):
                 pass
             assert held_by, looker.log
-            os.kill(held_by, signal.SIGSTOP if number == "SIGKILL" else 0)  # or it might finish by itself
-            os.kill(looker.pid if victim == "hangdoc" else held_by, getattr(signal, number))
+            with suppress(ProcessLookupError):
+                if number == "SIGKILL":
+                    os.kill(held_by, signal.SIGSTOP)  # or it might finish by itself
+            with suppress(ProcessLookupError):
+                os.kill(looker.pid if victim == "hangdoc" else held_by, getattr(signal, number))
             wait_until(lambda: not tracer() and procfs.read_stat(rank.pid).state == "S", what="the rank to be let go")
 
 

@@ -3,10 +3,22 @@
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
 
 from tests.support.jobs import free_port, started, wait_until
 from tests.support.machine import program
+
+
+def _end_step_daemons(folder):
+    """slurmstepd detaches and overwrites its environment. Ours are those with a socket in our spool folder."""
+    sockets = psutil.net_connections("unix")
+    pids = {each.pid for each in sockets if each.pid and str(each.laddr).startswith(f"{folder}/")}
+    for pid in pids:
+        with suppress(psutil.Error):
+            psutil.Process(pid).kill()
+    return pids
 
 
 @contextmanager
@@ -38,6 +50,7 @@ def slurm(folder):
     munged = [program("munged"), "--foreground", "--force", f"--key-file={key}", f"--socket={munge_socket}"]
     munged += [f"--pid-file={folder}/munged.pid", f"--seed-file={folder}/munged.seed"]
     with ExitStack() as daemons:
+        daemons.callback(wait_until, lambda: not _end_step_daemons(folder), what="slurmstepd to end")
         daemons.enter_context(started(munged, folder))
         wait_until(munge_socket.exists, what="munged")
         servers = [
