@@ -41,6 +41,10 @@ class Case:
         return bool(self.readable) and all(map(self.is_settled, self.readable))
 
     @cached_property
+    def suspended(self) -> bool:
+        return all(rank.state == "stopped" for rank in self.ranks)
+
+    @cached_property
     def all_wait(self) -> bool:
         """No rank in sight does anything that could release the others."""
         return self.settled and all(rank.waits for rank in self.readable)

@@ -50,6 +50,10 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def named(ranks: list[RankState]) -> str:
+    return name_ranks(rank.id for rank in ranks)
+
+
 def are(ids: list[str]) -> str:
     """The start of a sentence: "Rank 1 is", "Ranks 0,2 are"."""
     return f"{sentence(name_ranks(ids))} {conjugate(ids, 'is', 'are')}"

@@ -18,6 +18,10 @@ class Location:
     file: str
     line: int
 
+    @classmethod
+    def of(cls, frame: Frame) -> Location:
+        return cls(frame.function, frame.file, frame.line)
+
 
 @dataclass(frozen=True)
 class Edit:

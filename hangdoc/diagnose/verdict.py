@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.describe import named
 from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.result import Verdict
 from hangdoc.diagnose.state import RankState
@@ -21,7 +22,7 @@ def stall_seconds(snapshot: Snapshot) -> float:
 
 def decide(case: Case) -> tuple[Verdict, str]:
     ranks = case.readable
-    if all(rank.state == "stopped" for rank in case.ranks):
+    if case.suspended:
         return "inconclusive", "Every rank is stopped: the job is suspended, not hung."
     if not ranks:
         return "inconclusive", "No rank's stack could be read."
@@ -32,7 +33,7 @@ def decide(case: Case) -> tuple[Verdict, str]:
     waiting = [rank for rank in ranks if rank.waits and case.is_settled(rank)]
     awaited = [rank for rank in case.ranks if not rank.waits]
     if waiting and awaited and all(rank.state != "unknown" for rank in awaited):
-        return "waiting", f"The other ranks wait for {_names(awaited)}, which may yet come."
+        return "waiting", f"The other ranks wait for {named(awaited)}, which may yet come."
     if not waiting and any(rank.moved for rank in ranks):
         return "progressing", "The job moved while hangdoc looked."
     if case.snapshot.only_rank_asked_for:
@@ -49,10 +50,6 @@ def decide(case: Case) -> tuple[Verdict, str]:
     if any(rank.busy for rank in ranks):
         return "inconclusive", "The job computes, but stayed on one line. A long call looks like this."
     return "inconclusive", "Nothing moved while hangdoc looked, but no rank waits for another."
-
-
-def _names(ranks: list[RankState]) -> str:
-    return name_ranks(rank.id for rank in ranks)
 
 
 def _proof(case: Case) -> str | None:

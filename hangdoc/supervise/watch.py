@@ -169,8 +169,7 @@ def _worth_keeping(case: Case, rank_id: str, samples: list[Sample]) -> list[Samp
     """The last few, and the first of a rest, which dates it. Work on one line is progress, so it starts no rest."""
     recent = samples[-_RECENT_SAMPLES:]
     rank = next((rank for rank in case.ranks if rank.id == rank_id), None)
-    suspended = all(each.state == "stopped" for each in case.ranks)
-    if rank is None or len(samples) <= _RECENT_SAMPLES or suspended:
+    if rank is None or len(samples) <= _RECENT_SAMPLES or case.suspended:
         return recent
     worked = motion.cpu_share(*samples[-2:]) > motion.BUSY_SHARE or motion.children_work(*samples[-2:])
     if (worked or motion.moves_data(*samples[-2:])) and not rank.waits:

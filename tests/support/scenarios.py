@@ -171,8 +171,8 @@ def copy_jobs(folder):
 
 
 @contextmanager
-def running(scenario, folder, launcher="torchrun", env=None):
-    with started([*launcher_command(launcher, scenario.ranks), *scenario.command.split()], folder, env) as job:
+def running(scenario, folder, launcher="torchrun"):
+    with started([*launcher_command(launcher, scenario.ranks), *scenario.command.split()], folder) as job:
         yield job
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import are, conjugate, doing, listed
+from hangdoc.diagnose.describe import are, conjugate, doing, listed, named
 from hangdoc.diagnose.result import Finding, Location, Verdict
 from hangdoc.diagnose.state import RankState
-from hangdoc.evidence.ranges import name_ranks
 
 ID = "unknown"
 
@@ -20,14 +19,14 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
     if waiting and odd:
         activities = listed(list(dict.fromkeys(doing(case.snapshot, rank) for rank in odd)))
         finding.summary = (
-            f"{_are(odd)} {activities}, while {_names(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
+            f"{are(_ids(odd))} {activities}, while {named(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
         )
     elif case.dead:
         finding.suspect_ids = [str(rank) for rank in case.dead]
         finding.summary = f"{are(finding.suspect_ids)} not running, while the others wait."
         return finding
     elif len(case.groups) == 1:
-        finding.summary = f"{_are(case.readable)} on the same line, {doing(case.snapshot, case.readable[0])}."
+        finding.summary = f"{are(_ids(case.readable))} on the same line, {doing(case.snapshot, case.readable[0])}."
         finding.explanation = "No rank in sight stands out."
         _locate(finding, case, case.readable)
         return finding
@@ -35,7 +34,7 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
         odd = _outside_the_largest_group(case)
         everyone = len(odd) == len(case.readable)
         finding.summary = (
-            "The ranks rest in different places." if everyone else f"{_are(odd)} not where the others are."
+            "The ranks rest in different places." if everyone else f"{are(_ids(odd))} not where the others are."
         )
         finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
     finding.suspect_ids = _ids(odd)
@@ -47,14 +46,6 @@ def _ids(ranks: list[RankState]) -> list[str]:
     return [rank.id for rank in ranks]
 
 
-def _names(ranks: list[RankState]) -> str:
-    return name_ranks(_ids(ranks))
-
-
-def _are(ranks: list[RankState]) -> str:
-    return are(_ids(ranks))
-
-
 def _outside_the_largest_group(case: Case) -> list[RankState]:
     largest, second = case.groups[:2]
     usual = set(largest.ids) if len(largest.ids) > len(second.ids) else set()
@@ -63,7 +54,7 @@ def _outside_the_largest_group(case: Case) -> list[RankState]:
 
 def _locate(finding: Finding, case: Case, ranks: list[RankState]) -> None:
     frames = dict.fromkeys(rank.user_frames[0][0] for rank in ranks if rank.user_frames)
-    places = [Location(frame.function, frame.file, frame.line) for frame in frames]
+    places = [Location.of(frame) for frame in frames]
     if places:
         finding.location, finding.related_locations = places[0], places[1:8]
         finding.excerpt = case.code.excerpt(places[0].file, places[0].line, places[0].line)

@@ -38,7 +38,7 @@ def check(case: Case) -> Finding | None:
     )
     edit = None
     if caller := found.caller:
-        finding.location = Location(caller.function, caller.file, caller.line)
+        finding.location = Location.of(caller)
         scope = case.code.scope_of(caller)
         call = _generate_call(scope, caller.line) if scope else None
         first, last = (call.lineno, last_line(call)) if call else (caller.line, caller.line)

@@ -66,12 +66,11 @@ def _up_to_last_shared(calls: list[int], others: list[int]) -> list[int]:
 def between_counters(tree: Tree, reference: Path, other: Path) -> Difference:
     """Both ranks have left the recorded order, so only their counters and gradient buckets are left to compare."""
     ours, theirs = _ran_alone(tree, reference, other), _ran_alone(tree, other, reference)
+    either = ours | theirs
     both = {
         tip
         for tip in range(len(tree.modules))
-        if tree.is_tip(tip)
-        and tip not in ours | theirs
-        and (reference.state.pending[tip] or tip in reference.state.gradients)
+        if tree.is_tip(tip) and tip not in either and (reference.state.pending[tip] or tip in reference.state.gradients)
     }
     return Difference(_widened(tree, ours, theirs | both), _widened(tree, theirs, ours | both), tentative=True)
 

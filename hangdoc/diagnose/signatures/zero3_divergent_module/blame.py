@@ -127,9 +127,8 @@ def _settled_by_source(found: Departure, model: ModelCode) -> Difference:
         # Both are on their way through one list, so the rank at the later module passed over the earlier.
         skipped, extra = (skipped[:1], []) if skipped[0][0] < extra[0][0] else ([], extra[:1])
     elif len(skipped) > 1 and not difference.extra and not _one_guard(skipped):
-        return Difference(
-            one_of=[module for module, _ in skipped] * (len({s.call for _, s in skipped}) == 1), tentative=True
-        )
+        at_one_call = len({search.call for _, search in skipped}) == 1
+        return Difference(one_of=[module for module, _ in skipped] if at_one_call else [], tentative=True)
     return Difference([module for module, _ in skipped], [module for module, _ in extra], tentative=True)
 
 

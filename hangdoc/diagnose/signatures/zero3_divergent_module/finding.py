@@ -8,7 +8,7 @@ from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.code.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.code.index import last_line
 from hangdoc.diagnose.code.routes import ModelCode
-from hangdoc.diagnose.describe import conjugate, doing, listed, sentence
+from hangdoc.diagnose.describe import conjugate, doing, listed, named, sentence
 from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.result import DecidingValue, Finding, Location
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
@@ -95,7 +95,7 @@ def _told(tree: Tree, departure: Departure) -> str:
     def times(count: int) -> str:
         return "once" if count == 1 else f"{count} times"
 
-    odd, usual = sentence(_names(departure.odd)), _names(departure.usual)
+    odd, usual = sentence(named(departure.odd)), named(departure.usual)
     difference = departure.difference
     if difference.skipped and difference.extra:
         return f"{odd} ran {names(difference.extra)} where {usual} ran {names(difference.skipped)}."
@@ -113,10 +113,6 @@ def _told(tree: Tree, departure: Departure) -> str:
     if difference.reordered:
         return f"{odd} and {usual} run their modules in different orders, starting at {names(difference.reordered)}."
     return f"{odd} took another path through the model than {usual}."
-
-
-def _names(ranks: list[RankState]) -> str:
-    return name_ranks(rank.id for rank in ranks)
 
 
 def _evidence(case: Case, parting: Parting) -> list[str]:
@@ -147,7 +143,7 @@ def _locate(finding: Finding, case: Case, search: Search, departure: Departure) 
         )
         return
     frames = [rank.user_frames[0][0] for rank in departure.odd[:1] if rank.user_frames]
-    finding.location = search.call or next((Location(frame.function, frame.file, frame.line) for frame in frames), None)
+    finding.location = search.call or next((Location.of(frame) for frame in frames), None)
     finding.related_locations = [candidate.location for candidate in search.candidates]
     if place := finding.location:
         finding.excerpt = case.code.excerpt(place.file, place.line, place.line)
@@ -185,7 +181,7 @@ def _from_stacks(case: Case) -> Finding | None:
         ID,
         # On a GPU, ranks can rest in different places behind one stuck collective.
         "low" if on_gpu else "medium",
-        f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {_names(reducing)} "
+        f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {named(reducing)} "
         f"already {conjugate([rank.id for rank in reducing], 'reduces', 'reduce')} gradients: "
         "the ranks seem to have run different modules.",
         _WHY,
@@ -195,5 +191,5 @@ def _from_stacks(case: Case) -> Finding | None:
         fixes=fixes.in_general(),
     )
     frames = dict.fromkeys(rank.user_frames[0][0] for rank in fetching + reducing if rank.user_frames)
-    finding.related_locations = [Location(frame.function, frame.file, frame.line) for frame in frames]
+    finding.related_locations = [Location.of(frame) for frame in frames]
     return finding

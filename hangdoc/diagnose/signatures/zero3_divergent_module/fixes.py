@@ -45,7 +45,7 @@ def for_departure(
         return [_agree(case, branch, name), _zero2(tree)]
     whole = _whole_block(case, tree, target)
     if difference.runs:
-        return [*whole, _same_count(name), _zero2(tree)] if whole else [_same_count(name), _zero2(tree)]
+        return [*whole, _same_count(name), _zero2(tree)]
     if in_a_list and not (branch and _lacks_an_input(branch)):
         return [*whole, _run_all(tree, target), _zero2(tree)]
     if (difference.skipped and difference.extra) or difference.reordered:
@@ -88,13 +88,11 @@ def _lacks_an_input(branch: Branch) -> bool:
 
 def _dummy(case: Case, tree: Tree, target: int, skipped: list[int], branch: Branch | None) -> Fix:
     name = tree.name(target)
-    written = dummy_image_wrapper(case, branch) if branch else []
-    written = written or (dummy_edits(branch, skipped) if branch else [])
+    written = (dummy_image_wrapper(case, branch) or dummy_edits(branch, skipped)) if branch else []
     if not written:
         return _dummy_template(name, ast.unparse(branch.hop.call.func) if branch else "module")
-    detail = "That file belongs to an installed package, so an upgrade undoes this." * meaning.is_installed(
-        written[0].file
-    )
+    is_installed = meaning.is_installed(written[0].file)
+    detail = "That file belongs to an installed package, so an upgrade undoes this." if is_installed else ""
     return Fix(_dummy_title(name), detail, _DUMMY_COST, edits=written)
 
 
