@@ -1,4 +1,29 @@
-from hangdoc.cli import main
+"""The `hangdoc` command."""
+
+import gc
+import os
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:] == ["collect"]:
+        _collect()
+    from hangdoc import cli
+
+    cli.main()
+
+
+def _collect() -> None:
+    """`dump` and `watch` start this on each host. The parser, garbage collection and a tidy exit would double
+    what it costs to start."""
+    gc.disable()
+    from hangdoc.supervise.cluster.far_side import serve
+
+    gc.freeze()
+    gc.enable()
+    serve()
+    os._exit(0)
+
 
 if __name__ == "__main__":
     main()

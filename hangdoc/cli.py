@@ -4,12 +4,20 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hangdoc import __version__
 from hangdoc.errors import CannotLook
+
+if TYPE_CHECKING:
+    from hangdoc.supervise.cluster.commands import HostOptions
+
+_EXIT_CANNOT_LOOK = 2
+_EXIT_BEFORE_THE_JOB = 125
+_HOST_SECONDS = 20.0
+_LEAST_HOST_SECONDS = 5.0
 
 app = typer.Typer(
     add_completion=False,
@@ -30,9 +38,47 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as one JSON
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show all the evidence and the whole stacks.")]
 Reports = Annotated[
     list[Path] | None,
-    typer.Option("--report", metavar="FILE", help="Also write the report: .json or .txt. Repeatable."),
+    typer.Option(
+        "--report", metavar="FILE", help="Also write the report: .html, .md, .json, .xml (JUnit) or .txt. Repeatable."
+    ),
 ]
 Save = Annotated[Path | None, typer.Option("--save", metavar="FILE", help="Keep the evidence for `hangdoc analyze`.")]
+Stall = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        help="Time without progress that counts as a hang where none can be proven. "
+        "Default: 10 minutes, or three times the job's longest pause.",
+    ),
+]
+OnHang = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="A shell command to run on a hang, with the report on its standard input."),
+]
+Also = Annotated[
+    list[int] | None,
+    typer.Option(
+        min=1, metavar="PID", help="A server that the job waits for. Its work counts as progress. Repeatable."
+    ),
+]
+Hosts = Annotated[
+    list[str] | None, typer.Option("--hosts", metavar="NAMES", help="The job's hosts, such as node[01-16], by ssh.")
+]
+Hostfile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="The hosts, from DeepSpeed's, MPI's or a plain list. - is standard input."),
+]
+Slurm = Annotated[str | None, typer.Option(metavar="JOBID", help="The nodes of this Slurm job, by srun.")]
+Via = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Reach each host by this, such as 'kubectl exec -i {host} --'.")
+]
+RemoteCommand = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="hangdoc on those hosts. Default: the same path as here, or else on PATH."),
+]
+HostTimeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="How long after the others a host may answer. Default: 20.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,8 +99,38 @@ def hangdoc(
 def _require_linux() -> None:
     if not sys.platform.startswith("linux"):
         raise CannotLook(
-            "hangdoc can look at live jobs only on Linux.", "`hangdoc analyze` reads a saved snapshot anywhere."
+            "hangdoc can look at live jobs only on Linux.", "`hangdoc analyze` reads logs and snapshots anywhere."
         )
+
+
+def _name_companions(also: list[int] | None, job: int | None = None, far: "HostOptions | None" = None) -> None:
+    if also and far:
+        raise CannotLook(
+            "--also names a process of this host only.", "Leave it out: each host follows its own sockets."
+        )
+    if also:
+        from hangdoc.collect.host import companions
+
+        companions.name(also, job)
+
+
+def _host_options(
+    hosts: list[str] | None,
+    hostfile: str | None,
+    slurm: str | None,
+    via: str | None,
+    remote_command: str | None,
+    seconds: float | None,
+) -> "HostOptions | None":
+    if not hosts and hostfile is slurm is via is None:
+        if remote_command is None and seconds is None:
+            return None
+        raise CannotLook("No other host is named.", "Add --hosts, --hostfile, --slurm or --via.")
+    if seconds is not None and not _LEAST_HOST_SECONDS <= seconds < math.inf:
+        raise CannotLook(f"--host-timeout {seconds:g} is no time for a look.", f"Give {_LEAST_HOST_SECONDS:g} or more.")
+    from hangdoc.supervise.cluster.commands import HostOptions
+
+    return HostOptions(hosts or [], hostfile, slurm, via, remote_command, seconds or _HOST_SECONDS)
 
 
 @app.command()
@@ -63,6 +139,14 @@ def dump(
     all_ranks: Annotated[
         bool, typer.Option("--all-ranks", help="Given one rank's PID, look at its whole job.")
     ] = False,
+    no_agent: Annotated[bool, typer.Option("--no-agent", help="Ask nothing of the job's agents.")] = False,
+    also: Also = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    slurm: Slurm = None,
+    via: Via = None,
+    remote_command: RemoteCommand = None,
+    host_timeout: HostTimeout = None,
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
@@ -70,28 +154,44 @@ def dump(
 ) -> None:
     """Look at a live job for a few seconds, and report."""
     _require_linux()
+    from hangdoc.collect.agent import sessions
     from hangdoc.collect.discovery.target import find_job
-    from hangdoc.supervise.look import look
+    from hangdoc.supervise.look import dump as dump_job
     from hangdoc.supervise.output import Output
 
-    output = Output(json, verbose, report or [], save)
-    raise typer.Exit(output.deliver(look(find_job(pid, all_ranks))))
+    output = Output(json, verbose, report or [], save, for_ci=True)
+    far = _host_options(hosts, hostfile, slurm, via, remote_command, host_timeout)
+    _name_companions(also, pid, far)
+    if far:
+        from hangdoc.supervise.cluster.commands import dump as dump_hosts
+
+        raise typer.Exit(output.deliver(dump_hosts(far, pid, not no_agent)))
+    if no_agent:
+        sessions.ask_no_agent()
+    raise typer.Exit(output.deliver(dump_job(find_job(pid, all_ranks))))
+
+
+def _require_seconds(option: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise CannotLook(f"{option} {seconds:g} is not a time.", "Give a number of seconds above 0.")
 
 
 @app.command()
 def watch(
     pid: Pid = None,
-    stall: Annotated[
-        float | None,
-        typer.Option(
-            metavar="SECONDS",
-            help="Time without progress that counts as a hang where none can be proven. "
-            "Default: 10 minutes, or three times the job's longest pause.",
-        ),
-    ] = None,
+    stall: Stall = None,
+    kill: Annotated[bool, typer.Option("--kill", help="End the job if it is hung, after the report.")] = False,
+    on_hang: OnHang = None,
     all_ranks: Annotated[
         bool, typer.Option("--all-ranks", help="As for dump; watch always follows the whole job.")
     ] = False,
+    also: Also = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    slurm: Slurm = None,
+    via: Via = None,
+    remote_command: RemoteCommand = None,
+    host_timeout: HostTimeout = None,
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
@@ -99,36 +199,151 @@ def watch(
 ) -> None:
     """Watch a job until it ends or hangs."""
     _require_linux()
-    from hangdoc.diagnose.diagnosis import ended
-    from hangdoc.supervise.output import Output, tell
+    from hangdoc.supervise.hook import Hook
+    from hangdoc.supervise.output import Output
     from hangdoc.supervise.watch import watch as watch_job
 
-    if stall is not None and not 0 < stall < math.inf:
-        raise CannotLook(f"--stall {stall:g} is not a time.", "Give a number of seconds above 0.")
-    output = Output(json, verbose, report or [], save)
-    hung = watch_job(pid, stall, tell)
-    raise typer.Exit(output.deliver(hung) if hung else output.deliver_diagnosis(ended(stall), None))
+    _require_seconds("--stall", stall)
+    output = Output(json, verbose, report or [], save, for_ci=True)
+    hook = None if on_hang is None else Hook(on_hang)
+    far = _host_options(hosts, hostfile, slurm, via, remote_command, host_timeout)
+    _name_companions(also, pid, far)
+    if far:
+        from hangdoc.supervise.cluster.commands import watch as watch_hosts
+
+        raise typer.Exit(watch_hosts(far, pid, stall, kill, hook, output))
+    raise typer.Exit(watch_job(pid, stall, kill, hook, output))
 
 
-@app.command()
+@app.command(
+    short_help="Run a job. If it hangs, report why and end it.",
+    context_settings={"allow_interspersed_args": False},
+    epilog="Exit status: the job's own; 124 if it hung or timed out; 125 if hangdoc failed before it started.",
+)
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the job.")],
+    stall: Stall = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="A hard limit: report, then end the job, hung or not.")
+    ] = None,
+    no_kill: Annotated[bool, typer.Option("--no-kill", help="Report a hang, and leave the job running.")] = False,
+    no_agent: Annotated[
+        bool, typer.Option("--no-agent", help="Load no agent or recorder into the job. It then needs ptrace.")
+    ] = False,
+    also: Also = None,
+    share: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="A folder that all nodes see. They then judge the job together."),
+    ] = None,
+    on_hang: OnHang = None,
+    json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+    verbose: Verbose = False,
+    report: Reports = None,
+    save: Save = None,
+) -> None:
+    """Run a job. If it hangs, report why and end it."""
+    _require_linux()
+    from hangdoc.supervise.files import check_folder
+    from hangdoc.supervise.hook import Hook
+    from hangdoc.supervise.output import Output
+    from hangdoc.supervise.run import protocol, supervisor
+    from hangdoc.supervise.streams import STDERR
+
+    if json:
+        raise CannotLook("run has no --json, since its standard output is the job's.", "Use --report FILE.json.")
+    _require_seconds("--stall", stall)
+    _require_seconds("--timeout", timeout)
+    output = Output(False, verbose, report or [], save, STDERR, for_ci=True)
+    hook = None if on_hang is None else Hook(on_hang)
+    _name_companions(also)
+    if share:
+        check_folder(share := share.absolute())
+    supervisor.run(protocol.Settings(command, stall, timeout, not no_kill, hook, output, not no_agent, share))
+
+
+@app.command(short_help="Write out the agent, for a job that another system starts.")
+def agent(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write it. It is created.")]) -> None:
+    """Write out the agent, for a job that another system starts, and print the variable that loads it."""
+    from hangdoc.report.printable import printable
+    from hangdoc.supervise import agent_folder
+    from hangdoc.supervise.streams import STDOUT
+
+    STDOUT.write(f"{printable(agent_folder.write(folder))}\n")
+
+
+@app.command(short_help="Write one file that takes a snapshot in a container.")
+def portable(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write it. - is standard output.")],
+) -> None:
+    """Write one Python file that takes a snapshot for `analyze`, for a container without hangdoc."""
+    if not sys.platform.startswith("linux"):
+        raise CannotLook("The file must hold a py-spy for Linux, and this one is not.", "Make it on a Linux machine.")
+    from hangdoc.supervise.portable import build, destination
+
+    destination.check(file, "Give a file's name, or pipe it into `python3 -` in the container.")
+    destination.write(file, build.build())
+
+
+@app.command(short_help="Diagnose from logs, pasted stacks, dumps or snapshots.")
 def analyze(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE", help="A snapshot from --save, or - for standard input.")
+        list[str], typer.Argument(metavar="FILE...", help="Files of one job, folders of them, or - for standard input.")
     ],
     json: Json = False,
     verbose: Verbose = False,
     report: Reports = None,
 ) -> None:
-    """Diagnose a saved snapshot, on any machine."""
-    from hangdoc.supervise.files import load_snapshot
+    """Diagnose from logs, pasted stacks, Flight Recorder dumps or saved snapshots."""
+    from hangdoc.supervise.analyze import load
     from hangdoc.supervise.output import Output
 
-    if len(files) > 1:
-        raise CannotLook(f"Got {len(files)} files, and snapshots cannot be merged.", "Analyze them one at a time.")
-    if any(path.resolve() == Path(files[0]).resolve() for path in report or []):
-        raise CannotLook(f"--report would overwrite the snapshot {files[0]}.", "Give the report another name.")
-    output = Output(json, verbose, report or [])
-    raise typer.Exit(output.deliver(load_snapshot(files[0])))
+    output = Output(json, verbose, report or [], for_ci=True)
+    raise typer.Exit(output.deliver(load(files, report or [])))
+
+
+@app.command(
+    short_help="Check this machine for what is known to hang jobs.",
+    epilog="Exit status: 1 if a check fails, 2 if the probe decided nothing, and otherwise 0.",
+)
+def doctor(
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Also run a small all-reduce on the idle GPUs, to find a broken transport.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The job's Python. Default: the first active one that has torch.")
+    ] = None,
+    probe_timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="How long the all-reduce may stand still. Default: 30.")
+    ] = None,
+    even_if_busy: Annotated[
+        bool, typer.Option("--even-if-busy", help="Probe GPUs that are in use too. That can crash a job on them.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Check that jobs here can be read, and look for what is known to hang them."""
+    _require_linux()
+    _require_seconds("--probe-timeout", probe_timeout)
+    if not probe and (even_if_busy or probe_timeout):
+        raise CannotLook("--probe-timeout and --even-if-busy are for the probe.", "Add --probe.")
+    from hangdoc.doctor.run import run_doctor
+
+    raise typer.Exit(run_doctor(python, json, probe, probe_timeout, even_if_busy))
+
+
+@app.command()
+def explain(
+    signature: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A finding's id, such as uneven-steps. Leave out to list them.")
+    ] = None,
+) -> None:
+    """Explain a kind of hang and its fixes, or list the kinds."""
+    from hangdoc.explain.terminal import render_for
+    from hangdoc.supervise.streams import STDOUT
+
+    STDOUT.write(render_for(STDOUT.file, signature))
+    STDOUT.drain()
+    if STDOUT.error and not isinstance(STDOUT.error, BrokenPipeError):  # `head` or a pager has seen enough
+        raise CannotLook(f"Cannot write to standard output: {STDOUT.error.strerror}.", "Send it somewhere else.")
 
 
 @app.command()
@@ -154,9 +369,22 @@ def demo(
 
 def main() -> None:
     try:
+        status = _call()
+    finally:
+        if streams := sys.modules.get("hangdoc.supervise.streams"):
+            streams.STDOUT.drain()
+            streams.STDERR.drain()
+    # Under `run`, 2 would pass for the job's own status. Once the job has started, `run` does not come back here.
+    sys.exit(_EXIT_BEFORE_THE_JOB if status == _EXIT_CANNOT_LOOK and sys.argv[1:2] == ["run"] else status)
+
+
+def _call() -> int | str | None:
+    try:
         app(prog_name="hangdoc")
+    except SystemExit as ending:
+        return ending.code
     except Exception as error:
-        from hangdoc.supervise.output import EXIT_CANNOT_LOOK, complain
+        from hangdoc.supervise.streams import complain
 
         if os.environ.get("HANGDOC_DEBUG"):
             raise
@@ -165,4 +393,4 @@ def main() -> None:
             "The job was not touched. Please report it, with the traceback that HANGDOC_DEBUG=1 gives.",
         )
         complain(error if isinstance(error, CannotLook) else fault)
-        sys.exit(EXIT_CANNOT_LOOK)
+    return _EXIT_CANNOT_LOOK

@@ -11,4 +11,16 @@ class CannotLook(Exception):
 
 
 class NoRanksYet(CannotLook):
-    """The process is a launcher whose ranks may still come."""
+    """The process is a launcher or a script whose ranks may still come."""
+
+    def __init__(self, cause: str, remedy: str, pid: int) -> None:
+        super().__init__(cause, remedy)
+        self.pid = pid
+
+
+class CannotStart(CannotLook):
+    """`hangdoc run` could not start its command. The status is a shell's."""
+
+    def __init__(self, cause: str, remedy: str, status: int) -> None:
+        super().__init__(cause, remedy)
+        self.status = status

@@ -8,17 +8,29 @@ import shlex
 import sys
 from pathlib import Path
 
-from hangdoc.collect import procfs
+from hangdoc.collect import deadline, procfs
+from hangdoc.collect.container import entrance
+from hangdoc.collect.outside import restart
 from hangdoc.collect.pyspy import Failure
 
 _CAP_SYS_PTRACE = 1 << 19
 _CONTAINER_REMEDY = (
-    "Start the container with that capability: `docker run --cap-add SYS_PTRACE`, or in Kubernetes "
+    "Start the container with the capability SYS_PTRACE: `docker run --cap-add SYS_PTRACE`, or in Kubernetes "
     "`securityContext.capabilities.add: [SYS_PTRACE]`."
 )
-_ALLOW_TRACING = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)"
+_SECONDS = 1.0
+_ENTRANCE_SECONDS = 2.0
 
 ENDED = ("it ended while it was being read", "The job's own log says why it ended.")
+
+
+_other_command: list[str] = []
+_first_refused: dict[str | None, int] = {}  # by root
+
+
+def run_as(command: str) -> None:
+    """How to run this again, where that is not `python -m hangdoc`."""
+    _other_command[:] = [command]
 
 
 def explain(pid: int, failure: Failure) -> tuple[str, str]:
@@ -49,42 +61,91 @@ def owner(pid: int) -> int | None:
 
 
 def refusal(pid: int) -> tuple[str, str]:
-    uid = owner(pid)
-    we_are_root = os.geteuid() == 0
-    if uid is not None and uid != os.geteuid() and not we_are_root:
-        name = _user_name(uid)
-        return (
-            f"it belongs to {name}, and you are {_user_name(os.geteuid())}",
-            f"Run it as {name}, or as root: {_as_root()}",
+    """The remedy has a line for the job as it runs, and lines for its next start."""
+    started = deadline.within(_SECONDS, lambda: restart.origin(pid)) or restart.Origin("COMMAND", pid, False)
+    cause, remedy = obstacle(pid, command := _own_command(started))
+    if (scope := _yama_scope()) < 3:
+        ways = deadline.within(
+            _ENTRANCE_SECONDS, lambda: entrance.ways_in(_in_the_container(pid, started), scope > 0, command)
         )
-    capable = int(procfs.status(os.getpid()).get("CapEff", "0"), 16) & _CAP_SYS_PTRACE
-    scope = _yama_scope()
+        remedy = "\n".join([remedy, *(ways or [])])
+    if started.under_hangdoc:
+        return cause, remedy
+    return cause, (
+        f"{remedy}\n"
+        f"Or restart the job under hangdoc, which then needs no ptrace: hangdoc run -- {started.command}\n"
+        "If another system starts it, `hangdoc agent DIR` prints the variables to set."
+    )
+
+
+def _in_the_container(pid: int, started: restart.Origin) -> int:
+    """One PID for all ranks, which then have one remedy. The launcher may be outside, as srun and mpirun are."""
+    root = procfs.root_mount(pid)
+    if started.is_a_launcher and root == procfs.root_mount(started.handle):
+        return started.handle
+    if procfs.read_stat(_first_refused.setdefault(root, pid)) is None:
+        _first_refused[root] = pid
+    return _first_refused[root]
+
+
+def obstacle(pid: int, command: str) -> tuple[str, str]:
+    """Why we may not read it, and how `command` would have to be run."""
+    own = procfs.status(os.getpid())
+    capable, root_is_capable = (int(own.get(name, "0"), 16) & _CAP_SYS_PTRACE for name in ("CapEff", "CapBnd"))
+    uid, scope = owner(pid), _yama_scope()
+    as_root = f"Run it as root: sudo {command}" if root_is_capable else _CONTAINER_REMEDY
     if scope == 3:
         return (
             "this kernel forbids ptrace to everyone (kernel.yama.ptrace_scope is 3)",
             "Only an administrator can change that, with a reboot.",
         )
-    if we_are_root and not capable:
-        return "ptrace was refused, because root here lacks the capability SYS_PTRACE", _CONTAINER_REMEDY
-    if scope and not capable:
-        remedy = f"Run it as root: {_as_root()}"
-        if scope == 1:
-            remedy += f"\nWithout root, restart the job with this line at the top of its script:\n  {_ALLOW_TRACING}"
-        return f"the kernel refused ptrace (kernel.yama.ptrace_scope is {scope})", remedy
-    if not capable:
+    if uid is not None and uid != os.geteuid() and not capable:
+        name = _user_name(uid)
+        cause = f"it belongs to {name}, and you are {_user_name(os.geteuid())}"
+        if os.geteuid() == 0:
+            cause += " without the capability SYS_PTRACE"
+        # Under Yama, not even its owner may read it.
+        if scope:
+            return cause, as_root
+        if root_is_capable:
+            return cause, f"Run it as {name}, or as root: sudo {command}"
+        return cause, f"Run it as its owner: sudo -u {shlex.quote(f'#{uid}' if ' ' in name else name)} {command}"
+    if own.get("Seccomp") == "2" and _may_open_memory(pid):
         return (
-            "the kernel refused ptrace, as it does for a process that changed its user or made itself not dumpable",
-            f"Run it as root: {_as_root()}\nIn a container, root also needs the capability SYS_PTRACE.",
+            "a seccomp filter on hangdoc refuses the calls that read another process",
+            "Run hangdoc outside that sandbox, or allow `process_vm_readv` in its seccomp profile.",
         )
-    return (
-        "a security policy (AppArmor, SELinux or seccomp) refused ptrace",
-        "Run hangdoc in the job's own container, or ask your administrator to allow ptrace.",
-    )
+    if capable:
+        return (
+            "a security policy (AppArmor, SELinux or a sandbox) refused ptrace",
+            "Run hangdoc in the job's own container, or ask your administrator to allow ptrace.",
+        )
+    if os.geteuid() == 0:
+        return "ptrace was refused, because root here lacks the capability SYS_PTRACE", _CONTAINER_REMEDY
+    if scope:
+        return f"the kernel refused ptrace (kernel.yama.ptrace_scope is {scope})", as_root
+    return "the kernel refused ptrace, as for a process that changed its user or made itself not dumpable", as_root
 
 
-def _as_root() -> str:
-    """With full paths, because sudo resets PATH."""
-    return shlex.join(["sudo", sys.executable, "-m", "hangdoc", *sys.argv[1:]])
+def _may_open_memory(pid: int) -> bool:
+    """That takes the same permission as ptrace, by a call which filters leave alone."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _own_command(started: restart.Origin) -> str:
+    """With full paths, because sudo resets PATH. The job's command and a hook's may hold secrets."""
+    if _other_command:
+        return _other_command[0]
+    arguments = sys.argv[1:]
+    if arguments[:1] not in (["dump"], ["watch"]):
+        arguments = ["dump", str(started.handle)]
+    elif any(argument.startswith("--on-hang") for argument in arguments):
+        arguments = ["watch", str(started.handle), "--on-hang", "COMMAND"]
+    return shlex.join([sys.executable, "-m", "hangdoc", *arguments])
 
 
 def _user_name(uid: int) -> str:

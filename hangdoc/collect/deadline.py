@@ -10,6 +10,14 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_abandoned: list[threading.Thread] = []
+
+
+def any_still_stuck() -> bool:
+    """To try again while an abandoned read has not returned would lose one more thread each time."""
+    _abandoned[:] = [thread for thread in _abandoned if thread.is_alive()]
+    return bool(_abandoned)
+
 
 def each(work: Callable[[Item], Result], items: Sequence[Item], seconds: float) -> list[Result | None]:
     """Works on all items at once. One that is not done in time gives None, and its thread is abandoned."""
@@ -29,6 +37,7 @@ def each(work: Callable[[Item], Result], items: Sequence[Item], seconds: float) 
     end = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0.0, end - time.monotonic()))
+    _abandoned.extend(thread for thread in threads if thread.is_alive())
     if errors:
         raise errors[0]
     return list(results)

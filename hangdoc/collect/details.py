@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from hangdoc.collect import deadline
+from hangdoc.collect.config import read_config
 from hangdoc.collect.memory import zero3
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.mesh import read_mesh
+from hangdoc.collect.memory.modules import ModelReading
+from hangdoc.collect.memory.replica import read_replicas
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model
+from hangdoc.evidence.replica import Replica
+from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model, Zero3State
 
 _SECONDS = 6.0
+_CONFIG_SECONDS = 1.0
 _USER_DEPTH = 2  # batch["image"], self.config.dropout
 _MAX_METHODS = 24
 # DeepSpeed's hooks, innermost of which names the module that a rank is about to run.
@@ -25,34 +33,48 @@ _CARRIES_THE_BATCH = {"training_step", "prediction_step", "_run_epoch", "_inner_
 
 def add_details(readers: list[RankReader], models: dict[str, Model], library: SourceLibrary) -> None:
     """One rank after another: this is work in Python, which threads would only slow down."""
-    readers = [reader for reader in readers if reader.dump]
+    everyone, readers = readers, [reader for reader in readers if reader.dump]
     paths: dict[int, dict[int, str]] = {}
     for reader in readers:
-        readings = deadline.within(_SECONDS + 1, partial(_read_engines, reader, models))
+        readings = deadline.within(_SECONDS + 1, partial(_read_models, reader, models))
         if readings is None:  # its memory does not answer, so ask no more of it
             continue
-        paths[reader.pid] = {address: path for reading in readings for address, path in reading.paths.items()}
-        reader.rank.zero3 = [reading.state for reading in readings]
-        for reading in readings:
-            if reading.state.model not in models:
-                models[reading.state.model] = reading.model
+        paths[reader.pid] = {address: path for reading, _ in readings for address, path in reading.paths.items()}
+        reader.rank.zero3 = [state for _, state in readings if isinstance(state, Zero3State)]
+        reader.rank.replicas = [state for _, state in readings if isinstance(state, Replica)]
+        for reading, _ in readings:
+            if reading.key not in models:
+                models[reading.key] = reading.model
                 deadline.within(_SECONDS, partial(_add_methods, reader, reading, library))
                 # A string that picks a module by name is no secret: the name is in the snapshot already.
                 library.vocabulary.literals |= {module.path.rpartition(".")[2] for module in reading.model.modules}
-    seen = set()
     for reader in readers:
         for thread in reader.rank.samples[-1].threads:
             for frame in reader.stacks[thread.stack]:
-                if frame not in seen:
-                    seen.add(frame)
-                    library.add_frame(frame, reader.pid, reader.started)
+                library.add_frame(frame, reader.pid, reader.started)
+                if library.is_user_code(frame):
+                    library.add_helpers(frame, reader.pid, reader.started)
     library.vocabulary.names.add("model")  # where a Trainer keeps it
+    by_type = (methods for model in models.values() for methods in model.methods.values())
+    in_models = {(method.file, name) for methods in by_type for name, method in methods.items()}
     for reader in readers:
         if reader.pid in paths:
-            deadline.within(_SECONDS, partial(_add_values, reader, library, paths[reader.pid]))
+            deadline.within(_SECONDS, partial(_add_values, reader, library, paths[reader.pid], in_models))
+    _add_config(readers)
+    for reader in everyone:
+        deadline.within(_SECONDS, reader.add_waits)
 
 
-def _read_engines(reader: RankReader, models: dict[str, Model]) -> list[zero3.EngineReading]:
+def _add_config(readers: list[RankReader]) -> None:
+    """The ranks of a host share it. Each holds it, since only some may reach a diagnosis of several hosts."""
+    for first in readers[:1]:
+        frames = [frame for reader in readers for stack in reader.stacks.values() for frame in stack]
+        found = deadline.within(_CONFIG_SECONDS, partial(read_config, first.pid, first.started, frames))
+        for reader in readers:
+            reader.rank.config = found or reader.rank.config
+
+
+def _read_models(reader: RankReader, models: dict[str, Model]) -> Sequence[tuple[ModelReading, Zero3State | Replica]]:
     assert reader.dump
     end = time.monotonic() + _SECONDS
     frames = [frame for thread in reader.dump.threads for frame in thread.frames]
@@ -66,10 +88,12 @@ def _read_engines(reader: RankReader, models: dict[str, Model]) -> list[zero3.En
                 with suppress(BadRead):
                     on_stack.add(heap.without_cell(frame.addresses["self"]))
         readings = (zero3.read_engine(heap, engine, on_stack, entering, models, end) for engine in reader.engines)
-        return [reading for reading in readings if reading]
+        threads = (reader.variables(heap, thread) for thread in reader.dump.threads)
+        variables = [address for thread in threads for frame in thread for address in frame.values()]
+        return [*filter(None, readings), *read_replicas(heap, variables, models, end)]
 
 
-def _add_methods(reader: RankReader, reading: zero3.EngineReading, library: SourceLibrary) -> None:
+def _add_methods(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
     """The branch that parted the ranks is in a `forward` that has often returned, so frames cannot lead to it."""
     with open_heap(reader.pid, reader.rank.python) as heap:
         for type_name, module in reading.examples.items() if heap else ():
@@ -102,22 +126,29 @@ def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary
     return methods
 
 
-def _add_values(reader: RankReader, library: SourceLibrary, paths: dict[int, str]) -> None:
+def _add_values(
+    reader: RankReader, library: SourceLibrary, paths: dict[int, str], in_models: set[tuple[str, str]]
+) -> None:
+    """`in_models`: the files and names of the models' methods, which may hold the branch in any package."""
     assert reader.dump
     with open_heap(reader.pid, reader.dump.python) as heap:
         if heap is None:
             return
-        values = ValueReader(heap, library.vocabulary, paths)
+        modules = Modules(heap, find_sys(heap, reader.dump.interpreter))
+        values = ValueReader(heap, library.vocabulary, paths, modules.subgroups)
+        if reader.rank.rank is not None:
+            held = [at for each in reader.dump.threads for own in reader.variables(heap, each) for at in own.values()]
+            reader.rank.mesh = read_mesh(heap, modules, held, reader.rank.rank)
         for spied, thread in zip(reader.dump.threads, reader.rank.samples[-1].threads, strict=True):
             frames = reader.stacks[thread.stack]
             for index, addresses in enumerate(reader.variables(heap, spied)):
                 frame = frames[index]
                 if frame.function == "<module>":
                     addresses = {name: at for name, at in addresses.items() if name in library.vocabulary.names}
-                if library.is_user_code(frame):
+                if library.is_user_code(frame) or (frame.file, frame.function) in in_models:
                     found = values.variables(addresses, _USER_DEPTH)
                 else:
                     found = values.variables(addresses, int(frame.function in _CARRIES_THE_BATCH))
-                    found = {name: value for name, value in found.items() if value.kind != "object"}
+                    found = {name: value for name, value in found.items() if value.kind != "object" or value.members}
                 if found:
                     thread.locals[index] = found

@@ -1,19 +1,27 @@
-"""A process as /proc shows it. psutil lacks the fork flag, the kernel wait, the tracer and the raw start time."""
+"""A process as /proc shows it. psutil lacks the fork flag, the kernel wait, the tracer and the raw start time.
+
+What the kernel refuses to show is asked of the process's agent, if it has one.
+"""
 
 from __future__ import annotations
 
 import os
-import stat
+import signal
 import time
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
 
-from hangdoc.evidence.snapshot import Child, Sample
+from hangdoc.agent import wire
+from hangdoc.collect.agent import sessions
 
 _FORKED_WITHOUT_EXEC = 0x40
+_MAX_LINKS = 40
 _TICKS = os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 100
+# With these files, a job is walked without reading every process of the machine.
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Stat:
     cpu_seconds: float
     reaped_cpu_seconds: float  # of children that have ended
     start_ticks: int
+    exit_status: int = 0  # a zombie's, as wait() gives it, or the signal that stopped it
+    in_background: bool = False  # of its terminal
 
     @property
     def ended(self) -> bool:
@@ -38,17 +48,107 @@ class Stat:
 
 def read(pid: int, entry: str) -> str | None:
     try:
-        with open(f"/proc/{pid}/{entry}", encoding="utf-8", errors="replace") as file:
-            return file.read()
+        with open(f"/proc/{pid}/{entry}", "rb", buffering=0) as file:
+            data: bytes | None = file.readall()
+        if data == b"0" and entry.endswith("wchan") and is_closed(pid):  # that is how this one refuses
+            data = sessions.ask(pid, wire.READ, entry)
+    except PermissionError:
+        data = sessions.ask(pid, wire.READ, entry)
     except OSError:
         return None
+    return None if data is None else data.decode(errors="replace")
 
 
 def link(pid: int, entry: str) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/{entry}")
+    except PermissionError:
+        if entry.startswith("fd/"):
+            return (sessions.open_files(pid) or {}).get(entry.removeprefix("fd/"))
+        return None if (answer := sessions.ask(pid, wire.LINK, entry)) is None else os.fsdecode(answer)
     except OSError:
         return None
+
+
+def descriptors(pid: int) -> list[str]:
+    """Raises PermissionError for a process that hides them."""
+    if not is_closed(pid):
+        return os.listdir(f"/proc/{pid}/fd")
+    if (files := sessions.open_files(pid)) is None:
+        raise PermissionError
+    return list(files)
+
+
+def is_closed(pid: int) -> bool:
+    try:
+        os.readlink(f"/proc/{pid}/root")
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def through(pid: int, entry: str) -> str:
+    """A path to what "root", "cwd" or "fd/N" is for the process. If /proc refuses, we take its files to be ours.
+
+    But not a container's: our file of the same name would be another.
+    """
+    if not is_closed(pid) or has_another_root(pid):
+        return f"/proc/{pid}/{entry}"
+    target = "" if entry == "root" else link(pid, entry)
+    return target if target is not None and target[:1] in ("", "/") else f"/proc/{pid}/{entry}"
+
+
+def root_mount(pid: int) -> str | None:
+    """The device and the folder that it has as "/". Anyone may read that."""
+    rows = (line.split() for line in reversed((read(pid, "mountinfo") or "").splitlines()))
+    return next((" ".join(row[2:4]) for row in rows if row[4:5] == ["/"]), None)
+
+
+def has_another_root(pid: int) -> bool:
+    """A mount namespace alone does not make one: systemd and Slurm use it for a private /tmp."""
+    return root_mount(pid) not in (None, root_mount(self_pid()))
+
+
+def reach(pid: int, path: str) -> str:
+    """Our path to the file that the process means by this one. For a container's, this can block as a read can."""
+    root = through(pid, "root")
+    jail = link(pid, "root") or "/"  # after chroot, as opposed to pivot_root
+    if root and (jail != "/" or link(pid, "ns/mnt") != link(self_pid(), "ns/mnt")) and (folder := link(pid, "cwd")):
+        return root + _without_links(root, os.path.join(folder.removeprefix(jail), path))
+    return root + path if os.path.isabs(path) else f"{through(pid, 'cwd')}/{path}"
+
+
+def _without_links(root: str, path: str) -> str:
+    """The kernel would follow a link to "/data" from our root, and so to another file than the process gets."""
+    done, waiting, links = "/", path.split("/"), 0
+    while waiting:
+        step = os.path.normpath(os.path.join(done, waiting.pop(0)))
+        try:
+            target = os.readlink(root + step) if step != "/" else None
+        except (OSError, ValueError):
+            target = None
+        if target is None:
+            done = step
+        elif (links := links + 1) > _MAX_LINKS:
+            return "/dev/null/loop"  # which cannot exist
+        else:
+            done, waiting = "/" if target.startswith("/") else done, target.split("/") + waiting
+    return done
+
+
+@contextmanager
+def memory(pid: int) -> Iterator[int | None]:
+    """A descriptor to read it by: our own, or one that its agent has lent."""
+    try:
+        own = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    except OSError as error:
+        session = sessions.find(pid) if isinstance(error, PermissionError) else None
+        yield session.descriptors.get("memory") if session else None
+        return
+    try:
+        yield own
+    finally:
+        os.close(own)
 
 
 def read_stat(pid: int, entry: str = "stat") -> Stat | None:
@@ -65,16 +165,76 @@ def read_stat(pid: int, entry: str = "stat") -> Stat | None:
         cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS,
         reaped_cpu_seconds=(int(fields[13]) + int(fields[14])) / _TICKS,
         start_ticks=int(fields[19]),
+        exit_status=int(fields[49]) if len(fields) > 49 else 0,
+        in_background=fields[4] != "0" and fields[5] != fields[2],
     )
 
 
-def status(pid: int) -> dict[str, str]:
-    lines = (line.partition(":") for line in (read(pid, "status") or "").splitlines())
+def status(pid: int, entry: str = "status") -> dict[str, str]:
+    lines = (line.partition(":") for line in (read(pid, entry) or "").splitlines())
     return {key: value.strip() for key, _, value in lines}
+
+
+def own_pid(pid: int) -> int:
+    """As the process knows it, which differs in a container."""
+    return int((status(pid).get("NSpid") or str(pid)).split()[-1])
+
+
+def self_pid() -> int:
+    """Ours, as this /proc numbers it."""
+    try:
+        return int(os.readlink("/proc/self"))
+    except OSError:
+        return os.getpid()
+
+
+def has_other_pids(pid: int) -> bool:
+    """It is in a PID namespace beneath ours, so a number in its memory or its files is not ours."""
+    return len(status(pid).get("NSpid", "").split()) > 1
+
+
+def our_pid(beside: int, number: int | None) -> int | None:
+    """Of the process that `beside` knows by this number."""
+    if number is None or not has_other_pids(beside):
+        return number
+    namespace = link(beside, "ns/pid")
+    neighbours = (pid for pid in psutil.pids() if namespace and link(pid, "ns/pid") == namespace)
+    return next((pid for pid in neighbours if own_pid(pid) == number), None)
+
+
+def our_thread_ids(pid: int) -> dict[int, int]:
+    """By the numbers that the process knows them by."""
+    numbers = (status(pid, f"task/{id}/status").get("NSpid", "").split() for id in _thread_ids(pid))
+    return {int(each[-1]): int(each[0]) for each in numbers if each}
+
+
+def environment(pid: int) -> dict[str, str] | None:
+    """As the process was started with it. None where it may not be read."""
+    if (text := read(pid, "environ")) is None:
+        return None
+    return {name: value for name, _, value in (entry.partition("=") for entry in text.split("\0")) if name}
+
+
+def program(pid: int) -> str:
+    """The executable's name, and not the process title, which a job can fill with its arguments."""
+    return os.path.basename(link(pid, "exe") or "?")
+
+
+def signal_name(number: int) -> str | None:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}" if number else None)
 
 
 def has_library(pid: int, name: str) -> bool:
     return f"/{name}" in (read(pid, "maps") or "")
+
+
+def runnable_threads() -> int:
+    """On the whole machine, at this moment."""
+    try:
+        with open("/proc/loadavg") as file:
+            return int(file.read().split()[3].partition("/")[0])
+    except (OSError, IndexError, ValueError):
+        return 0
 
 
 def is_alive(pid: int, start_ticks: int) -> bool:
@@ -83,54 +243,37 @@ def is_alive(pid: int, start_ticks: int) -> bool:
     return now is not None and now.start_ticks == start_ticks and not now.ended
 
 
-def family_tree() -> dict[int, list[tuple[int, Stat]]]:
-    """All processes, by parent."""
-    tree: dict[int, list[tuple[int, Stat]]] = {}
+def thread_stats(pid: int) -> dict[int, Stat]:
+    return {int(id): found for id in _thread_ids(pid) if (found := read_stat(pid, f"task/{id}/stat"))}
+
+
+def _thread_ids(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+
+
+def descendants(pids: Iterable[int], stop_at: Container[int] = ()) -> dict[int, Stat]:
+    """Parents before their children. Those in `stop_at` are listed, and not what is beneath them."""
+    children_of = _listed_children if _LISTS_CHILDREN else _children_by_scan()
+    found: dict[int, Stat] = {}
+    parents = list(pids)
+    for parent in parents:
+        for pid in () if parent in stop_at else children_of(parent):
+            if pid not in found and (stat := read_stat(pid)):
+                found[pid] = stat
+                parents.append(pid)
+    return found
+
+
+def _listed_children(pid: int) -> list[int]:
+    return [int(child) for id in _thread_ids(pid) for child in (read(pid, f"task/{id}/children") or "").split()]
+
+
+def _children_by_scan() -> Callable[[int], list[int]]:
+    by_parent: dict[int, list[int]] = {}
     for pid in psutil.pids():
         if found := read_stat(pid):
-            tree.setdefault(found.parent, []).append((pid, found))
-    return tree
-
-
-def sample(pid: int, own: Stat, tree: dict[int, list[tuple[int, Stat]]]) -> tuple[Sample, list[Child]]:
-    descendants = list(tree.get(pid, []))
-    for child, _ in descendants:
-        descendants.extend(tree.get(child, []))
-    children_cpu = own.reaped_cpu_seconds + sum(
-        found.cpu_seconds + found.reaped_cpu_seconds for _, found in descendants
-    )
-    taken = Sample(
-        time=round(time.monotonic(), 3),
-        state=own.state,
-        kernel_wait=(read(pid, "wchan") or "").strip("0\n"),
-        traced=status(pid).get("TracerPid", "0") != "0",
-        any_thread_in_disk_wait=any_thread_in_disk_wait(pid),
-        cpu_seconds=own.cpu_seconds,
-        children_cpu_seconds=round(children_cpu, 2),
-    )
-    with suppress(psutil.Error, OSError, AttributeError, ValueError):
-        counters = psutil.Process(pid).io_counters()
-        taken.io_bytes = counters.read_chars + counters.write_chars
-    # The program's name, and not the process title, which a job can fill with its arguments.
-    return taken, [
-        Child(child, os.path.basename(link(child, "exe") or "?"), found.state) for child, found in descendants
-    ]
-
-
-def any_thread_in_disk_wait(pid: int) -> bool:
-    try:
-        threads = [read_stat(pid, f"task/{thread}/stat") for thread in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return False
-    return any(thread.state == "D" for thread in threads if thread)
-
-
-def output_age(pid: int) -> float | None:
-    """Seconds since the last write to the process's log file. A pipe keeps no such time, and a terminal is shared."""
-    written = []
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            found = os.stat(f"/proc/{pid}/fd/{descriptor}")
-            if stat.S_ISREG(found.st_mode) and found.st_size:
-                written.append(found.st_mtime)
-    return round(max(0.0, time.time() - max(written)), 1) if written else None
+            by_parent.setdefault(found.parent, []).append(pid)
+    return lambda pid: by_parent.get(pid, [])

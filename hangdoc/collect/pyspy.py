@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.metadata
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from typing import Literal
 
 import msgspec
 
+from hangdoc.collect import procfs
 from hangdoc.errors import CannotLook
 
 SECONDS = 3
@@ -53,6 +53,7 @@ class SpyFrame(msgspec.Struct):
 class SpyThread(msgspec.Struct):
     frames: list[SpyFrame]
     thread_name: str | None = None
+    thread_id: int | None = None  # Python's own
     os_thread_id: int | None = None
 
 
@@ -62,6 +63,7 @@ class Dump:
     main: SpyThread | None
     python: str | None  # "3.11.7"
     interpreter: int | None
+    by_agent: bool = False
 
 
 Failure = Literal["refused", "not-python", "unsupported", "timeout", "garbled"]
@@ -73,10 +75,26 @@ class SpyFailed(Exception):
         self.failure = failure
 
 
-@functools.cache
+_brought: list[str] = []
+
+
+def use(path: str) -> None:
+    """The portable file brings its own."""
+    _brought[:] = [path]
+
+
 def executable() -> str:
+    return _brought[0] if _brought else _installed()
+
+
+@functools.cache
+def _installed() -> str:
     """The py-spy that was installed with us. PATH is the last resort: sudo, cron and pipx leave ours off it."""
     candidates = [os.path.join(folder, "py-spy") for folder in (sysconfig.get_path("scripts"), *sys.path)]
+    if sys.prefix != sys.base_prefix and os.access(candidates[0], os.X_OK):
+        return candidates[0]  # in a virtual environment it can only be ours, and the search below is slow to import
+    import importlib.metadata
+
     try:
         installed = importlib.metadata.files("py-spy") or []
         candidates[:0] = [str(file.locate()) for file in installed if file.name == "py-spy"]
@@ -105,6 +123,8 @@ def dump(pid: int) -> Dump:
 
 def dump_native(pid: int) -> Dump:
     """Pauses the process for about a second, by ptrace and not by a signal: it runs on however py-spy ends."""
+    if procfs.has_other_pids(pid):  # py-spy would pause it, and then fail on its threads' numbers
+        raise SpyFailed("unsupported")
     return _run(pid, ["--native"], NATIVE_SECONDS)
 
 
@@ -140,7 +160,7 @@ def _run(pid: int, options: list[str], seconds: int) -> Dump:
     interpreter = re.search(r"Found interpreter at (0x[0-9a-f]+)", log)
     return Dump(
         threads=threads,
-        main=_main_thread(threads, pid),
+        main=_main_thread(threads, procfs.own_pid(pid)),
         python=version[1] if version else None,
         interpreter=int(interpreter[1], 16) if interpreter else None,
     )
@@ -155,6 +175,15 @@ def _failure(log: str) -> Failure:
     if re.search(r"Failed to find (a )?python", log):
         return "not-python"
     return "garbled"
+
+
+def with_our_thread_ids(dump: Dump, pid: int) -> Dump:
+    """Those in a process's memory are its PID namespace's."""
+    if procfs.has_other_pids(pid):
+        ours = procfs.our_thread_ids(pid)
+        for thread in dump.threads:
+            thread.os_thread_id = ours.get(thread.os_thread_id or 0)
+    return dump
 
 
 def _main_thread(threads: list[SpyThread], pid: int) -> SpyThread | None:

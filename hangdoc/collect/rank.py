@@ -5,64 +5,179 @@ from __future__ import annotations
 import hashlib
 import os
 import socket
+import time
+import zlib
 from contextlib import suppress
 
-from hangdoc.collect import access, procfs, pyspy, redact
+from hangdoc.collect import access, activity, awaited, gpu, procfs, pyspy, ray_threads, redact, stacks
 from hangdoc.collect.discovery.job import Member
+from hangdoc.collect.host import serving
+from hangdoc.collect.host.finder import Finder
+from hangdoc.collect.host.look import HostLook
 from hangdoc.collect.memory import zero3
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
 from hangdoc.collect.source import SourceLibrary
+from hangdoc.evidence.host import HostWaits, Sleeper
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, stack_key
+from hangdoc.evidence.values import Value
+
+_ROUTINE_SAMPLES = 8
+_MAX_SLEEPERS = 4
 
 
 class RankReader:
-    def __init__(self, member: Member, library: SourceLibrary) -> None:
+    def __init__(self, member: Member, library: SourceLibrary, finder: Finder) -> None:
         self.pid = member.process.pid
         self.started = member.process.stat.started
         self.rank = Rank(id=member.id, rank=member.rank, host=socket.gethostname(), pid=self.pid)
-        self.ended = False
+        self.ended_at: float | None = None  # when that was noticed
+        self.is_refused = self.by_agent = False
         # These belong to the last sample.
         self.dump: pyspy.Dump | None = None
+        self.main_id = self.pid
         self.stacks: dict[str, list[Frame]] = {}
         self.engines: list[int] = []
         self._start_ticks = member.process.stat.start_ticks
+        self._apart = member.apart
+        self._main_module: int | None = None
         self._sys_dict: int | None = None
+        self._devices: set[str] = set()
+        self._wakeups_by_us = self._routine_samples = 0
+        self._engine_keys: dict[int, str | None] = {}
         self._library = library
+        self._waits = serving.Waits(self.pid, finder)
 
-    def sample(self, tree: dict[int, list[tuple[int, procfs.Stat]]]) -> Sample | None:
-        """None once the process has ended. Never pauses it."""
+    def sample(self, with_stacks: bool = True, routine: bool = False) -> Sample | None:
+        """None once the process has ended. Never pauses it. A routine one trusts what earlier ones found out."""
         own = procfs.read_stat(self.pid)
         if own is None or not self.is_alive():
             return None
-        sample, self.rank.children = procfs.sample(self.pid, own, tree)
-        try:
-            dump = pyspy.dump(self.pid)
-        except pyspy.SpyFailed as error:
-            self.dump = None
-            self.rank.problem, self.rank.remedy = access.explain(self.pid, error.failure)
+        counted = activity.read(self.pid, own, self._apart)
+        sample, self.rank.children = counted.sample, counted.children
+        self.dump = dump = self._dump() if with_stacks else None
+        self.main_id = ray_threads.main_id(dump, self.pid) if dump else self.pid
+        if self.main_id != self.pid and (task := procfs.read_stat(self.pid, f"task/{self.main_id}/stat")):
+            sample.state, sample.wakeups = task.state, activity.wakeups(self.pid, self.main_id)
+            sample.kernel_wait = (procfs.read(self.pid, f"task/{self.main_id}/wchan") or "").strip("0\n")
+        if sample.wakeups is not None:
+            sample.wakeups -= self._wakeups_by_us
+        if dump is None:
+            activity.add_children_and_sockets(sample, self.pid, own, counted.descendants)
             return sample if self.is_alive() else None
-        self.dump, self.rank.python = dump, dump.python
-        self.rank.uses_cuda = self.rank.uses_cuda or _has_gpu_open(self.pid)
-        self.rank.problem = self.rank.remedy = None
         with open_heap(self.pid, dump.python) as heap:
-            variables = [self.variables(heap, thread) for thread in dump.threads]
-            if heap:
-                everything = [address for thread in variables for frame in thread for address in frame.values()]
-                self.engines = zero3.find_engines(heap, everything)
-                sample.counters = zero3.read_counters(heap, self.engines)
-            digests = [
-                _digest(heap, list(map(self._own_variables, thread.frames, found)))
-                for thread, found in zip(dump.threads, variables, strict=True)
-            ]
-        for thread, digest in zip(dump.threads, digests, strict=True):
-            frames = [self._frame(frame) for frame in thread.frames]
-            self.stacks[key := stack_key(frames)] = frames
-            sample.threads.append(Thread(key, redact.thread_name(thread.thread_name), thread is dump.main, digest))
+            self._add_threads(counted, heap, dump, routine)
+            children = awaited.children(heap, dump.main, counted.descendants)
+        activity.add_children_and_sockets(sample, self.pid, own, children)
+        threads = [thread.usage.id for thread in sample.threads if thread.usage]
+        sample.output_blocked = activity.output_is_blocked(self.pid, threads)
+        self._add_gpu(sample)
+        sample.sleepers = [*filter(None, map(self._sleeper, awaited.asleep(dump.main, children)[:_MAX_SLEEPERS]))]
+        self._waits.add_companions(sample, dump, children, self._asleep)
         return sample
 
+    def _dump(self) -> pyspy.Dump | None:
+        try:
+            dump = stacks.dump(self.pid)
+        except pyspy.SpyFailed as error:
+            self.rank.problem, self.rank.remedy = access.explain(self.pid, error.failure)
+            self.is_refused = error.failure in ("refused", "unsupported") and self.is_alive()
+            return None
+        self.rank.python, self.is_refused, self.by_agent = dump.python, False, dump.by_agent
+        self.rank.problem = self.rank.remedy = None
+        ray_threads.put_the_task_first(dump, self.pid)
+        return dump
+
+    def _add_threads(self, counted: activity.Activity, heap: Heap | None, dump: pyspy.Dump, routine: bool) -> None:
+        variables = [self.variables(heap, thread) for thread in dump.threads]
+        if heap:
+            everything = [address for thread in variables for frame in thread for address in frame.values()]
+            counted.sample.counters = self._counters(heap, everything, routine)
+        joined = awaited.joined_thread(heap, dump.main, dump.threads) if dump.main else None
+        for spied, found in zip(dump.threads, variables, strict=True):
+            thread = self._thread(heap, spied, found)
+            thread.main, thread.joined = spied is dump.main, spied is joined
+            thread.usage = counted.threads.get(self.main_id if thread.main else spied.os_thread_id or 0)
+            if thread.usage:
+                woken = counted.sample.wakeups if thread.main else activity.wakeups(self.pid, thread.usage.id)
+                thread.usage.wakeups = woken
+            counted.sample.threads.append(thread)
+
+    def _counters(self, heap: Heap, variables: list[int], routine: bool) -> dict[str, int]:
+        """To find the engines, and the names of their hundreds of attributes, costs half as much as py-spy."""
+        self._routine_samples = (self._routine_samples + 1) % _ROUTINE_SAMPLES if routine else 0
+        if self._routine_samples == 0:
+            self.engines, self._engine_keys = zero3.find_engines(heap, variables), {}
+        with heap.remembering(self._engine_keys):
+            return zero3.read_counters(heap, self.engines)
+
+    def _thread(self, heap: Heap | None, spied: pyspy.SpyThread, variables: list[dict[str, int]]) -> Thread:
+        frames = [self._frame(frame) for frame in spied.frames]
+        self.stacks[key := stack_key(frames)] = frames
+        thread = Thread(key, redact.thread_name(spied.thread_name))
+        for index, own in enumerate(map(self._own_variables, spied.frames, variables)):
+            contents = _contents(heap, own)
+            thread.frame_digests.append(zlib.crc32(repr((own, contents)).encode()))
+            integers = {name: Value("int", scalar=held[1]) for name, held in contents.items() if type(held[1]) is int}
+            if integers and self._library.is_user_code(frames[index]):
+                thread.locals[index] = integers
+        thread.locals_digest = hashlib.blake2b(repr(thread.frame_digests).encode(), digest_size=8).hexdigest()
+        return thread
+
+    def _sleeper(self, pid: int) -> Sleeper | None:
+        dump = awaited.own_stacks(pid)
+        if dump is None or dump.main is None:
+            return None
+        with open_heap(pid, dump.python) as heap:
+            return self._asleep(pid, heap, dump, dump.main)
+
+    def _asleep(self, pid: int, heap: Heap | None, dump: pyspy.Dump, thread: pyspy.SpyThread) -> Sleeper:
+        frames = [self._frame(frame, pid) for frame in thread.frames]
+        self.stacks[key := stack_key(frames)] = frames
+        for frame in filter(self._library.is_user_code, frames):
+            self._library.add_frame(frame, pid, self.started)
+        variables = [frame.addresses for frame in thread.frames]
+        if heap and frames and frames[-1].function == "<module>":
+            main_module = Modules(heap, find_sys(heap, dump.interpreter)).find("__main__")
+            with suppress(BadRead):
+                variables[-1] = heap.attributes(main_module) if main_module else {}
+        return Sleeper(pid, key, [zlib.crc32(repr(_contents(heap, own)).encode()) for own in variables])
+
+    def _add_gpu(self, sample: Sample) -> None:
+        if not any(name[-1].isdigit() for name in self._devices):  # a rank opens the driver before it picks a card
+            self._devices = gpu.mapped_devices(self.pid)
+        self.rank.uses_cuda = bool(self._devices)
+        sample.gpu = gpu.load(self.pid, self._devices) if self._devices else None
+
+    def unwind_main(self) -> pyspy.SpyThread | None:
+        """The pause wakes the rank, which must not pass for progress."""
+        main, before = self.dump and self.dump.main, activity.wakeups(self.pid, self.main_id) or 0
+        try:
+            dump = pyspy.dump_native(self.pid)
+            return next((each for each in dump.threads if main and each.thread_id == main.thread_id), dump.main)
+        except pyspy.SpyFailed:
+            return None
+        finally:
+            end, entry = time.monotonic() + 1, f"task/{self.main_id}/stat"
+            while (now := procfs.read_stat(self.pid, entry)) and now.state in "Rt" and time.monotonic() < end:
+                time.sleep(0.005)
+            self._wakeups_by_us += (activity.wakeups(self.pid, self.main_id) or before) - before
+
+    def add_waits(self) -> None:
+        """The close look at what the rank waits for on its host."""
+        look = HostLook(self._library, self._frame, self.started, self._waits.finder)
+        began = round(time.monotonic(), 3)
+        processes = look.processes(self.pid, self.dump)
+        self.stacks = self.stacks | look.stacks  # not in place: this may have been abandoned, and be late
+        self.rank.host_waits = HostWaits(began, processes) if processes else None
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
     def is_alive(self) -> bool:
-        self.ended = self.ended or not procfs.is_alive(self.pid, self._start_ticks)
+        if not self.ended and not procfs.is_alive(self.pid, self._start_ticks):
+            self.ended_at = time.monotonic()
         return not self.ended
 
     def variables(self, heap: Heap | None, thread: pyspy.SpyThread) -> list[dict[str, int]]:
@@ -80,38 +195,36 @@ class RankReader:
         return {name: address for name, address in variables.items() if assigned is None or name in assigned}
 
     def _globals(self, heap: Heap, file: str) -> dict[str, int]:
-        if self._sys_dict is None and self.dump:
-            self._sys_dict = find_sys(heap, self.dump.interpreter)
-        found = Modules(heap, self._sys_dict).script_globals(file)
+        if not (found := script_globals(heap, self._main_module, file)) and self.dump:
+            self._main_module = Modules(heap, self._sys(heap, self.dump)).find("__main__")
+            found = script_globals(heap, self._main_module, file)
         return {name: address for name, address in found.items() if not name.startswith("__")}
 
-    def absolute(self, file: str) -> str:
+    def _sys(self, heap: Heap, dump: pyspy.Dump) -> int | None:
+        """The search is slow, and a rank that is inside an import would need it in every sample."""
+        self._sys_dict = find_sys(heap, dump.interpreter, self._sys_dict)
+        return self._sys_dict
+
+    def absolute(self, file: str, pid: int | None = None) -> str:
         if file.startswith(("/", "<")):
             return file
-        return os.path.normpath(os.path.join(procfs.link(self.pid, "cwd") or "", file))
+        return os.path.normpath(os.path.join(procfs.link(pid or self.pid, "cwd") or "", file))
 
-    def _frame(self, frame: pyspy.SpyFrame) -> Frame:
+    def _frame(self, frame: pyspy.SpyFrame, pid: int | None = None) -> Frame:
         _, installed, package_path = frame.filename.rpartition("-packages/")
         short = package_path if installed else frame.short_filename or frame.filename
-        return Frame(frame.function, self.absolute(frame.filename), frame.line, short)
+        return Frame(frame.function, self.absolute(frame.filename, pid), frame.line, short)
 
 
-def _has_gpu_open(pid: int) -> bool:
-    """A CUDA build of torch loads its libraries on any machine. Only a process that uses a GPU maps the device."""
-    maps = procfs.read(pid, "maps") or ""
-    return "/dev/nvidia" in maps or "/dev/kfd" in maps
-
-
-def _digest(heap: Heap | None, frames: list[dict[str, int]]) -> str:
-    """Numbers go in by value, since a counter's next value often takes the address of its last."""
-    seen: list[object] = []
-    for variables in frames:
-        for name, address in variables.items():
-            seen.append(address)
-            if heap and not redact.is_secret_name(name):
-                with suppress(BadRead):
-                    seen.append(held := heap.without_cell(address))
-                    kind = heap.type_of(held).name
-                    if kind in ("int", "float"):
-                        seen.append(heap.integer(held) if kind == "int" else heap.floating(held))
-    return hashlib.blake2b(repr(seen).encode(), digest_size=8).hexdigest()
+def _contents(heap: Heap | None, variables: dict[str, int]) -> dict[str, tuple[int, float | None]]:
+    """The object in each, and its number: a counter's next value often takes the address of its last."""
+    found: dict[str, tuple[int, float | None]] = {}
+    for name, address in variables.items():
+        if heap:
+            with suppress(BadRead):
+                found[name] = (held := heap.without_cell(address)), None
+                kind = heap.type_of(held).name
+                # Of a name like `token`, only whether it is still the same object.
+                if kind in ("int", "float") and not redact.is_secret_name(name):
+                    found[name] = held, heap.integer(held) if kind == "int" else heap.floating(held)
+    return found

@@ -6,17 +6,13 @@ import ast
 import re
 from dataclasses import dataclass, field
 
+from hangdoc.evidence.redaction import is_secret_name, mask_line, path, thread_name
 from hangdoc.evidence.values import MASK
 
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|bearer|cookie|apikey|(?:^|_)(?:key|token|auth|pwd|pass|pin|pat|dsn)s?$",
-    re.IGNORECASE,
-)
-# In training code these count pieces of text.
-_NOT_SECRET = re.compile(r"tokens$", re.IGNORECASE)
+__all__ = ["Vocabulary", "is_secret_name", "mask_line", "mask_statements", "path", "thread_name"]
+
 _PLAIN_WORD = re.compile(r"(?:[a-z][a-z_-]{0,23}|[A-Z][A-Z_]{0,23})\d?|")
 _HARMLESS = frozenset({"cpu", "cuda", "gloo", "nccl", "pt", "mean", "sum", "none", "__main__"})
-_THREAD_NAME = re.compile(r"MainThread|QueueFeederThread|(?:Thread|Dummy|ThreadPoolExecutor)-[\d_]+(?: \(\w+\))?")
 
 
 @dataclass
@@ -37,21 +33,6 @@ class Vocabulary:
             elif isinstance(node, ast.Constant) and isinstance(node.value, str) and MASK not in node.value:
                 self.names.add(node.value)
                 self.literals.add(node.value)
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET.search(name)
-
-
-def thread_name(name: str | None) -> str | None:
-    """Python's own names pass. One that the job chose may hold anything, such as the URL being fetched."""
-    return name if name is None or _THREAD_NAME.fullmatch(name) else "named thread"
-
-
-def mask_line(line: str) -> str:
-    """For a line whose file was not parsed: cut at the first string or comment."""
-    code, *rest = re.split(r"""(["'#])""", line, maxsplit=1)
-    return code.rstrip() if not rest or rest[0] == "#" else f'{code}"{MASK}'
 
 
 def mask_statements(statements: list[ast.stmt], lines: list[str], first_line: int) -> str:

@@ -7,13 +7,14 @@ import io
 import os
 import re
 import stat
+import threading
 import tokenize
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoc.collect import deadline
+from hangdoc.collect import deadline, helpers, procfs
 from hangdoc.collect.redact import Vocabulary, mask_line, mask_statements
 from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.zero3 import Method
@@ -59,13 +60,27 @@ class SourceLibrary:
         self.is_user_code = is_user_code
         self._texts: dict[str, _Text | None] = {}
         self._block_names: dict[tuple[str, int], set[str]] = {}
-        self._timeouts = 0
+        self._added: set[Frame] = set()
+        self._helped: set[Frame] = set()
+        self._helper_files: set[str] = set()
+        self._late: set[str] = set()  # files whose read was abandoned
+        self._reading = threading.Lock()
+
+    def kept(self, files: set[str]) -> dict[str, SourceFile]:
+        files = files | self._helper_files
+        return {file: kept for file, kept in self.files.items() if file in files and (kept.blocks or kept.lines)}
+
+    def retry_late_files(self) -> None:
+        for file in self._late:
+            del self._texts[file]
+        self._late.clear()
 
     def add_frame(self, frame: Frame, pid: int, started: float) -> None:
         """Keeps the whole function for the user's code, and the one line for a library's."""
-        text = self._text(frame.file, pid, started)
+        text = None if frame in self._added else self._text(frame.file, pid, started)
         if text is None or not 0 < frame.line <= len(text.lines):
             return
+        self._added.add(frame)
         if not self.is_user_code(frame) or text.tree is None:
             self._add_line(frame, text)
             return
@@ -82,6 +97,35 @@ class SourceLibrary:
             if text and _first_line(node) == method.line and (name == node.name or name.endswith("forward")):
                 return self._add_block(method.file, text, [node])
         return None
+
+    def methods_beside(self, method: Method, pid: int, started: float) -> dict[str, Method]:
+        """Those of the same class, by name."""
+        text = self._text(method.file, pid, started)
+        for node in ast.walk(text.tree) if text and text.tree else ():
+            if isinstance(node, ast.ClassDef):
+                own = {
+                    each.name: Method(method.file, _first_line(each))
+                    for each in node.body
+                    if isinstance(each, Function)
+                }
+                if method in own.values():
+                    return own
+        return {}
+
+    def add_helpers(self, frame: Frame, pid: int, started: float) -> None:
+        """The user's functions that this frame's own one calls: what they decide and do is on no stack."""
+        text = None if frame in self._helped else self._text(frame.file, pid, started)
+        if text is None or text.tree is None or "-packages/" in frame.file:
+            return
+        self._helped.add(frame)
+        around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
+        top_level = [node for node in text.tree.body if not isinstance(node, Function | ast.ClassDef)]
+        wanted = helpers.used_by(around[:1] or top_level)
+        for file in (frame.file, *helpers.imported_files(frame.file, text.tree, wanted)):
+            if other := self._text(file, pid, started):
+                for node in helpers.definitions(other.tree, wanted, frame.line if other is text else 0):
+                    self._add_block(file, other, [node])
+                    self._helper_files.add(file)
 
     def assigned_around(self, frame: Frame, pid: int, started: float) -> set[str] | None:
         """The globals that the top-level statement at this frame assigns. None without its source."""
@@ -123,22 +167,24 @@ class SourceLibrary:
         return self._block_names[file, first]
 
     def _text(self, file: str, pid: int, started: float) -> _Text | None:
-        if file not in self._texts:
-            if text := self._read(file, pid):
-                # transformers copies a model's remote code into place after the job has started.
-                changed = text.modified > started + _CLOCK_SLACK_SECONDS and "/transformers_modules/" not in file
-                self.files[file] = SourceFile(changed_since_start=changed)
-            self._texts[file] = text
-        return self._texts[file]
+        with self._reading:
+            if file not in self._texts:
+                if text := self._read(file, pid):
+                    # transformers copies a model's remote code into place after the job has started.
+                    changed = text.modified > started + _CLOCK_SLACK_SECONDS and "/transformers_modules/" not in file
+                    self.files[file] = SourceFile(changed_since_start=changed)
+                self._texts[file] = text
+            return self._texts[file]
 
     def _read(self, file: str, pid: int) -> _Text | None:
         if not file.endswith(".py") and (file.startswith("<") or "." in os.path.basename(file)):
             return None
-        if self._timeouts >= _MAX_TIMEOUTS:
+        if len(self._late) >= _MAX_TIMEOUTS:
+            self._late.add(file)
             return None
-        through_job = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
-        outcome = deadline.within(_READ_SECONDS, lambda: [_read_regular_file(through_job)])
-        self._timeouts += outcome is None
+        outcome = deadline.within(_READ_SECONDS, lambda: [_read_regular_file(procfs.reach(pid, file))])
+        if outcome is None:
+            self._late.add(file)
         return outcome[0] if outcome else None
 
 

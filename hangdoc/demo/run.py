@@ -15,17 +15,19 @@ from pathlib import Path
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.diagnose.diagnosis import diagnose
 from hangdoc.errors import CannotLook
-from hangdoc.supervise.look import look
-from hangdoc.supervise.output import EXIT_HUNG, Output, tell
+from hangdoc.supervise.look import dump
+from hangdoc.supervise.output import EXIT_HUNG, Output
+from hangdoc.supervise.streams import tell
 
 JOBS = Path(__file__).parent / "jobs"
 _LAST_GOOD_STEP = "step 2 done"
 _LOOKS = 4
 _STAND_IN = (
-    "This is a stand-in: 4 real processes that deadlock as a ZeRO-3 job does, on a small imitation of DeepSpeed.\n"
-    "The capture and the diagnosis are the real ones. With torch and deepspeed installed, try: hangdoc demo --real"
+    "This is a stand-in: 4 real processes that deadlock as a ZeRO-3 job does, on a\n"
+    "small imitation of DeepSpeed. The capture and the diagnosis are the real ones.\n"
+    "With torch and deepspeed installed, try: hangdoc demo --real"
 )
-_REAL = "Starting a real DeepSpeed ZeRO-3 job, 3 ranks on the CPU. It takes about half a minute to hang."
+_REAL = "Starting a real DeepSpeed ZeRO-3 job, 3 ranks on the CPU.\nIt takes about half a minute to hang."
 
 
 def run_demo(real: bool, python: str, output: Output) -> int:
@@ -50,7 +52,7 @@ def run_demo(real: bool, python: str, output: Output) -> int:
         tell(f"The job has gone quiet. Running: hangdoc dump {launcher.pid} --all-ranks")
         tell("")
         for _ in range(_LOOKS):
-            snapshot = look(find_job(launcher.pid, all_ranks=True))
+            snapshot = dump(find_job(launcher.pid, all_ranks=True))
             if diagnose(snapshot).verdict == "hung":
                 break
         if output.deliver(snapshot) != EXIT_HUNG:

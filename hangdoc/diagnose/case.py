@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from functools import cached_property, wraps
+from typing import TypeVar, cast
 
 from hangdoc.diagnose.code.index import CodeIndex
 from hangdoc.diagnose.code.loops import loop_count
+from hangdoc.diagnose.code.rank_tests import RankTests
+from hangdoc.diagnose.code.syncs import Syncs, parallelism
+from hangdoc.diagnose.code.trail import Trail
 from hangdoc.diagnose.groups import group_ranks
+from hangdoc.diagnose.mesh.graph import WaitGraph, may_wait_in_backward
+from hangdoc.diagnose.mesh.inference import with_places
+from hangdoc.diagnose.mesh.layout import Layout, mesh_of, split, stage_of
 from hangdoc.diagnose.result import Group
 from hangdoc.diagnose.state import RankState, rank_state
 from hangdoc.diagnose.zero3.generation import UnsyncedGeneration, find_unsynced_generation
@@ -17,6 +25,8 @@ from hangdoc.evidence.snapshot import Snapshot
 SETTLED_SECONDS = 2.0
 SETTLED_SAMPLES = 3
 
+_Result = TypeVar("_Result")
+
 
 class Case:
     def __init__(self, snapshot: Snapshot) -> None:
@@ -24,9 +34,66 @@ class Case:
         self.code = CodeIndex(snapshot.sources)
         # One rank is unwound for each stack, and stands for all that share it.
         threads = (thread for rank in snapshot.ranks for sample in rank.samples[-1:] for thread in sample.threads)
-        native = {thread.stack: thread.native for thread in threads if thread.native}
-        self.ranks = [rank_state(snapshot, self.code, rank, native) for rank in snapshot.ranks]
+        unwound = {thread.stack: thread for thread in threads if thread.native or thread.awaits}
+        placed = with_places(snapshot.ranks, snapshot.world_size)
+        self.ranks = [rank_state(snapshot, self.code, rank, unwound) for rank in placed]
         self.readable = [rank for rank in self.ranks if rank.readable]
+        self._trails: dict[str, Trail] = {}
+        self._worked_out: dict[object, object] = {}
+
+    @property
+    def whole(self) -> Case:
+        return self
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.ranks)
+
+    @cached_property
+    def graph(self) -> WaitGraph:
+        held = (rank for rank in self.readable if rank.waits or may_wait_in_backward(rank))
+        return WaitGraph(self.layout, list(filter(self.is_settled, held)))
+
+    @cached_property
+    def stages(self) -> list[Case]:
+        """Of a pipeline. Any other job has one."""
+        return self._parts(stage_of)
+
+    @cached_property
+    def sharing_a_model(self) -> list[Case]:
+        """Only ranks that exchange a model's weights or gradients must take one path through it."""
+        return self._parts(lambda rank: (stage_of(rank), mesh_of(rank).sharers))
+
+    def _parts(self, by: Callable[[RankState], Hashable]) -> list[Case]:
+        parts = split(self.readable, by)
+        return [Peers(self, ranks) for ranks in parts] if parts[1:] else [self]
+
+    def trail(self, rank: RankState) -> Trail:
+        if rank.id not in self._trails:
+            self._trails[rank.id] = Trail(rank, self.code)
+        return self._trails[rank.id]
+
+    @cached_property
+    def rank_tests(self) -> RankTests:
+        return RankTests(list(map(self.trail, self.readable)), self.code, self.by_host)
+
+    @cached_property
+    def syncs(self) -> Syncs:
+        return Syncs(self.code, parallelism(self.readable))
+
+    @cached_property
+    def one_of_each_group(self) -> list[RankState]:
+        """Smallest group first."""
+        by_id = {rank.id: rank for rank in self.readable}
+        return [by_id[group.ids[0]] for group in reversed(self.groups)]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.snapshot.exit_status is not None
+
+    @cached_property
+    def on_gpus(self) -> bool:
+        return any(rank.rank.uses_cuda for rank in self.ranks)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -41,6 +108,25 @@ class Case:
         return bool(self.readable) and all(map(self.is_settled, self.readable))
 
     @cached_property
+    def quiet_seconds(self) -> float:
+        """For how long no rank has made progress of any kind."""
+        return min((rank.quiet_seconds for rank in self.ranks), default=0.0)
+
+    @cached_property
+    def waiting(self) -> list[RankState]:
+        return [rank for rank in self.readable if rank.waits and self.is_settled(rank)]
+
+    @cached_property
+    def awaited(self) -> list[RankState]:
+        """Those that wait for no other rank, and so hold the rest up."""
+        return [rank for rank in self.ranks if not rank.waits]
+
+    @cached_property
+    def in_one_collective(self) -> bool:
+        """All in sight wait, and nothing tells their calls apart."""
+        return self.all_wait and len(self.groups) == 1 and len(set(map(self.steps_of, self.readable))) == 1
+
+    @cached_property
     def suspended(self) -> bool:
         return all(rank.state == "stopped" for rank in self.ranks)
 
@@ -51,14 +137,32 @@ class Case:
 
     @cached_property
     def sees_everything(self) -> bool:
-        hidden = any(missing.reason == "out-of-sight" for missing in self.snapshot.missing)
-        return not hidden and len(self.readable) == len(self.ranks)
+        return not self.unseen and len(self.readable) == len(self.ranks)
+
+    @cached_property
+    def unseen(self) -> list[int]:
+        return [rank for each in self.snapshot.missing if each.reason == "out-of-sight" for rank in each.ranks]
+
+    @cached_property
+    def by_host(self) -> dict[str, list[int]]:
+        """The living ranks of each, in order, those in crowds too."""
+        placed = [(rank.rank, rank.host or "") for rank in self.snapshot.ranks if rank.rank is not None]
+        placed += (pair for crowd in self.snapshot.crowds for pair in zip(crowd.ranks, crowd.hosts, strict=True))
+        found: dict[str, list[int]] = {}
+        for number, host in sorted(placed):
+            found.setdefault(host, []).append(number)
+        return found
+
+    @cached_property
+    def by_process(self) -> dict[tuple[str | None, int | None], RankState]:
+        """By host and PID."""
+        return {(rank.rank.host, rank.rank.pid): rank for rank in self.ranks}
 
     @cached_property
     def all_asleep_in_collectives(self) -> bool:
         """Asleep rules out a transfer in progress. A GPU rank's stack need not show the collective that is stuck."""
         blocked = (rank.state == "collective" and rank.asleep and not rank.rank.uses_cuda for rank in self.ranks)
-        return self.sees_everything and all(blocked)
+        return self.sees_everything and all(blocked) and not any(rank.busy for rank in self.ranks)
 
     @cached_property
     def dead(self) -> list[int]:
@@ -84,3 +188,31 @@ class Case:
     def step(self) -> int | None:
         """The number of steps that the job has completed: those of its slowest rank."""
         return min((step for rank in self.readable if (step := self.steps_of(rank)) is not None), default=None)
+
+
+class Peers(Case):
+    """Some ranks of a job, to be compared with each other alone."""
+
+    def __init__(self, whole: Case, ranks: list[RankState]) -> None:
+        self._whole = whole
+        self.snapshot, self.code, self._trails = whole.snapshot, whole.code, whole._trails
+        self.ranks = self.readable = ranks
+        self._worked_out = {}
+        self.layout, self.graph, self.rank_tests = whole.layout, whole.graph, whole.rank_tests
+        self.by_host, self.sees_everything = whole.by_host, whole.sees_everything
+
+    @property
+    def whole(self) -> Case:
+        return self._whole
+
+
+def once_per_case(work_out: Callable[[Case], _Result]) -> Callable[[Case], _Result]:
+    """As `cached_property`, for what several signatures share from a module that itself imports this one."""
+
+    @wraps(work_out)
+    def remembered(case: Case) -> _Result:
+        if work_out not in case._worked_out:
+            case._worked_out[work_out] = work_out(case)
+        return cast(_Result, case._worked_out[work_out])
+
+    return remembered

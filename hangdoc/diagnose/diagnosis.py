@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import describe, meaning, verdict
+from msgspec.structs import replace
+
+from hangdoc.diagnose import describe, meaning, outside, ray, verdict
 from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.hosts import absence, apart, commands, crowds, pattern
+from hangdoc.diagnose.leaving import has_returned
 from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.result import Diagnosis, Finding, RankSummary, Verdict
-from hangdoc.diagnose.signatures import SIGNATURES, unknown
+from hangdoc.diagnose.mesh import peers
+from hangdoc.diagnose.outside import files
+from hangdoc.diagnose.packaged.finding import adapt
+from hangdoc.diagnose.result import Diagnosis, Ending, Finding, RankSummary, Verdict
+from hangdoc.diagnose.signatures import (
+    FROM_HISTORIES,
+    IN_THE_COLLECTIVES,
+    SIGNATURES,
+    Signature,
+    transport_stall,
+    unknown,
+)
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import MissingRanks, Snapshot
 
 _MAX_UNWOUND = 2
 
 
-def diagnose(snapshot: Snapshot) -> Diagnosis:
-    case = Case(snapshot)
+def diagnose(snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
+    """A job that is about to be ended gets no next steps that need it alive."""
+    if snapshot.outside and snapshot.outside.files:
+        return files.diagnose(snapshot, snapshot.outside, snapshot.outside.files)
+    case = Case(crowds.folded(snapshot))
+    status = snapshot.exit_status
+    diagnosis = _of_a_live_job(case, job_runs_on) if status is None else _after_the_end(case, status)
+    crowds.unfold(diagnosis, case.snapshot)
+    if snapshot.reach or len(case.by_host) > 1:
+        _across_hosts(case, diagnosis)
+    return diagnosis
+
+
+def _across_hosts(case: Case, diagnosis: Diagnosis) -> None:
+    diagnosis.of_several_hosts = True
+    diagnosis.gaps = [replace(gap, ranks=gap.ranks or absence.sole_ranks(case, gap)) for gap in case.snapshot.gaps]
+    apart.add_doubts(case, diagnosis)
+    of_the_code = {signature.ID for signature in IN_THE_COLLECTIVES} - {transport_stall.ID}
+    for finding in diagnosis.findings:
+        pattern.add_pattern(case, finding, finding.id in of_the_code)
+
+
+def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
+    snapshot = case.snapshot
     decided, reason = verdict.decide(case)
     notes = _notes(case)
     findings = _findings(case, decided, notes)
@@ -24,6 +60,8 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
         reason=reason,
         stall_seconds=verdict.stall_seconds(snapshot),
         still_seconds=round(min(rank.still_seconds for rank in case.readable), 1) if case.settled else None,
+        working=any(rank.busy for rank in case.ranks),
+        test=snapshot.test,
         output_age_seconds=min(ages, default=None),
         step=case.step,
         world_size=snapshot.world_size,
@@ -36,8 +74,19 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
         groups=case.groups,
         findings=findings,
         notes=notes,
-        next_steps=_next_steps(case, decided, findings),
+        next_steps=_next_steps(case, decided, findings, job_runs_on),
     )
+
+
+def _after_the_end(case: Case, status: int) -> Diagnosis:
+    found = without_ranks(Ending("job", status), case.snapshot.stall_seconds)
+    found.notes = _notes(case)
+    found.findings = _by_signatures(case, FROM_HISTORIES, found.notes)
+    if found.findings and not status:
+        found.reason += " But its ranks' calls did not pair up, so it may have trained on the wrong weights."
+    found.world_size = case.snapshot.world_size
+    found.ranks = [RankSummary(rank.rank, rank.state, "ended", None) for rank in case.ranks]
+    return found
 
 
 def ended(stall_seconds: float | None) -> Diagnosis:
@@ -46,13 +95,23 @@ def ended(stall_seconds: float | None) -> Diagnosis:
     return Diagnosis("finished", reason, stall_seconds or verdict.MINIMUM_STALL_SECONDS)
 
 
+def without_ranks(ending: Ending, stall_seconds: float | None) -> Diagnosis:
+    """Of a command under `run` that has ended, or in which nothing could be read."""
+    decided: Verdict = "inconclusive" if ending.by != "job" else "failed" if ending.status else "finished"
+    reason = f"The job ended with exit status {ending.status}." if ending.by == "job" else "No rank could be read."
+    return Diagnosis(decided, reason, stall_seconds or verdict.MINIMUM_STALL_SECONDS, ending=ending)
+
+
 def ranks_to_unwind(snapshot: Snapshot) -> list[str]:
     """Ranks whose native frames would decide whether they wait in a collective: one for each stack.
 
     Unwinding pauses a rank, so there are none unless the whole job is asleep, and these ranks in a lock's wait.
     """
-    case = Case(snapshot)
-    opaque = [rank for rank in case.ranks if not rank.waits]
+    return _to_unwind(Case(snapshot))
+
+
+def _to_unwind(case: Case) -> list[str]:
+    opaque = [rank for rank in case.ranks if not rank.waits and not has_returned(case, rank)]
     asleep = all(rank.asleep and not rank.busy for rank in case.ranks)
     if not (case.settled and asleep and case.sees_everything and len(case.ranks) > 1):
         return []
@@ -62,21 +121,39 @@ def ranks_to_unwind(snapshot: Snapshot) -> list[str]:
         )
         if not (hides_a_wait and rank.state == "blocked" and rank.last and "futex" in rank.last.kernel_wait):
             return []
-    ids = {rank.id for rank in opaque}
+    ids = {rank.id for rank in opaque if not rank.native}
     return [group.ids[0] for group in case.groups if group.ids[0] in ids][:_MAX_UNWOUND]
 
 
 def _findings(case: Case, decided: Verdict, notes: list[str]) -> list[Finding]:
     if decided == "progressing":
         return []
-    for signature in SIGNATURES:
+    findings = _by_signatures(case, SIGNATURES, notes)
+    ray.add_doubt(case, findings)
+    fallback = None if findings else outside.explain(case) or ray.explain(case, decided, unknown.ID)
+    fallback = None if findings else fallback or unknown.explain(case, decided)
+    return absence.add_finding(case, [fallback] if fallback else findings)
+
+
+def _by_signatures(case: Case, signatures: tuple[Signature, ...], notes: list[str]) -> list[Finding]:
+    findings: list[Finding] = []
+    for signature in signatures:
+        if findings and signature in IN_THE_COLLECTIVES:
+            break
         try:
-            if finding := signature.check(case):
-                return [finding]
+            finding = peers.check(case, signature.ID, signature.check)
+            if finding and all(_are_apart(finding, earlier) for earlier in findings):
+                findings.append(finding)
+                adapt(case, finding)
         except Exception as error:  # one signature's fault must not cost the user the stacks
             notes.append(f"The check for {signature.ID} failed ({type(error).__name__}). That is a fault in hangdoc.")
-    fallback = unknown.explain(case, decided)
-    return [fallback] if fallback else []
+    return findings
+
+
+def _are_apart(one: Finding, other: Finding) -> bool:
+    """Two causes, and not two accounts of one: each ends its own chain of waits, at other ranks."""
+    each_has_a_cause = one.chain and other.chain and one.suspect_ids and other.suspect_ids
+    return bool(each_has_a_cause) and set(one.suspect_ids).isdisjoint(other.suspect_ids)
 
 
 def _missing(case: Case) -> list[MissingRanks]:
@@ -89,39 +166,73 @@ def _missing(case: Case) -> list[MissingRanks]:
 
 
 def _notes(case: Case) -> list[str]:
-    notes = []
+    notes = absence.notes(case) + ray.notes(case)
     problems: dict[str, list[str]] = {}
     for rank in case.ranks:
         if rank.rank.problem:
             problems.setdefault(rank.rank.problem, []).append(rank.id)
     for problem, ids in problems.items():
         notes.append(f"Could not read {name_ranks(ids)}: {problem}.")
+    notes += outside.seen(case)
     for file, source in case.snapshot.sources.items():
         if source.changed_since_start:
             notes.append(f"{file} has changed since the job started, so the lines shown may not be those that run.")
     return notes
 
 
-def _next_steps(case: Case, decided: Verdict, findings: list[Finding]) -> list[str]:
-    pid = case.ranks[0].rank.pid
-    steps = list(dict.fromkeys(rank.rank.remedy for rank in case.ranks if rank.rank.remedy))
+def _from_inside_the_container(case: Case) -> list[str]:
+    """py-spy cannot unwind a process in another PID namespace."""
+    apart = {rank.id for rank in case.snapshot.ranks if rank.container and rank.container.pid not in (None, rank.pid)}
+    if not (apart and apart.intersection(_to_unwind(case))):
+        return []
+    return ["Look from inside the container, where native frames can be read: hangdoc portable collect.py"]
+
+
+def _next_steps(case: Case, decided: Verdict, findings: list[Finding], job_runs_on: bool) -> list[str]:
+    snapshot = case.snapshot
+    steps = _remedies(case) + absence.remedies(case) + (ray.next_steps(case) if job_runs_on else [])
+    if case.unseen and not (snapshot.gaps or snapshot.only_rank_asked_for):
+        steps.append(_widen_the_view(snapshot, job_runs_on))
+    if decided in ("waiting", "inconclusive") and job_runs_on:
+        steps += _from_inside_the_container(case)
     if decided == "progressing" or any(finding.confidence == "high" for finding in findings):
         return steps
-    if case.snapshot.only_rank_asked_for:
-        return [*steps, f"Look at the whole job: hangdoc dump {pid} --all-ranks"]
-    if any(missing.reason == "out-of-sight" for missing in case.snapshot.missing):
-        steps.append("Run this on each of the job's other hosts: hangdoc dump --all-ranks")
-    if stopped := [str(rank.rank.pid) for rank in case.ranks if rank.state == "stopped"]:
-        steps.append(f"If nobody stopped the job on purpose, let it go on: kill -CONT {' '.join(stopped)}")
+    the_job, whole = commands.target(snapshot), commands.target(snapshot, whole_job=True)
+    if snapshot.only_rank_asked_for:
+        return [*steps, f"Look at the whole job: hangdoc dump {whole}"]
+    stopped = [(rank.rank.host, rank.rank.pid) for rank in case.ranks if rank.state == "stopped" and job_runs_on]
+    if lines := commands.signalling(snapshot, "kill -CONT", stopped):
+        steps.append("If nobody stopped the job on purpose, let it go on: " + "\n".join(lines))
     if case.dead:
         steps.append(f"The job's log says why {name_ranks(case.dead)} ended; if it says nothing: dmesg | grep -i oom")
-    if decided != "hung" and not stopped:
-        steps.append(f"See whether it moves again: hangdoc watch {pid}")
-    if decided == "hung":
-        steps.append(f"Keep the whole stacks, to read or to share: hangdoc dump {pid} --all-ranks -v --save hang.json")
+    if not job_runs_on:
+        steps.append("To keep the whole stacks, to read or to share, give hangdoc: -v --save hang.json")
+    elif commands.is_from_inside(snapshot):
+        steps += ["See whether it moves again: take another snapshot in a few minutes."] * (decided != "hung")
+    elif decided != "hung" and not stopped:
+        again = f"watch {the_job}" if case.readable else f"dump {whole}"
+        steps.append(f"See whether it moves again: hangdoc {again}")
+    elif decided == "hung" and case.readable:
+        steps.append(f"Keep the whole stacks, to read or to share: hangdoc dump {whole} -v --save hang.json")
     # On the CPU, torch 2.13 can crash under this setting.
-    if case.all_wait and not case.dead and any(rank.rank.uses_cuda for rank in case.ranks):
+    if case.all_wait and not case.dead and case.on_gpus:
         steps.append(
             "To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL"
         )
     return steps
+
+
+def _remedies(case: Case) -> list[str]:
+    """For ranks that could not be read. Each host words its own, with its own PIDs, so one host's has to do."""
+    told = [rank.rank for rank in case.ranks if rank.rank.remedy]
+    where = f"On {told[0].host}: " if told and case.snapshot.reach else ""
+    return list(dict.fromkeys(f"{where}{rank.remedy}" for rank in told if rank.host == told[0].host))
+
+
+def _widen_the_view(snapshot: Snapshot, job_runs_on: bool) -> str:
+    if reach := snapshot.reach:
+        by_way = {"files": "Add the snapshots of the job's other hosts.", "folder": "Give every node the same --share."}
+        return by_way.get(reach.by, "Name the job's other hosts too.")
+    if not job_runs_on:
+        return "For one report of all hosts, start each with: hangdoc run --share FOLDER -- COMMAND"
+    return f"See the job's other hosts too: {commands.to_see_the_rest(snapshot)}"

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from hangdoc.evidence.hosts import Gap
 from hangdoc.evidence.snapshot import Frame, MissingRanks, Rank
+
+if TYPE_CHECKING:
+    from hangdoc.diagnose.closeup.views import Closeup
 
 Verdict = Literal["hung", "waiting", "progressing", "finished", "failed", "inconclusive"]
 Confidence = Literal["high", "medium", "low"]
@@ -31,6 +35,7 @@ class Edit:
     line: int
     replaces: int
     lines: list[str]
+    creates: bool = False  # the file is new, and its folder may be
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,15 @@ class DecidingValue:
     values: list[tuple[list[str], str]]  # rank ids, and the value on them
 
 
+@dataclass(frozen=True)
+class Link:
+    """One step in a chain of waits. It reads as a sentence: "rank 2" "waits for its DataLoader worker 4123"."""
+
+    who: str
+    does: str
+    location: Location | None = None
+
+
 @dataclass
 class Finding:
     id: str
@@ -63,6 +77,13 @@ class Finding:
     step: int | None = None
     evidence: list[str] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
+    chain: list[Link] = field(default_factory=list)  # who waits for whom, the cause last
+    first_divergence: list[str] = field(default_factory=list)  # by the recorders, with the ranks' batches
+    # These are for a job on several hosts.
+    suspect_hosts: list[str] = field(default_factory=list)
+    pattern: str = ""  # what the suspects have in common, and where the cause lies
+    lies_in: Literal["code", "host"] | None = None
+    exclude_hosts: str | None = None  # as `sbatch --exclude` takes them
 
 
 @dataclass(frozen=True)
@@ -91,12 +112,22 @@ class RankSummary:
     step: int | None
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How a job under `hangdoc run` ended."""
+
+    by: Literal["job", "hang", "timeout", "signal"] | None  # None while it runs on, under --no-kill
+    status: int | None = None  # the job's own, as a shell gives it
+    detail: str = ""
+
+
 @dataclass
 class Diagnosis:
     verdict: Verdict
     reason: str
     stall_seconds: float
     still_seconds: float | None = None  # for how long nothing was seen to move
+    working: bool = False  # a rank works, whether or not it moves
     output_age_seconds: float | None = None
     step: int | None = None
     world_size: int | None = None
@@ -107,3 +138,9 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     next_steps: list[str] = field(default_factory=list)
+    test: str | None = None
+    ending: Ending | None = None
+    from_files: bool = False  # logs and pastes, which do not tell the hosts
+    of_several_hosts: bool = False
+    gaps: list[Gap] = field(default_factory=list)
+    closeup: Closeup | None = None  # added where an HTML report is asked for

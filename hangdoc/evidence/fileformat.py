@@ -9,6 +9,7 @@ from hangdoc.evidence.zero3 import Model, Zero3State
 
 FORMAT = "hangdoc-snapshot"
 VERSION = 1
+MAX_WORLD_SIZE = 10_000_000
 
 
 class FormatError(ValueError):
@@ -69,6 +70,17 @@ def _check_references(snapshot: Snapshot) -> None:
     """After this, a diagnosis may follow every key and index without checking it."""
     _require(snapshot.ranks, "it holds no rank")
     _require(len({rank.id for rank in snapshot.ranks}) == len(snapshot.ranks), "two ranks have one id")
+    _require((snapshot.world_size or 0) <= MAX_WORLD_SIZE, "its world is too large")
+    ids = {rank.id for rank in snapshot.ranks}
+    for crowd in snapshot.crowds:
+        is_whole = len(crowd.ranks) == len(crowd.hosts) == len(crowd.pids)
+        _require(is_whole and crowd.spokesmen and ids.issuperset(crowd.spokesmen), "a list of ranks is incomplete")
+    sites = {None, *range(len(snapshot.sites))}
+    _require(all(sites.issuperset(route.sites) for route in snapshot.routes.values()), "a call site is absent")
+    for history in filter(None, (rank.history for rank in snapshot.ranks)):
+        _require(sites.issuperset(call.site for call in history.calls), "a call site is absent")
+        known = (each.route in snapshot.routes and each.model in snapshot.models for each in history.passes)
+        _require(all(known), "a recorded pass is absent")
     for model in snapshot.models.values():
         _require(model.modules and model.modules[0].parent is None, "a model has no root")
         for index, module in enumerate(model.modules[1:], 1):

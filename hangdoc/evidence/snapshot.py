@@ -8,6 +8,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hangdoc.evidence.config import Config
+from hangdoc.evidence.container import Container
+from hangdoc.evidence.history import History, Route
+from hangdoc.evidence.host import Companion, HostWaits, Sleeper
+from hangdoc.evidence.hosts import Crowd, Gap, JobMark, Reach
+from hangdoc.evidence.lifecycle import Departure, Life, Place
+from hangdoc.evidence.mesh import Mesh
+from hangdoc.evidence.outside import Outside
+from hangdoc.evidence.ray import RayView
+from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Model, Zero3State
 
@@ -19,15 +29,36 @@ class Frame(Struct, frozen=True, omit_defaults=True):
     short_file: str = ""  # from the top of its package: deepspeed/runtime/engine.py
 
 
+class Usage(Struct, omit_defaults=True):
+    """What the kernel has counted for one thread."""
+
+    id: int
+    cpu_seconds: float
+    io_bytes: int | None = None
+    wakeups: int | None = None
+
+
+class GpuLoad(Struct):
+    """Shares of the driver's last sample period."""
+
+    kernel_percent: int  # a kernel ran, which may be one that spins
+    memory_percent: int  # the GPU's memory was read or written
+    least_kernel_percent: int = 0  # of the idlest of the rank's GPUs; the others are of the busiest
+
+
 class Thread(Struct, omit_defaults=True):
     stack: str  # key in Snapshot.stacks
     name: str | None = None
     main: bool = False
     # A hash of the locals' identities and numbers. It tells a thread that came back to a line from one that stayed.
     locals_digest: str = ""
-    # By frame index. Read only in a close look; a `<module>` frame holds its globals.
+    # By frame index: the user's integers, and all else after a close look. A `<module>` frame holds its globals.
     locals: dict[int, dict[str, Value]] = {}
     native: list[str] = []  # the native calls beneath the innermost Python frame
+    frame_digests: list[int] = []  # as locals_digest, for each frame
+    usage: Usage | None = None
+    joined: bool = False  # the main thread waits for this one to end
+    awaits: str | None = None  # the unfinished collective, by PyTorch's Flight Recorder
 
 
 class Child(Struct, omit_defaults=True):
@@ -47,6 +78,14 @@ class Sample(Struct, omit_defaults=True):
     io_bytes: int | None = None
     threads: list[Thread] = []
     counters: dict[str, int] = {}  # a framework's own: "steps", "micro_steps", "modules_entered"
+    wakeups: int | None = None  # how often the main thread has gone to sleep, but for hangdoc's own pauses
+    children_io_bytes: int | None = None  # as their CPU time: of those that it waits for, where that is known
+    received_bytes: int | None = None  # over its open TCP connections
+    sent_bytes: int | None = None
+    output_blocked: bool | None = None  # a thread waits to write to standard output or error
+    gpu: GpuLoad | None = None
+    sleepers: list[Sleeper] = []
+    companions: list[Companion] = []
 
 
 class Rank(Struct, omit_defaults=True):
@@ -61,8 +100,16 @@ class Rank(Struct, omit_defaults=True):
     uses_cuda: bool = False
     output_age_seconds: float | None = None  # since it last wrote to its log file or terminal
     samples: list[Sample] = []
+    life: Life | None = None  # after a close look
     children: list[Child] = []
+    host_waits: HostWaits | None = None
     zero3: list[Zero3State] = []  # one per engine
+    config: Config | None = None  # after a close look
+    replicas: list[Replica] = []
+    history: History | None = None
+    container: Container | None = None
+    mesh: Mesh | None = None  # after a close look
+    versions: dict[str, str] = {}  # of the frameworks, after a close look
 
 
 MissingReason = Literal["dead", "never-started", "out-of-sight"]
@@ -79,18 +126,40 @@ class SourceFile(Struct, omit_defaults=True):
     blocks: dict[int, str] = {}  # whole functions and top-level statements, by first line
     lines: dict[int, str] = {}  # single lines that no block holds
     changed_since_start: bool = False
+    differs_between_hosts: bool = False  # then this is one host's
 
 
 class Snapshot(Struct, omit_defaults=True):
     ranks: list[Rank]
     world_size: int | None = None
     missing: list[MissingRanks] = []
+    departures: list[Departure] = []
     only_rank_asked_for: bool = False  # the user named one rank of a larger job
     stall_seconds: float | None = None  # as the user gave it
     longest_pause_seconds: float = 0.0  # that the job was seen to recover from
     stacks: dict[str, list[Frame]] = {}  # innermost frame first; equal stacks are stored once
     models: dict[str, Model] = {}
     sources: dict[str, SourceFile] = {}
+    may_restart: bool = False  # the launcher answers a failed rank by starting all of them again
+    test: str | None = None  # the pytest test that started the job
+    outside: Outside | None = None  # looked for only when no stack could be read
+    ray: RayView | None = None
+    routes: dict[str, Route] = {}
+    sites: list[Place] = []
+    exit_status: int | None = None  # of a job that has ended, and left only its ranks' histories
+    job: JobMark | None = None  # of one host's part of a larger job
+    peers: list[str] = []  # the addresses of that job's other hosts, where its connections show them all
+    reach: Reach | None = None  # set once the evidence is of several hosts
+    gaps: list[Gap] = []
+    crowds: list[Crowd] = []
+
+
+def as_frames(places: Iterable[Place]) -> list[Frame]:
+    return [Frame(place.function, place.file, place.line, place.short_file) for place in places]
+
+
+def as_places(frames: Iterable[Frame]) -> list[Place]:
+    return [Place(frame.function, frame.file, frame.line, frame.short_file) for frame in frames]
 
 
 def stack_key(frames: Iterable[Frame]) -> str:

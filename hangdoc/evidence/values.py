@@ -8,6 +8,7 @@ from msgspec import Struct
 
 # Stands in the source for a string literal that was not kept.
 MASK = "…"
+BOTH_WAYS = "both"
 
 Kind = Literal["none", "bool", "int", "float", "str", "tensor", "mapping", "sequence", "module", "engine", "object"]
 
@@ -21,6 +22,9 @@ class Value(Struct, omit_defaults=True):
     shape: list[int] | None = None
     dtype: str | None = None
     path: str | None = None  # of a module in its model; "" is the model itself
+    members: list[int] | None = None  # the ranks of a process group that is not the whole world
+    group: str | None = None  # its name, which is the same on all of them
+    transfer: str | None = None  # of gloo's request, or a list of them: "send", "recv" or BOTH_WAYS
     # Keys of a mapping, positions in a sequence or attributes of an object: those that the job's source names.
     # None where they were not read, so that an absent key can be told from an unknown one.
     items: dict[str, Value] | None = None

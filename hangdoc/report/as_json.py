@@ -6,17 +6,23 @@ import json
 from dataclasses import asdict
 
 from hangdoc.diagnose.result import Diagnosis, Finding, Fix, Group, RankSummary
+from hangdoc.evidence.container import Container
+from hangdoc.evidence.mesh import shared_place
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Rank
 from hangdoc.report.fixes import edit_heading
 
 SCHEMA = 1
+_MOST_INDENTED = 10_000
 
 
 def render(diagnosis: Diagnosis) -> str:
-    return json.dumps(as_dict(diagnosis), indent=2) + "\n"
+    """Indenting takes Python's slow encoder, and nobody reads so many ranks by eye."""
+    return json.dumps(as_dict(diagnosis), indent=2 if len(diagnosis.ranks) <= _MOST_INDENTED else None) + "\n"
 
 
 def as_dict(diagnosis: Diagnosis) -> dict[str, object]:
+    ending = diagnosis.ending
     return {
         "schema": SCHEMA,
         "verdict": diagnosis.verdict,
@@ -29,10 +35,15 @@ def as_dict(diagnosis: Diagnosis) -> dict[str, object]:
         "ranks": [_rank(summary) for summary in diagnosis.ranks],
         "missing_ranks": sorted(rank for missing in diagnosis.missing for rank in missing.ranks),
         "missing": [{"ranks": missing.ranks, "reason": missing.reason} for missing in diagnosis.missing],
+        "unread_hosts": [
+            {"host": gap.host, "reason": gap.reason, "detail": gap.detail, "ranks": gap.ranks} for gap in diagnosis.gaps
+        ],
         "groups": [_group(group) for group in diagnosis.groups],
         "findings": [_finding(finding) for finding in diagnosis.findings],
         "notes": diagnosis.notes,
         "next_steps": diagnosis.next_steps,
+        "test": diagnosis.test,
+        **({"job_exit_status": ending.status, "ended_by": ending.by} if ending else {}),
     }
 
 
@@ -51,6 +62,8 @@ def _rank(summary: RankSummary) -> dict[str, object]:
         "rank": rank.rank,
         "host": rank.host,
         "pid": rank.pid,
+        "container": rank.container and _container(rank.container, rank),
+        "mesh": shared_place([rank.mesh]) or None,
         "source": rank.source,
         "state": summary.state,
         "doing": summary.doing,
@@ -58,6 +71,16 @@ def _rank(summary: RankSummary) -> dict[str, object]:
         "python": rank.python,
         "problem": rank.problem,
         "children": [{"pid": child.pid, "name": child.name, "state": child.state} for child in rank.children],
+    }
+
+
+def _container(container: Container, rank: Rank) -> dict[str, object]:
+    return {
+        "runtime": container.runtime,
+        "name": container.name,
+        "pid": container.pid,
+        "host_pid": None if container.hides_host_pids else rank.pid,
+        "versions": rank.versions,
     }
 
 
@@ -98,12 +121,17 @@ def _finding(finding: Finding) -> dict[str, object]:
         "explanation": finding.explanation,
         "suspect_ranks": _numbers(finding.suspect_ids),
         "suspect_ids": finding.suspect_ids,
+        "suspect_hosts": finding.suspect_hosts,
+        "pattern": finding.pattern or None,
+        "lies_in": finding.lies_in,
+        "exclude_hosts": finding.exclude_hosts,
         "location": asdict(finding.location) if finding.location else None,
         "related_locations": [asdict(location) for location in finding.related_locations],
         "modules": finding.modules,
         "step": finding.step,
         "values": values,
-        "evidence": told + finding.evidence,
+        "evidence": [*finding.first_divergence, *told, *finding.evidence],
+        "chain": [asdict(link) for link in finding.chain],
         "fixes": [_fix(fix) for fix in finding.fixes],
     }
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import textwrap
 
+from rich.console import Console
 from rich.text import Text
 
 from hangdoc.report.printable import printable
@@ -13,8 +15,16 @@ def styled(text: str, style: str) -> Text:
     return Text(printable(text), style)
 
 
+def coloured(lines: list[Text]) -> str:
+    """With the escape codes that TERM and NO_COLOR allow."""
+    draft = Console(file=(text := io.StringIO()), force_terminal=True, highlight=False)
+    if lines:
+        draft.print(Text("\n").join(lines), soft_wrap=True)
+    return text.getvalue()
+
+
 class Page:
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int = 100) -> None:
         self.lines: list[Text] = []
         self._width = max(40, min(width, 110))
 

@@ -9,6 +9,7 @@ from itertools import groupby
 from rich.text import Text
 
 from hangdoc.diagnose.result import Diagnosis, Group, ShownFrame
+from hangdoc.evidence.mesh import with_place
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.page import Page, styled
 
@@ -31,15 +32,21 @@ def _rows(diagnosis: Diagnosis) -> list[tuple[list[str], str, Group]]:
     return list(rows.values())
 
 
+def _names(diagnosis: Diagnosis, rows: list[tuple[list[str], str, Group]]) -> list[str]:
+    meshes = {summary.rank.id: summary.rank.mesh for summary in diagnosis.ranks}
+    return [with_place(name_ranks(ids), map(meshes.get, ids)) for ids, _, _ in rows]
+
+
 def add_table(page: Page, diagnosis: Diagnosis) -> None:
     """A line for each group: what it does, at which line of the user's."""
     rows = _rows(diagnosis)
     shown = rows[:_MAX_GROUPS]
-    names_width = min(24, max(len(name_ranks(ids)) for ids, _, _ in shown))
+    labels = _names(diagnosis, shown)
+    names_width = min(42, max(map(len, labels)))
     doing_width = min(44, max(len(doing) for _, doing, _ in shown))
-    for ids, doing, group in shown:
+    for label, (_, doing, group) in zip(labels, shown, strict=True):
         frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
-        names = styled(name_ranks(ids).ljust(names_width), "bold")
+        names = styled(label.ljust(names_width), "bold")
         page.line(
             "  ", names, "  ", doing.ljust(doing_width), "  ", styled(_place(frame), "cyan"), f" {frame.frame.function}"
         )
@@ -48,9 +55,10 @@ def add_table(page: Page, diagnosis: Diagnosis) -> None:
 
 def add_stacks(page: Page, diagnosis: Diagnosis, verbose: bool) -> None:
     rows = _rows(diagnosis)
-    for ids, doing, group in rows if verbose else rows[:_MAX_GROUPS]:
+    shown = rows if verbose else rows[:_MAX_GROUPS]
+    for label, (_, doing, group) in zip(_names(diagnosis, shown), shown, strict=True):
         page.gap()
-        page.line("  ", styled(name_ranks(ids), "bold"), f": {doing}")
+        page.line("  ", styled(label, "bold"), f": {doing}")
         for line in _whole(group) if verbose else _folded(group):
             page.line("    ", *line)
     _add_omitted(page, [] if verbose else rows[_MAX_GROUPS:])

@@ -1,25 +1,47 @@
-"""Snapshots and reports on disk."""
+"""Writes snapshots and reports."""
 
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
-import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from hangdoc.collect import deadline
 from hangdoc.errors import CannotLook
-from hangdoc.evidence import fileformat
-from hangdoc.evidence.snapshot import Snapshot
 
-_WRITE_SECONDS = 20.0
-_MAX_BYTES = 1 << 30
-_SAVE_ONE = "Make one from a live job with `hangdoc dump --all-ranks --save FILE`."
+_WRITE_SECONDS = 10.0
 
 
-def check_writable(path: Path) -> None:
-    """Before the look, so that a week of watching does not end in a typo."""
+@dataclass
+class Content:
+    path: Path
+    data: bytes
+    appends: bool = False
+
+
+def check_writable(reports: list[Path], save: Path | None) -> None:
+    """Before the look, so that a week of watching does not end in a typo or a full disk."""
+    paths = [*reports, *filter(None, [save])]
+    for failure in _attempt(paths, lambda index: _check(paths[index])):
+        raise failure
+    if save and save.resolve() in (path.resolve() for path in reports):
+        raise CannotLook(f"--save and --report both name {save}.", "Give each a file of its own.")
+
+
+def check_folder(folder: Path) -> None:
+    """Makes it, if need be."""
+
+    def check(_: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        _check(folder / f".probe-{os.urandom(8).hex()}")
+
+    for failure in _attempt([folder], check):
+        raise CannotLook(f"Cannot use {folder} for --share: {failure.cause.rpartition(': ')[2]}", failure.remedy)
+
+
+def _check(path: Path) -> None:
     if path.is_dir():
         raise CannotLook(f"Cannot write {path}: it is a folder.", "Give the name of a file.")
     if not path.parent.is_dir():
@@ -28,57 +50,46 @@ def check_writable(path: Path) -> None:
         )
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CannotLook(f"Cannot write {path}: permission denied.", "Choose another path.")
+    if _is_replaced(path):
+        with tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0) as probe:
+            probe.write(b"\n")
 
 
-def write(path: Path, data: bytes) -> None:
-    try:
-        done = deadline.within(_WRITE_SECONDS, lambda: _replace(path, data))
-    except OSError as error:
-        raise CannotLook(f"Cannot write {path}: {error.strerror}.", "Choose another path.") from None
-    if not done:
-        raise CannotLook(f"Writing {path} did not finish in {_WRITE_SECONDS:g} s.", "Choose a path on a local disk.")
+def write(contents: list[Content]) -> list[CannotLook]:
+    """All at once, so that one path that blocks costs no other. Gives the failures."""
+    return _attempt([content.path for content in contents], lambda index: _write(contents[index]))
 
 
-def _replace(path: Path, data: bytes) -> bool:
+def _attempt(paths: list[Path], work: Callable[[int], None]) -> list[CannotLook]:
+    def attempt(index: int) -> list[CannotLook]:
+        try:
+            work(index)
+        except OSError as error:
+            return [CannotLook(f"Cannot write {paths[index]}: {error.strerror}.", "Choose another path.")]
+        except CannotLook as error:
+            return [error]
+        return []
+
+    failures = []
+    for path, outcome in zip(paths, deadline.each(attempt, range(len(paths)), _WRITE_SECONDS), strict=True):
+        late = CannotLook(f"Writing {path} did not finish in {_WRITE_SECONDS:g} s.", "Choose a path on a local disk.")
+        failures += [late] if outcome is None else outcome
+    return failures
+
+
+def _is_replaced(path: Path) -> bool:
+    """Not /dev/stdout or a pipe, nor a file in a folder that is closed to us."""
+    return not path.exists() or (path.is_file() and os.access(path.resolve().parent, os.W_OK))
+
+
+def _write(content: Content) -> None:
     """An earlier file of that name survives a failed write."""
-    if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
-        path.write_bytes(data)
-        return True
-    path = path.resolve()
+    if content.appends or not _is_replaced(content.path):
+        with content.path.open("ab" if content.appends else "wb") as file:
+            file.write(content.data)
+        return
+    path = content.path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hangdoc-") as folder:
         draft = Path(folder, "draft")
-        draft.write_bytes(data)
+        draft.write_bytes(content.data)
         draft.replace(path)
-    return True
-
-
-def load_snapshot(name: str) -> Snapshot:
-    shown = "Standard input" if name == "-" else name
-    try:
-        return fileformat.decode(_read(name))
-    except IsADirectoryError:
-        raise CannotLook(f"{shown} is a folder.", "Give the snapshot file in it.") from None
-    except (EOFError, zlib.error):
-        raise CannotLook(f"{shown} is a damaged gzip file.", "Copy it again.") from None
-    except OSError as error:
-        raise CannotLook(f"Cannot read {shown}: {error.strerror}.", "Check the path.") from None
-    except fileformat.NewerFormat as error:
-        raise CannotLook(f"{shown} {error}.", "Upgrade hangdoc.") from None
-    except fileformat.NotASnapshot as error:
-        raise CannotLook(
-            f"{shown} {error}.", f"{_SAVE_ONE} Logs, pasted stacks and --json reports cannot be read."
-        ) from None
-    except fileformat.FormatError as error:
-        raise CannotLook(f"{shown} {error}.", "Copy it again, or save a new one.") from None
-
-
-def _read(name: str) -> bytes:
-    with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
-        data = file.read(_MAX_BYTES)
-    if data[:2] != b"\x1f\x8b":
-        return data
-    inflater = zlib.decompressobj(wbits=31)
-    inflated = inflater.decompress(data, _MAX_BYTES)
-    if not inflater.eof:
-        raise EOFError
-    return inflated

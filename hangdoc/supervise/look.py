@@ -5,10 +5,13 @@ from __future__ import annotations
 import time
 
 from hangdoc.collect.capture import Capture
+from hangdoc.collect.container.look import add_containers
 from hangdoc.collect.discovery.job import Job
-from hangdoc.diagnose import meaning
+from hangdoc.collect.outside.look import OutsideLook
+from hangdoc.collect.versions import add_versions
+from hangdoc.diagnose import meaning, outside
 from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
-from hangdoc.diagnose.diagnosis import ranks_to_unwind
+from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
@@ -22,8 +25,18 @@ def start_capture(job: Job) -> Capture:
     return Capture(job, meaning.is_user_code)
 
 
-def look(job: Job) -> Snapshot:
-    capture = start_capture(job)
+def dump(job: Job, for_a_reader_outside: bool = False) -> Snapshot:
+    snapshot = look(capture := start_capture(job))
+    if _has_no_stack(snapshot):
+        snapshot = _look_from_outside(capture)
+    if for_a_reader_outside:
+        add_containers(capture.readers, for_a_reader_outside)
+    require_a_stack(snapshot)
+    return snapshot
+
+
+def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Snapshot:
+    """A hurried look ends at the first sign of progress, and pauses no rank."""
     detailed_at = 0
     for taken in range(1, _MOST_SAMPLES + 1):
         began = time.monotonic()
@@ -31,16 +44,16 @@ def look(job: Job) -> Snapshot:
         case = Case(capture.snapshot())
         resting = min((rank.still_samples for rank in case.readable), default=0)
         has_details = detailed_at > 0 and taken - resting < detailed_at
-        if _is_enough(case, taken):
+        if _is_enough(case, taken) or (hurried and taken > 1 and case.quiet_seconds == 0):
             break
         # In the time that must pass anyway. The later samples then show that it was read from a job at rest.
         if resting >= 2 and not has_details:
-            capture.add_details()
+            _add_details(capture)
             detailed_at = taken
         time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
-    snapshot = _with_native_frames(capture) if has_details else look_closely(capture)
-    require_a_stack(snapshot)
-    return snapshot
+    if not has_details:
+        return look_closely(capture, may_pause=may_pause and not hurried)
+    return _with_native_frames(capture) if may_pause and not hurried else capture.snapshot()
 
 
 def _is_enough(case: Case, taken: int) -> bool:
@@ -55,11 +68,17 @@ def _is_enough(case: Case, taken: int) -> bool:
 
 def look_closely(capture: Capture, may_pause: bool = True) -> Snapshot:
     """Memory is read after the last sample, so one more has to show that the ranks were still there."""
-    capture.add_details()
+    _add_details(capture)
     if not Case(capture.snapshot()).settled:
         return capture.snapshot()
     capture.sample()
     return _with_native_frames(capture) if may_pause else capture.snapshot()
+
+
+def _add_details(capture: Capture) -> None:
+    capture.add_details()
+    add_containers(capture.readers)
+    add_versions(capture.readers)
 
 
 def _with_native_frames(capture: Capture) -> Snapshot:
@@ -74,8 +93,34 @@ def require_a_stack(snapshot: Snapshot) -> None:
             "The job ended while hangdoc was looking at it.",
             "Its own log says how it ended. To catch a hang in time, start `hangdoc watch` beside the job.",
         )
-    if all(rank.source == "proc" for rank in snapshot.ranks):
-        first = snapshot.ranks[0]
-        alike = [rank.id for rank in snapshot.ranks if rank.problem == first.problem]
-        subject = name_ranks(alike) if first.rank is None else f"{name_ranks(alike)} of the job"
-        raise CannotLook(f"Cannot read {subject}: {first.problem}.", first.remedy or "Try again.")
+    if not _has_no_stack(snapshot):
+        return
+    case = Case(snapshot)
+    if snapshot.outside:  # not under `watch`, which would go on without seeing
+        diagnosis = diagnose(snapshot)
+        if diagnosis.findings or diagnosis.verdict != "inconclusive" or case.suspended:
+            return
+    first = snapshot.ranks[0]
+    alike = [rank.id for rank in snapshot.ranks if rank.problem == first.problem]
+    subject = name_ranks(alike) if first.rank is None else f"{name_ranks(alike)} of the job"
+    seen = ["What can be seen without stacks does not say whether it hangs:"] if snapshot.outside else []
+    seen += [f"  {line}" for line in outside.seen(case) if snapshot.outside]
+    raise CannotLook(f"Cannot read {subject}: {first.problem}.", "\n".join([*seen, first.remedy or "Try again."]))
+
+
+def _has_no_stack(snapshot: Snapshot) -> bool:
+    return bool(snapshot.ranks) and all(rank.source == "proc" for rank in snapshot.ranks)
+
+
+def _look_from_outside(capture: Capture) -> Snapshot:
+    """/proc is sampled for long enough to tell rest from motion, between the two questions to NCCL."""
+    looking = OutsideLook(capture.job)
+    for _ in range(SETTLED_SAMPLES):
+        time.sleep(_INTERVAL_SECONDS)
+        capture.sample()
+    if not _has_no_stack(capture.snapshot()):  # a rank that had only just started, or none is left
+        return look(capture)
+    seen = looking.finish()
+    snapshot = capture.snapshot()
+    snapshot.outside = seen
+    return snapshot

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import os
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,22 +12,35 @@ from hangdoc.diagnose.result import Diagnosis
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.report import as_json, terminal
-from hangdoc.report.printable import printable
+from hangdoc.report import as_json, github, junit, markdown, terminal
 from hangdoc.supervise import files
+from hangdoc.supervise.streams import STDERR, STDOUT, Stream, complain, on_github, tell
 
 EXIT_CANNOT_LOOK = 2
 EXIT_HUNG = 3
-_FORMATS = (".json", ".txt")
 
 
-def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+def _page(diagnosis: Diagnosis, snapshot: Snapshot | None) -> str:
+    from hangdoc.diagnose.closeup.views import Closeup
+    from hangdoc.diagnose.closeup.whole import close_up, fault
+    from hangdoc.report.html import document
+
+    try:
+        # It is kept: `run` may write the report again, when the ranks in the snapshot have moved on.
+        diagnosis.closeup = diagnosis.closeup or close_up(diagnosis, snapshot)
+        return document.render(diagnosis, diagnosis.closeup)
+    except Exception as error:  # that must not cost the user the diagnosis, the other files, or the job's end
+        return document.render(diagnosis, Closeup(faults=[fault("ranks", error)]))
 
 
-def complain(error: CannotLook) -> None:
-    for line in (f"hangdoc: {error.cause}", *error.remedy.split("\n")):
-        tell(line)
+# From the diagnosis, its snapshot, and whether to be verbose.
+_FORMATS: dict[str, Callable[[Diagnosis, Snapshot | None, bool], str]] = {
+    ".html": lambda diagnosis, snapshot, _: _page(diagnosis, snapshot),
+    ".json": lambda diagnosis, *_: as_json.render(diagnosis),
+    ".md": lambda diagnosis, _, verbose: markdown.render(diagnosis, verbose),
+    ".xml": lambda diagnosis, _, verbose: junit.render(diagnosis, verbose),
+    ".txt": lambda diagnosis, _, verbose: terminal.render(diagnosis, verbose),
+}
 
 
 @dataclass
@@ -37,59 +49,72 @@ class Output:
     verbose: bool = False
     reports: list[Path] = field(default_factory=list)
     save: Path | None = None
+    stream: Stream = STDOUT
+    for_ci: bool = False  # a hang also goes to the pages of the CI service that runs us
 
     def __post_init__(self) -> None:
         for path in self.reports:
             if path.suffix.lower() not in _FORMATS:
                 raise CannotLook(
-                    f"Cannot tell a report format from {path}.", f"End the name in {' or '.join(_FORMATS)}."
+                    f"Cannot tell a report format from {path}.", f"End the name in one of {', '.join(_FORMATS)}."
                 )
-        paths = [*self.reports, *filter(None, [self.save])]
-        if self.save and self.save.resolve() in (path.resolve() for path in self.reports):
-            raise CannotLook(f"--save and --report both name {self.save}.", "Give each a file of its own.")
-        for path in paths:
-            files.check_writable(path)
+        files.check_writable(self.reports, self.save)
+
+    def diagnose(self, snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
+        try:
+            return diagnose(snapshot, job_runs_on)
+        except Exception:
+            if self.save:  # the evidence of a fault in hangdoc is worth the most
+                files.write([files.Content(self.save, fileformat.encode(snapshot))])
+            raise
 
     def deliver(self, snapshot: Snapshot) -> int:
         """Gives the exit status."""
-        try:
-            diagnosis = diagnose(snapshot)
-        except Exception:
-            if self.save:  # the evidence of a fault in hangdoc is worth the most
-                files.write(self.save, fileformat.encode(snapshot))
-            raise
-        return self.deliver_diagnosis(diagnosis, snapshot)
+        return self.deliver_diagnosis(self.diagnose(snapshot), snapshot)
 
     def deliver_diagnosis(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> int:
         self._print(diagnosis)
-        wanted = [(path, self._rendered(diagnosis, path).encode()) for path in self.reports]
-        if self.save and snapshot:
-            wanted.insert(0, (self.save, fileformat.encode(snapshot)))
-        elif self.save:
-            tell(f"The job ended without a hang, so there is nothing to save in {self.save}.")
-        status = 0
-        for path, data in wanted:
-            try:
-                files.write(path, data)
-            except CannotLook as error:
-                complain(error)
-                status = EXIT_CANNOT_LOOK
-        return EXIT_HUNG if diagnosis.verdict == "hung" else status
+        written = self.write_files(diagnosis, snapshot, self._for_github(diagnosis))
+        return EXIT_HUNG if diagnosis.verdict == "hung" else 0 if written else EXIT_CANNOT_LOOK
 
-    def _rendered(self, diagnosis: Diagnosis, path: Path) -> str:
-        return as_json.render(diagnosis) if path.suffix.lower() == ".json" else terminal.render(diagnosis, self.verbose)
+    def show(self, diagnosis: Diagnosis) -> None:
+        """Without the report files."""
+        self._print(diagnosis)
+        if summary := self._for_github(diagnosis):
+            files.write([summary])
+
+    def write_files(self, diagnosis: Diagnosis, snapshot: Snapshot | None, more: files.Content | None = None) -> bool:
+        texts = {path: _FORMATS[path.suffix.lower()](diagnosis, snapshot, self.verbose) for path in self.reports}
+        wanted = [files.Content(path, text.encode(errors="replace")) for path, text in texts.items()]
+        if self.save and snapshot:
+            wanted.append(files.Content(self.save, fileformat.encode(snapshot)))
+        elif self.save:
+            tell(f"hangdoc: There are no stacks to save in {self.save}.")
+        failures = files.write([*wanted, *filter(None, [more])])
+        for failure in failures:
+            complain(failure)
+        return not failures
+
+    def plain(self, diagnosis: Diagnosis) -> str:
+        return as_json.render(diagnosis) if self.json else terminal.render(diagnosis, self.verbose)
+
+    def _for_github(self, diagnosis: Diagnosis) -> files.Content | None:
+        """Prints the annotation, and gives the step summary."""
+        if not (self.for_ci and on_github() and (diagnosis.verdict == "hung" or diagnosis.ending)):
+            return None
+        STDERR.write(github.annotation(diagnosis, os.environ.get("GITHUB_WORKSPACE")))
+        summary = os.environ.get("GITHUB_STEP_SUMMARY")
+        text = f"\n{markdown.render(diagnosis)}".encode(errors="replace")
+        return files.Content(Path(summary), text, appends=True) if summary else None
 
     def _print(self, diagnosis: Diagnosis) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
-        try:
-            if self.json:
-                sys.stdout.write(as_json.render(diagnosis))
-            else:
-                terminal.write(diagnosis, sys.stdout, self.verbose)
-            sys.stdout.flush()
-        except OSError as error:
-            # Or Python would fail once more, on its own flush at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if not isinstance(error, BrokenPipeError):
-                tell(f"hangdoc: Cannot write to standard output: {error.strerror}.")
+        self.stream.write(self._text(diagnosis, self.stream, self.json))
+        if self.stream.error and self.stream is not STDERR:
+            tell(f"hangdoc: Cannot write to standard output: {self.stream.error.strerror}. The report follows here.")
+            STDERR.write(self._text(diagnosis, STDERR, json=False))
+
+    def _text(self, diagnosis: Diagnosis, stream: Stream, json: bool) -> str:
+        if json:
+            return as_json.render(diagnosis).replace("##[", "#\\u0023[")  # the same JSON, and no command to GitHub
+        text = terminal.render_for(stream.file, diagnosis, self.verbose)
+        return github.defused(text) if on_github() else text

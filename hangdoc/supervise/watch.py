@@ -1,178 +1,100 @@
-"""Samples a job until it ends or hangs: `hangdoc watch`. It never signals the job."""
+"""`hangdoc watch`: beside a job that someone else started, until it ends or hangs."""
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
-from functools import partial
 
-from hangdoc.collect import procfs
-from hangdoc.collect.capture import Capture
+from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
-from hangdoc.collect.discovery.target import find_job
-from hangdoc.diagnose import motion, verdict
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.errors import CannotLook, NoRanksYet
-from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Sample, Snapshot
-from hangdoc.report.terminal import duration
-from hangdoc.supervise.look import look_closely, require_a_stack, start_capture
+from hangdoc.collect.discovery.table import Process
+from hangdoc.collect.discovery.target import find_jobs_to_watch, find_process
+from hangdoc.diagnose.diagnosis import ended
+from hangdoc.errors import NoRanksYet
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.supervise import kill
+from hangdoc.supervise.display import Display
+from hangdoc.supervise.hook import Hook
+from hangdoc.supervise.look import require_a_stack
+from hangdoc.supervise.output import Output
+from hangdoc.supervise.streams import tell
+from hangdoc.supervise.watcher import Hang, Watcher
 
-_INTERVAL_SECONDS = 1.0
-_RECENT_SAMPLES = 4
-# A longer gap between two polls means that hangdoc was suspended. That time must not count against the job.
-_SUSPENDED_SECONDS = 10.0
-_WARN_SECONDS = 30.0
-_PAUSE_AFTER_SECONDS = 8.0
-_LONGEST_GAP_BETWEEN_LOOKS = 60.0
-_UNREADABLE_POLLS = 3
-
-Tell = Callable[[str], None]
+# For a script that starts its next job at once.
+_LINGER_SECONDS = 3.0
+_UNREADABLE_ROUNDS = 2
 
 
-def watch(pid: int | None, stall_seconds: float | None, tell: Tell) -> Snapshot | None:
-    """The evidence of the hang, or None once the job has ended."""
-    job = _wait_for_ranks(pid, tell)
-    while job:
-        if hung := _Watcher(job, stall_seconds, tell).run():
-            return hung
-        job = _successor(job)
-    return None
+def watch(pid: int | None, stall: float | None, kills: bool, hook: Hook | None, output: Output) -> int:
+    with Display() as display:
+        hang = _until_the_end(pid, stall, display)
+    if hang is None:
+        return output.deliver_diagnosis(ended(stall), None)
+    job = hang.watch.capture.job
+    return report_and_end(hang.snapshot, (lambda: kill.end_job(job).sentence) if kills else None, hook, output)
 
 
-def _wait_for_ranks(pid: int | None, tell: Tell) -> Job | None:
-    waited = False
+def report_and_end(snapshot: Snapshot, end: Callable[[], str] | None, hook: Hook | None, output: Output) -> int:
+    """`end` ends the job, and says how that went."""
+    spared = end is not None and kill.is_forbidden(snapshot)
+    diagnosis = output.diagnose(snapshot, job_runs_on=end is None or spared)
+    status = output.deliver_diagnosis(diagnosis, snapshot)
+    if hook:
+        hook.start(output.plain(diagnosis))
+        hook.wait(kill.AFTER_THE_REPORT_SECONDS)
+    if end:
+        tell(kill.SPARED if spared else end())
+    if hook:
+        hook.finish()
+    return status
+
+
+def _until_the_end(pid: int | None, stall: float | None, display: Display) -> Hang | None:
+    follower = Follower({}, spared={os.getpid()})
+    watcher = Watcher(follower, stall, display.tell, display.shows_a_table)
+    target = find_process(pid) if pid else None
+    follower.add_roots([target] if target else [])
+    try:
+        jobs = find_jobs_to_watch(pid)
+        named = next((job for job in jobs if job.ray and not job.is_a_driver and _has(job, target)), None)
+        for job in jobs:
+            follower.add_roots(_lifeline(named or job, is_named=bool(named)))
+            watcher.add(job)
+        if named:  # its driver's other processes are watched too, but the user has not asked for their end
+            watcher.judges = lambda job: not job.is_a_driver and _has(job, target)
+        if jobs[0].ray:
+            watcher.search()
+    except NoRanksYet as waiting:
+        follower.add_roots([] if target else [find_process(waiting.pid)])
+        display.tell("Waiting for the job to start its ranks.")
+    busy_at = time.monotonic()
     while True:
-        try:
-            return find_job(pid, all_ranks=True)
-        except NoRanksYet:
-            if not waited:
-                tell("Waiting for the launcher to start its ranks.")
-            waited = True
-        except CannotLook:
-            if waited and (pid is None or (now := procfs.read_stat(pid)) is None or now.ended):
-                return None
-            raise
-        time.sleep(_INTERVAL_SECONDS)
-
-
-def _rediscovered(job: Job) -> Job | None:
-    """The same launcher's job as it is now."""
-    for launcher in job.launchers:
-        if launcher.is_launcher and procfs.is_alive(launcher.pid, launcher.stat.start_ticks):
-            return find_job(launcher.pid, all_ranks=True)
-    survivors = [
-        member.process for member in job.members if procfs.is_alive(member.process.pid, member.process.stat.start_ticks)
-    ]
-    return find_job(survivors[0].pid, all_ranks=True) if survivors else None
-
-
-def _successor(job: Job) -> Job | None:
-    """An elastic launcher may start the ranks again."""
-    while True:
-        try:
-            return _rediscovered(job)
-        except NoRanksYet:
-            time.sleep(_INTERVAL_SECONDS)
-        except CannotLook:
+        if hang := watcher.poll():
+            return hang
+        _require_stacks(watcher)
+        display.show_watches(watcher.watches)
+        is_left_over = not follower.living_roots() and all(each.capture.job.ray for each in watcher.watches)
+        if (watcher.watches and not is_left_over) or watcher.may_see_ranks_start:
+            busy_at = time.monotonic()
+        elif not follower.living_roots() or time.monotonic() - busy_at > _LINGER_SECONDS:
             return None
+        time.sleep(watcher.seconds_to_next_poll())
 
 
-class _Watcher:
-    def __init__(self, job: Job, stall_seconds: float | None, tell: Tell) -> None:
-        self._job, self._stall_seconds, self._tell = job, stall_seconds, tell
-        self._capture: Capture = start_capture(job)
-        self._longest_pause = 0.0
-        self._rest_began: float | None = None
-        self._next_look = 0.0  # in seconds of rest
-        self._announced = self._warned = False
-        self._unreadable_polls = 0
-
-    def run(self) -> Snapshot | None:
-        """None when these ranks are gone, or are no longer the whole job."""
-        polled = time.monotonic()
-        while True:
-            self._capture.sample()
-            if time.monotonic() - polled > _SUSPENDED_SECONDS:
-                self._capture.forget(lambda _, samples: samples[-1:])
-                self._rest_began = None
-            case = Case(self._with_limits(self._capture.snapshot()))
-            if not case.ranks:
-                return None
-            self._unreadable_polls = 0 if case.readable else self._unreadable_polls + 1
-            if self._unreadable_polls == _UNREADABLE_POLLS:
-                require_a_stack(case.snapshot)
-            if case.readable and not self._announced:
-                self._announce()
-            if not case.settled:
-                self._note_progress()
-            elif self._look_is_due(case):
-                if self._has_new_ranks():
-                    return None
-                if hung := self._look():
-                    return hung
-            self._capture.forget(partial(_worth_keeping, case))
-            polled = time.monotonic()
-            time.sleep(_INTERVAL_SECONDS)
-
-    def _announce(self) -> None:
-        self._announced = True
-        given = self._stall_seconds
-        stall = "10 min, or three times its longest pause" if given is None else f"{given:g} s"
-        self._tell(f"Watching {name_ranks(member.id for member in self._job.members)} of {self._job.program}.")
-        self._tell(f"It counts as hung when a deadlock is proven, or without progress for {stall}.")
-
-    def _with_limits(self, snapshot: Snapshot) -> Snapshot:
-        snapshot.stall_seconds, snapshot.longest_pause_seconds = self._stall_seconds, round(self._longest_pause, 1)
-        return snapshot
-
-    def _resting_seconds(self) -> float:
-        return 0.0 if self._rest_began is None else time.monotonic() - self._rest_began
-
-    def _note_progress(self) -> None:
-        if self._warned:
-            self._tell(f"The job is moving again, after {duration(self._resting_seconds())}.")
-        self._longest_pause = max(self._longest_pause, self._resting_seconds())
-        self._rest_began, self._next_look, self._warned = None, 0.0, False
-
-    def _look_is_due(self, case: Case) -> bool:
-        if self._rest_began is None:
-            self._rest_began = time.monotonic() - min(rank.still_seconds for rank in case.readable)
-        return self._resting_seconds() >= self._next_look or verdict.decide(case)[0] == "hung"
-
-    def _has_new_ranks(self) -> bool:
-        """A rank that started after we found the job must not be taken for dead."""
-        try:
-            now = _rediscovered(self._job)
-        except CannotLook:
-            return False
-        known = {member.process.pid for member in self._job.members}
-        return now is not None and any(member.process.pid not in known for member in now.members)
-
-    def _look(self) -> Snapshot | None:
-        rested = self._resting_seconds()
-        self._next_look = rested + min(rested, _LONGEST_GAP_BETWEEN_LOOKS)
-        self._capture.retry_unresponsive()
-        snapshot = self._with_limits(look_closely(self._capture, may_pause=rested >= _PAUSE_AFTER_SECONDS))
-        diagnosis = diagnose(snapshot)
-        if diagnosis.verdict == "hung":
-            return snapshot
-        if rested >= _WARN_SECONDS and not self._warned:
-            self._warned = True
-            cause = diagnosis.findings[0].summary if diagnosis.findings else diagnosis.reason
-            self._tell(f"No progress for {duration(rested)}. {cause}")
-        return None
+def _lifeline(job: Job, is_named: bool) -> list[Process]:
+    """The processes whose end is that of the watch. Ray's actors may outlive their driver."""
+    if job.ray and job.ray.driver and not is_named:
+        return [job.ray.driver]
+    return [*job.own_launchers, *(member.process for member in job.members)]
 
 
-def _worth_keeping(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
-    """The last few, and the first of a rest, which dates it. Work on one line is progress, so it starts no rest."""
-    recent = samples[-_RECENT_SAMPLES:]
-    rank = next((rank for rank in case.ranks if rank.id == rank_id), None)
-    if rank is None or len(samples) <= _RECENT_SAMPLES or case.suspended:
-        return recent
-    worked = motion.cpu_share(*samples[-2:]) > motion.BUSY_SHARE or motion.children_work(*samples[-2:])
-    if (worked or motion.moves_data(*samples[-2:])) and not rank.waits:
-        return recent
-    began = motion.still_since(case.snapshot, samples)
-    return [samples[began], *recent] if began < len(samples) - _RECENT_SAMPLES else recent
+def _has(job: Job, process: Process | None) -> bool:
+    return process is not None and any(member.process.pid == process.pid for member in job.members)
+
+
+def _require_stacks(watcher: Watcher) -> None:
+    """Else a user who may not read the job would think it guarded. A rank that has only just started gets time."""
+    for each in watcher.watches:
+        if each.rounds >= _UNREADABLE_ROUNDS and each.case and each.capture.is_refused:
+            require_a_stack(each.case.snapshot)

@@ -32,10 +32,10 @@ class _Part:
 def find(table: Table) -> list[Job]:
     by_parent: dict[tuple[object, ...], list[_Slot]] = defaultdict(list)
     for process in table.by_pid.values():
-        if slot := _slot(table, process):
+        if slot := _slot(process):
             first = slot.markers[0]
             by_parent[process.stat.parent, first.world_size, first.job].append(slot)
-    parts = [part for slots in by_parent.values() for part in _parts(table, slots)]
+    parts = [part for slots in by_parent.values() for part in _parts(slots)]
     launched = {part.key for part in parts if not part.orphaned}
     # A child that outlived its rank still carries that rank's variables.
     return _merged([part for part in parts if not (part.orphaned and part.key in launched)])
@@ -45,52 +45,52 @@ def _identity(process: Process) -> list[tuple[object, ...]]:
     return [(found.family, found.rank, found.world_size, found.job) for found in markers(process.environment)]
 
 
-def _slot(table: Table, top: Process) -> _Slot | None:
+def _slot(top: Process) -> _Slot | None:
     found = markers(top.environment)
     if not found or top.stat.ended or (top.stat.forked and top.is_python):
         return None
-    parent = table.parent(top)
-    if parent and _identity(parent) == _identity(top) and not _launches(table, parent):
+    parent = top.parent
+    if parent and _identity(parent) == _identity(top) and not _launches(parent):
         return None
-    if _is_below_a_rank(table, top) or (process := _rank_process(table, top)) is None:
+    if _is_below_a_rank(top) or (process := _rank_process(top)) is None:
         return None
     return _Slot(top, process, found)
 
 
-def _launches(table: Table, process: Process) -> bool:
+def _launches(process: Process) -> bool:
     """A launcher of the user's own has no name that we know, but its children have different ranks."""
-    if process.is_launcher or _is_certain_rank(table, process):
+    if process.is_launcher or _is_certain_rank(process):
         return process.is_launcher
     return len({identity for child in process.children if (identity := tuple(_identity(child)))}) > 1
 
 
-def _is_below_a_rank(table: Table, process: Process) -> bool:
+def _is_below_a_rank(process: Process) -> bool:
     """A helper that a rank started with variables of its own is that rank's child, and no job."""
-    for ancestor in table.ancestors(process):
+    for ancestor in process.ancestors():
         if ancestor.is_launcher:
             return False
-        if _is_certain_rank(table, ancestor):
+        if _is_certain_rank(ancestor):
             return True
     return False
 
 
-def _is_certain_rank(table: Table, process: Process) -> bool:
-    parent = table.parent(process)
+def _is_certain_rank(process: Process) -> bool:
+    parent = process.parent
     return bool(
         process.is_python and markers(process.environment) and parent and parent.is_python and parent.is_launcher
     )
 
 
-def _rank_process(table: Table, top: Process) -> Process | None:
+def _rank_process(top: Process) -> Process | None:
     """The outermost Python process with torch loaded, or else the outermost one. None if `top` wraps a launcher."""
-    if _launches(table, top):
+    if _launches(top):
         return None
     own = [top]
     for process in own:
         for child in process.children:
             if child.stat.ended or (child.stat.forked and child.is_python):
                 continue
-            if _launches(table, child):
+            if _launches(child):
                 return None
             if _identity(child) == _identity(top) or not (top.is_python or _identity(child)):
                 own.append(child)
@@ -100,8 +100,8 @@ def _rank_process(table: Table, top: Process) -> Process | None:
     return pythons[0] if pythons else None
 
 
-def _parts(table: Table, slots: list[_Slot]) -> list[_Part]:
-    parent = table.parent(slots[0].top)
+def _parts(slots: list[_Slot]) -> list[_Part]:
+    parent = slots[0].top.parent
     position = _deciding_family(slots, parent)
     batches: list[dict[int, _Slot]] = []
     # Ranks repeat where one shell started two jobs that nothing else tells apart.
@@ -116,7 +116,7 @@ def _parts(table: Table, slots: list[_Slot]) -> list[_Part]:
         if batch is None:
             batches.append(batch := {})
         batch[rank] = slot
-    return [_part(table, batch, position, parent) for batch in batches]
+    return [_part(batch, position, parent) for batch in batches]
 
 
 def _same_program(batch: dict[int, _Slot], slot: _Slot) -> bool:
@@ -133,7 +133,7 @@ def _deciding_family(slots: list[_Slot], parent: Process | None) -> int:
     return 0
 
 
-def _part(table: Table, batch: dict[int, _Slot], position: int, parent: Process | None) -> _Part:
+def _part(batch: dict[int, _Slot], position: int, parent: Process | None) -> _Part:
     first = next(iter(batch.values()))
     marker = first.markers[position]
     members = [Member(rank, slot.process) for rank, slot in sorted(batch.items())]
@@ -141,8 +141,10 @@ def _part(table: Table, batch: dict[int, _Slot], position: int, parent: Process 
     if parent and parent.is_launcher:
         _adopt_unmarked(job, parent, {slot.top.pid for slot in batch.values()})
     # "localhost:29500" names another job in each container.
-    key = (marker.family, marker.world_size, marker.job, procfs.link(first.process.pid, "ns/net"))
-    has_launcher = parent is not None and (parent.is_launcher or (parent.is_python and _launches(table, parent)))
+    crosses_namespaces = marker.family.rank == "RANK" and marker.job[0] and not job.is_on_one_host
+    namespace = None if crosses_namespaces else procfs.link(first.process.pid, "ns/net")
+    key = (marker.family, marker.world_size, marker.job, namespace)
+    has_launcher = parent is not None and (parent.is_launcher or (parent.is_python and _launches(parent)))
     orphaned = marker.local_ranks is not None and marker.family.rank == "RANK" and not has_launcher
     return _Part(job, key if any(marker.job) else None, orphaned)
 

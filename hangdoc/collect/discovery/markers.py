@@ -32,7 +32,10 @@ FAMILIES = (
 )
 
 SRUN_PORT = "SLURM_SRUN_COMM_PORT"
-_OTHERS = (SRUN_PORT, "SLURM_GTIDS", "SLURM_NTASKS", "ENVIRONMENT")
+MAX_RESTARTS, RESTARTS = "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT"
+SLURM_NODE = "SLURMD_NODENAME"
+NODE_RANK = "NODE_RANK"
+_OTHERS = (SRUN_PORT, SLURM_NODE, MAX_RESTARTS, RESTARTS, NODE_RANK, "SLURM_GTIDS", "SLURM_NTASKS", "ENVIRONMENT")
 VARIABLES = frozenset(_OTHERS).union(
     *((family.rank, family.world_size, family.local_rank, *family.local_size, *family.job) for family in FAMILIES)
 )
@@ -50,6 +53,10 @@ class Marker:
 def number(environment: Mapping[str, str], name: str) -> int | None:
     text = environment.get(name, "").strip()
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 8 else None
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1", "0.0.0.0") or address.startswith("127.")
 
 
 def markers(environment: Mapping[str, str] | None) -> list[Marker]:

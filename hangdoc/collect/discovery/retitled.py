@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect import deadline, pyspy
+from hangdoc.collect import deadline, pyspy, stacks
 from hangdoc.collect.discovery.markers import VARIABLES, markers
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import open_heap
@@ -21,15 +21,16 @@ def restore_environments(launchers: list[Process]) -> None:
         if child.is_python and not child.is_launcher and child.environment is not None and not child.stat.forked
         if not markers(child.environment)
     ]
-    for process, found in zip(unmarked, deadline.each(_environment, unmarked, pyspy.SECONDS + 1), strict=True):
+    restored = deadline.each(lambda process: live_environment(process, *VARIABLES), unmarked, pyspy.SECONDS + 1)
+    for process, found in zip(unmarked, restored, strict=True):
         if found:
             process.environment = found
 
 
-def _environment(process: Process) -> dict[str, str]:
+def live_environment(process: Process, *names: str) -> dict[str, str]:
     with suppress(pyspy.SpyFailed):
-        dump = pyspy.dump(process.pid)
+        dump = stacks.dump(process.pid)
         with open_heap(process.pid, dump.python) as heap:
             if heap:
-                return Modules(heap, find_sys(heap, dump.interpreter)).environment(*VARIABLES)
+                return Modules(heap, find_sys(heap, dump.interpreter)).environment(*names)
     return {}

@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hangdoc.collect import deadline, procfs, pyspy
+from hangdoc.collect import deadline, procfs, pyspy, stacks
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import number
 from hangdoc.collect.discovery.table import Process
-from hangdoc.collect.memory.heap import BadRead, open_heap
+from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+
+_ATTEMPTS = 3
 
 
 @dataclass
@@ -34,11 +36,15 @@ def candidates(parent: Process) -> list[Process]:
 def find(parent: Process) -> Job | None:
     children = candidates(parent)
     probes = deadline.each(_probe, children, pyspy.SECONDS + 1)
+    if not children:
+        return None
+    started, indices = _started(parent)
+    # A deep stack that changes fast, as in torch.compile, may not be readable. Such a rank must not pass for dead.
+    probes = [probe or _listed(child, indices) for child, probe in zip(children, probes, strict=True)]
     found = [(child, probe) for child, probe in zip(children, probes, strict=True) if probe]
     if not found:
         return None
     world_size = next((probe.world_size for _, probe in found if probe.world_size), None)
-    started = _started_count(parent)
     # On several hosts the index is only the local rank, and the offset is in the user's code.
     index_is_rank = world_size is None or started is None or started == world_size
     members = [
@@ -57,34 +63,75 @@ def _spawn_frame(dump: pyspy.Dump, function: str) -> pyspy.SpyFrame | None:
     for frame in frames:
         if frame.filename.endswith("torch/multiprocessing/spawn.py") and frame.function == function:
             return frame
-        if frame.function == "_worker_loop":  # a forked DataLoader worker has its parent's frames beneath its own
+        if frame.function == "_bootstrap":  # a forked worker has its parent's frames beneath its own
             break
     return None
 
 
+def _process_object(heap: Heap, dump: pyspy.Dump) -> dict[str, int]:
+    frame = next((frame for frame in (dump.main.frames if dump.main else []) if frame.function == "_bootstrap"), None)
+    return heap.attributes(frame.addresses["self"]) if frame else {}
+
+
+def _was_adopted(heap: Heap, dump: pyspy.Dump, child: Process) -> bool:
+    """What a rank forked has that rank's frames, and gets a new parent when the rank dies."""
+    with suppress(BadRead, KeyError, IndexError):
+        parent = procfs.status(child.stat.parent)["NSpid"].split()[-1]
+        return heap.integer(_process_object(heap, dump)["_parent_pid"]) != int(parent)
+    return False
+
+
+def _index_at_exit(heap: Heap, dump: pyspy.Dump) -> int | None:
+    """A rank whose function has returned may wait long for a thread. Its Process object still says what it ran."""
+    with suppress(BadRead, KeyError, IndexError):
+        process = _process_object(heap, dump)
+        if heap.function_place(process["_target"])[0].endswith("torch/multiprocessing/spawn.py"):
+            return heap.integer(heap.sequence(process["_args"])[1])
+    return None
+
+
+def _whole_stack(pid: int) -> pyspy.Dump:
+    """A read of a running process can end early, before the frames at the bottom that say what it is."""
+    for _ in range(_ATTEMPTS):
+        dump = stacks.dump(pid)
+        if dump.main and any(frame.function in ("_bootstrap", "<module>") for frame in dump.main.frames):
+            break
+    return dump
+
+
 def _probe(child: Process) -> _Spawned | None:
     try:
-        dump = pyspy.dump(child.pid)
+        dump = _whole_stack(child.pid)
     except pyspy.SpyFailed as error:
         # It cannot be told from a worker. Counting it lets the user hear of the refusal.
         return _Spawned() if error.failure == "refused" and child.is_spawned else None
-    if (frame := _spawn_frame(dump, "_wrap")) is None:
-        return None
-    probe = _Spawned()
+    frame, probe = _spawn_frame(dump, "_wrap"), _Spawned()
     with open_heap(child.pid, dump.python) as heap, suppress(BadRead, KeyError):
+        if heap and _was_adopted(heap, dump, child):
+            return None
         if heap:
-            probe.index = heap.integer(frame.addresses["i"])
+            probe.index = heap.integer(frame.addresses["i"]) if frame else _index_at_exit(heap, dump)
+        if heap and probe.index is not None:
             modules = Modules(heap, find_sys(heap, dump.interpreter))
             environment = modules.environment("RANK", "WORLD_SIZE")
             probe.rank = number(environment, "RANK")
             probe.world_size = modules.default_group_size() or number(environment, "WORLD_SIZE")
-    return probe
+    return probe if frame or probe.index is not None else None
 
 
-def _started_count(parent: Process) -> int | None:
+def _started(parent: Process) -> tuple[int | None, dict[int, int]]:
+    """How many the parent has started, and the index of each by its PID as the parent sees it."""
+    count, indices = None, {}
     with suppress(pyspy.SpyFailed, BadRead, KeyError):
-        dump = pyspy.dump(parent.pid)
+        dump = stacks.dump(parent.pid)
         with open_heap(parent.pid, dump.python) as heap:
             if heap and (frame := _spawn_frame(dump, "start_processes")):
-                return heap.integer(heap.without_cell(frame.addresses["nprocs"]))
-    return None
+                count = heap.integer(heap.without_cell(frame.addresses["nprocs"]))
+                for index, process in enumerate(heap.sequence(heap.without_cell(frame.addresses["processes"]))):
+                    indices[heap.integer(heap.attributes(heap.attributes(process)["_popen"])["pid"])] = index
+    return count, indices
+
+
+def _listed(child: Process, indices: dict[int, int]) -> _Spawned | None:
+    own_pid = procfs.own_pid(child.pid)
+    return _Spawned(indices[own_pid]) if own_pid in indices else None

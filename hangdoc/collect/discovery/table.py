@@ -26,11 +26,12 @@ _LAUNCHERS = {
     "accelerate",
     "accelerate-launch",
     "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
 }
 _NATIVE_LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun|hydra_pmi_proxy")
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
     pid: int
     stat: procfs.Stat
@@ -39,10 +40,16 @@ class Process:
     is_spawned: bool = False  # by multiprocessing, in a fresh interpreter
     environment: dict[str, str] | None = None  # None where it could not be read
     children: list[Process] = field(default_factory=list, repr=False)
+    parent: Process | None = field(default=None, repr=False)
 
     @property
     def is_launcher(self) -> bool:
         return self.program in _LAUNCHERS if self.is_python else bool(_NATIVE_LAUNCHERS.fullmatch(self.program))
+
+    def ancestors(self) -> Iterator[Process]:
+        if self.parent:
+            yield self.parent
+            yield from self.parent.ancestors()
 
     def descendants(self) -> Iterator[Process]:
         for child in self.children:
@@ -54,16 +61,9 @@ class Table:
     def __init__(self, processes: list[Process]) -> None:
         self.by_pid = {process.pid: process for process in processes}
         for process in processes:
-            if parent := self.parent(process):
-                parent.children.append(process)
-
-    def parent(self, process: Process) -> Process | None:
-        return self.by_pid.get(process.stat.parent)
-
-    def ancestors(self, process: Process) -> Iterator[Process]:
-        while parent := self.parent(process):
-            yield parent
-            process = parent
+            process.parent = self.by_pid.get(process.stat.parent)
+            if process.parent:
+                process.parent.children.append(process)
 
 
 def scan() -> Table:
@@ -84,6 +84,16 @@ def scan() -> Table:
     return Table(processes)
 
 
+def lineage(pid: int) -> list[Process]:
+    """A process and its ancestors, innermost first. This can block, as any read of a command line."""
+    found: list[Process] = []
+    while pid and (stat := procfs.read_stat(pid)):
+        found.append(Process(pid, stat))
+        _describe(found[-1])
+        pid = stat.parent
+    return found
+
+
 def _describe(process: Process) -> None:
     process.program = process.stat.name
     executable = os.path.basename(procfs.link(process.pid, "exe") or "")
@@ -96,9 +106,11 @@ def _describe(process: Process) -> None:
         is_title = " " in os.path.basename(arguments[0]) or "python" not in arguments[0]
         process.program = "python" if is_title else _python_program(arguments[1:])
         process.is_spawned = "--multiprocessing-fork" in arguments
-    if (text := procfs.read(process.pid, "environ")) is not None:
-        pairs = (entry.partition("=") for entry in text.split("\0"))
-        process.environment = {name: value for name, _, value in pairs if name in VARIABLES}
+    if process.program == "hangdoc":
+        # `srun hangdoc run -- python ...` gives it a rank's variables. It is that rank's wrapper, as a script would be.
+        process.is_python = False
+    if (given := procfs.environment(process.pid)) is not None:
+        process.environment = {name: value for name, value in given.items() if name in VARIABLES}
 
 
 def _python_program(arguments: list[str]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from hangdoc.collect import procfs
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.layout import LAYOUTS, Layout
 
@@ -16,6 +17,9 @@ MAX_TEXT = 4096
 MAX_BASES = 64
 _CHUNK = 1024  # divides a page, so a chunk is mapped whole or not at all
 _MAX_CHUNKS = 256
+_word_at = struct.Struct("<q").unpack_from
+_LENGTH_AND_STATE = struct.Struct(f"<q{at.STR_STATE - at.OBJECT_BODY - 8}xB")
+_COMPACT_ASCII = 32 | 64
 
 
 class BadRead(Exception):
@@ -65,7 +69,11 @@ class Heap:
         return data
 
     def word(self, address: int) -> int:
-        return int.from_bytes(self.read(address, 8), "little", signed=True)
+        # A sample reads thousands for each rank, so a kept chunk is used without a call to `read`.
+        offset = address % _CHUNK
+        chunk = self._chunks.get(address - offset) if offset <= _CHUNK - 8 else None
+        value: int = (_word_at(chunk, offset) if chunk else _word_at(self.read(address, 8)))[0]
+        return value
 
     def words(self, address: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{_bounded(count, MAX_ITEMS * 3)}q", self.read(address, 8 * count))
@@ -123,8 +131,8 @@ class Heap:
 
     def text(self, address: int) -> str:
         self._expect(address, "str")
-        length = _bounded(self.word(address + at.OBJECT_BODY), MAX_TEXT)
-        state = self.read(address + at.STR_STATE, 1)[0]
+        length, state = _LENGTH_AND_STATE.unpack(self.read(address + at.OBJECT_BODY, _LENGTH_AND_STATE.size))
+        _bounded(length, MAX_TEXT)
         width, compact, is_ascii = state >> 2 & 7, state & 32, state & 64
         if width not in (1, 2, 4):
             raise BadRead(f"no string at {address:#x}")
@@ -169,8 +177,25 @@ class Heap:
     def _by_name(self, pairs: list[tuple[int, int]]) -> dict[str, int]:
         names = self._keys
         for key in [key for key, _ in pairs if key not in names]:
-            names[key] = self.text(key) if self.is_a(key, "str") and self.length(key) <= MAX_TEXT else None
+            names[key] = self._key_name(key)
         return {name: value for key, value in pairs if (name := names[key]) is not None}
+
+    def _key_name(self, key: int) -> str | None:
+        if not self.is_a(key, "str"):
+            return None
+        length, state = _LENGTH_AND_STATE.unpack(self.read(key + at.OBJECT_BODY, _LENGTH_AND_STATE.size))
+        if state & _COMPACT_ASCII == _COMPACT_ASCII and 0 <= length <= MAX_TEXT:  # as nearly all names are
+            return self.read(key + self.layout.ascii_data, length).decode("latin-1")
+        return self.text(key) if self.length(key) <= MAX_TEXT else None
+
+    @contextmanager
+    def remembering(self, keys: dict[int, str | None]) -> Iterator[None]:
+        """Keeps the names of keys in `keys`, beyond this sample. Only for objects that keep their attributes."""
+        own, self._keys = self._keys, keys
+        try:
+            yield
+        finally:
+            self._keys = own
 
     def mapping(self, address: int) -> dict[str, int]:
         """The entries of a dict that have string keys."""
@@ -222,6 +247,14 @@ class Heap:
         """A variable that an inner function uses is wrapped in a cell. Gives 0 for an empty one."""
         return self.word(address + at.OBJECT_BODY) if self.is_a(address, "cell") else address
 
+    def closure(self, function: int) -> dict[str, int]:
+        """The cells that a function shares with the one around it."""
+        self._expect(function, "function")
+        if not (cells := self.word(function + self.layout.function_closure)):
+            return {}
+        names = self.sequence(self.word(self.word(function + self.layout.function_code) + self.layout.code_variables))
+        return {self.text(name): cell for name, cell in zip(names[::-1], self.sequence(cells)[::-1], strict=False)}
+
     def function_place(self, address: int) -> tuple[str, int]:
         """The file and first line of a function, beneath any decorators that use functools.wraps."""
         for _ in range(16):
@@ -239,16 +272,10 @@ class Heap:
 @contextmanager
 def open_heap(pid: int, python: str | None) -> Iterator[Heap | None]:
     """None for a process that we may not read, or a version whose layout we do not know."""
-    layout = LAYOUTS.get((python or "").rpartition(".")[0])
-    try:
-        memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
-    except OSError:
-        yield None
-        return
-    try:
-        yield Heap(memory, layout) if layout else None
-    finally:
-        os.close(memory)
+    version, _, patch = (python or "").rpartition(".")
+    layout = LAYOUTS.get(version) if patch.isdigit() else None  # a letter marks a build with other layouts
+    with procfs.memory(pid) as memory:
+        yield Heap(memory, layout) if layout and memory is not None else None
 
 
 def _bounded(count: int, limit: int) -> int:

@@ -1,4 +1,4 @@
-"""Where 64-bit CPython keeps the fields that we read, by version. tests/collect/test_memory.py checks each one."""
+"""Where 64-bit CPython keeps the fields that we read, by version. The tests of collect/ check each one."""
 
 from __future__ import annotations
 
@@ -16,19 +16,84 @@ TYPE_DICT_OFFSET = 288
 TYPE_MRO = 344
 DICT_KEYS = 32
 LIST_ITEMS = 24
+RANGE_LENGTH = 40
 SET_USED = 24
 INT_DIGITS = 24
 STR_STATE = 32
 MEMBER_DEFINITION = 40  # in the descriptor of a __slots__ entry
 MEMBER_OFFSET = 16
+BYTES_DATA = 32
+THREAD_NEWER = 0
+THREAD_INTERPRETER = 16
 
 FLAG_INLINE_VALUES = 1 << 2
 FLAG_MANAGED_DICT = 1 << 4
 FLAG_HEAP_TYPE = 1 << 9
 
 
+LineFormat = Literal["starts", "ranges", "locations"]
+
+
+@dataclass(frozen=True)
+class Frames:
+    # In a thread's state.
+    current: tuple[int, ...]  # the pointers that lead to its innermost frame
+    thread_ident: int
+    has_native_id: bool  # in the next word
+    # In a frame.
+    caller: int
+    code: int
+    instruction: int
+    instruction_bytes: int  # for each unit of that index; 0 where it is a pointer
+    locals: int
+    owner: int  # 0 where every frame is a function's
+    tag_bits: int  # of its references
+    # In a code object.
+    local_count: int
+    local_names: int
+    line_table: int
+    line_format: LineFormat
+
+
+_FRAMES_3_9 = Frames(
+    current=(24,),
+    thread_ident=176,
+    has_native_id=False,
+    caller=24,
+    code=32,
+    instruction=104,
+    instruction_bytes=1,
+    locals=360,
+    owner=0,
+    tag_bits=0,
+    local_count=28,
+    local_names=72,
+    line_table=120,
+    line_format="starts",
+)
+_FRAMES_3_10 = replace(_FRAMES_3_9, instruction=96, instruction_bytes=2, locals=352, line_format="ranges")
+_FRAMES_3_11 = replace(
+    _FRAMES_3_10,
+    current=(56, 8),
+    thread_ident=152,
+    has_native_id=True,
+    caller=48,
+    instruction=56,
+    instruction_bytes=0,
+    locals=72,
+    local_count=80,
+    local_names=96,
+    line_table=136,
+    line_format="locations",
+)
+_FRAMES_3_12 = replace(_FRAMES_3_11, current=(56, 0), thread_ident=136, caller=8, code=0, owner=70)
+_FRAMES_3_13 = replace(_FRAMES_3_12, current=(72,), thread_ident=152)
+_FRAMES_3_14 = replace(_FRAMES_3_13, locals=80, owner=74, tag_bits=1)
+
+
 @dataclass(frozen=True)
 class Layout:
+    frames: Frames
     ascii_data: int
     unicode_data: int
     tuple_items: int
@@ -40,11 +105,14 @@ class Layout:
     type_shared_keys: int
     function_code: int
     function_globals: int
+    function_closure: int
+    code_variables: int  # a tuple of names that ends with those of the closure
     code_first_line: int
     code_filename: int
 
 
 _V3_9 = Layout(
+    frames=_FRAMES_3_9,
     ascii_data=48,
     unicode_data=72,
     tuple_items=24,
@@ -55,20 +123,25 @@ _V3_9 = Layout(
     type_shared_keys=0,
     function_code=16,
     function_globals=24,
+    function_closure=48,
+    code_variables=80,
     code_first_line=40,
     code_filename=104,
 )
-_V3_10 = replace(_V3_9, function_code=48, function_globals=16)
+_V3_10 = replace(_V3_9, frames=_FRAMES_3_10, function_code=48, function_globals=16, function_closure=72)
 _V3_11 = replace(
     _V3_10,
+    frames=_FRAMES_3_11,
     packed_dict_keys=True,
     instance_values="pointer",
     type_shared_keys=872,
+    code_variables=96,
     code_first_line=72,
     code_filename=112,
 )
 _V3_12 = replace(
     _V3_11,
+    frames=_FRAMES_3_12,
     ascii_data=40,
     unicode_data=56,
     tagged_ints=True,
@@ -76,7 +149,7 @@ _V3_12 = replace(
     type_shared_keys=880,
     code_first_line=68,
 )
-_V3_13 = replace(_V3_12, values_header=8, instance_values="inline")
-_V3_14 = replace(_V3_13, tuple_items=32)
+_V3_13 = replace(_V3_12, frames=_FRAMES_3_13, values_header=8, instance_values="inline")
+_V3_14 = replace(_V3_13, frames=_FRAMES_3_14, tuple_items=32)
 
 LAYOUTS = {"3.9": _V3_9, "3.10": _V3_10, "3.11": _V3_11, "3.12": _V3_12, "3.13": _V3_13, "3.14": _V3_14}

@@ -15,17 +15,33 @@ _NUMEL, _DTYPE = 12, 13
 # torch releases differ in what stands before that, and in a flag before the pointer to the TensorImpl.
 _POINTER_OFFSETS = (16, 24)
 _DIMENSION_WORDS = (7, 8)
+_AUTOGRAD_RECORD = 24
+# In that record the gradient follows a std::string, whose size depends on the C++ ABI.
+_GRADIENT_OFFSETS = (40, 16)
 
 
 def shape_and_dtype(heap: Heap, tensor: int) -> tuple[list[int], str] | None:
-    """Believed only where exactly one of the known layouts gives sizes that multiply to numel."""
-    readings = []
-    for offset in _POINTER_OFFSETS:
+    return next(filter(None, (_behind(heap, tensor + offset) for offset in _POINTER_OFFSETS)), None)
+
+
+def has_gradient(heap: Heap, tensor: int) -> bool:
+    """Only where a tensor of the weight's own shape is found in its place. False also means "not readable"."""
+    for pointer in (tensor + offset for offset in _POINTER_OFFSETS):
         with suppress(BadRead):
-            words = heap.words(heap.word(tensor + offset), max(_DIMENSION_WORDS) + _DTYPE + 1)
-            readings += [found for start in _DIMENSION_WORDS if (found := _reading(words[start:]))]
-        if readings:
-            break
+            if heap.is_a(tensor, "Tensor") and (own := _behind(heap, pointer)):
+                record = heap.word(heap.word(pointer) + _AUTOGRAD_RECORD)
+                gradients = (_behind(heap, record + offset) for offset in _GRADIENT_OFFSETS)
+                return any(found and found[0] == own[0] for found in gradients)
+    return False
+
+
+def _behind(heap: Heap, pointer: int) -> tuple[list[int], str] | None:
+    """Believed only where exactly one of the known layouts gives sizes that multiply to numel."""
+    try:
+        words = heap.words(heap.word(pointer), max(_DIMENSION_WORDS) + _DTYPE + 1)
+    except BadRead:
+        return None
+    readings = [found for start in _DIMENSION_WORDS if (found := _reading(words[start:]))]
     return readings[0] if len(readings) == 1 else None
 
 

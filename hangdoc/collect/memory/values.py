@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 
+from hangdoc.collect.memory import layout, requests
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.tensors import shape_and_dtype
 from hangdoc.collect.redact import Vocabulary, is_secret_name
-from hangdoc.evidence.values import Value
+from hangdoc.evidence.values import BOTH_WAYS, Value
 
 _FIRST_ITEMS = 8
 _MAX_KEYS = 4096
@@ -19,7 +21,14 @@ _OPAQUE = {"type", "module", "function", "method", "builtin_function_or_method",
 
 
 class ValueReader:
-    def __init__(self, heap: Heap, vocabulary: Vocabulary, module_paths: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        heap: Heap,
+        vocabulary: Vocabulary,
+        module_paths: Mapping[int, str],
+        subgroups: Callable[[], Mapping[int, tuple[list[int], str | None]]] = dict,
+    ) -> None:
+        self._subgroups = cache(subgroups)
         self._heap = heap
         self._vocabulary = vocabulary
         self._module_paths = module_paths
@@ -68,7 +77,37 @@ class ValueReader:
             return Value("sequence", kind.name, length=heap.length(address))
         if "DeepSpeedEngine" in bases:
             return Value("engine", kind.name)
-        return self._object(address, depth)
+        if "ProcessGroup" in bases:
+            members, group = self._subgroups().get(address, (None, None))
+            return Value("object", kind.name, members=members, group=group)
+        if kind.name == "Work":
+            return Value("object", kind.name, transfer=requests.direction(heap, address))
+        if "range" in bases:
+            return Value("sequence", kind.name, length=heap.integer(heap.word(address + layout.RANGE_LENGTH)))
+        value = self._object(address, depth)
+        if "DataLoader" in bases:
+            value.length = self._batches(heap.attributes(address))
+        return value
+
+    def _batches(self, loader: Mapping[str, int]) -> int | None:
+        """Where the number of samples is stored. A dataset's own __len__ would have to be run."""
+        heap = self._heap
+        with suppress(BadRead, KeyError, IndexError, ZeroDivisionError):
+            sampler, dataset = heap.attributes(loader["sampler"]), loader["dataset"]
+            if heap.is_a(loader["sampler"], "DistributedSampler"):
+                samples = heap.integer(sampler["num_samples"])
+            elif heap.type_of(loader["sampler"]).name not in ("SequentialSampler", "RandomSampler"):
+                return None
+            else:
+                if heap.type_of(dataset).name == "TensorDataset":
+                    dataset = heap.sequence(heap.attributes(dataset)["tensors"], 1)[0]
+                found = self._value("", dataset, 0)
+                if (found.shape or found.length) is None:
+                    return None
+                samples = found.shape[0] if found.shape else found.length or 0
+            full, rest = divmod(samples, heap.integer(loader["batch_size"]))
+            return full + bool(rest and not heap.integer(loader["drop_last"]))
+        return None
 
     def _named(self, addresses: Mapping[str, int], depth: int) -> dict[str, Value]:
         names = self._vocabulary.names
@@ -84,8 +123,11 @@ class ValueReader:
         heap = self._heap
         kind = heap.type_of(address)
         value = Value("sequence", kind.name, length=heap.length(address))
+        elements = heap.sequence(address, _FIRST_ITEMS)
+        if elements and heap.is_a(elements[0], "Work"):
+            directions = {requests.direction(heap, element) for element in heap.sequence(address, _MAX_KEYS)}
+            value.transfer = directions.pop() if len(directions) == 1 else None if None in directions else BOTH_WAYS
         if depth > 0:
-            elements = heap.sequence(address, _FIRST_ITEMS)
             named = {str(position): element for position, element in enumerate(elements)}
             if fields := heap.class_attributes(kind).get("_fields"):
                 named |= zip(map(heap.text, heap.sequence(fields)), elements, strict=False)

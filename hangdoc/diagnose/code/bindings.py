@@ -13,13 +13,16 @@ from hangdoc.diagnose.code.evaluate import ABSENT, Lookup, evaluate, item, liter
 from hangdoc.diagnose.code.index import CodeIndex, Scope, last_line
 from hangdoc.diagnose.code.routes import Hop, Route
 from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.source import WRAPPERS
 from hangdoc.diagnose.state import RankState, Variables
 from hangdoc.diagnose.zero3.path import ROOT, Tree
 from hangdoc.evidence.values import Value
 
 
 def is_the_model(value: Value | None) -> bool:
-    return value is not None and (value.kind == "engine" or (value.kind == "module" and value.path == ""))
+    if value is None:
+        return False
+    return value.kind == "engine" or value.type in WRAPPERS or (value.kind == "module" and value.path == "")
 
 
 def way_into_model(ranks: list[RankState], code: CodeIndex) -> Route:
@@ -30,11 +33,13 @@ def way_into_model(ranks: list[RankState], code: CodeIndex) -> Route:
             scope = code.scope_of(frame)
             if scope is None or (variables.get("self") or Value("none")).kind == "module":
                 continue
+            here = scope.calls_at(frame.line)
+            if not hops and any(ast.unparse(call.func) == f"super().{scope.name}" for call in here):
+                continue  # the base class calls the model, and a call further up is in an arm that was not taken
             if not hops:
                 calls = [call for call in scope.calls if is_the_model(evaluate(call.func, variables.get))]
                 calls = [call for call in calls if call.lineno <= frame.line][-1:]
             else:
-                here = (call for call in scope.calls if call.lineno <= frame.line <= last_line(call))
                 calls = [call for call in here if ast.unparse(call.func).rpartition(".")[2] == hops[0].scope.name]
             if calls:
                 hops.insert(0, Hop(scope, calls[0], None))
@@ -75,7 +80,8 @@ class Bindings:
         return None
 
     def _live_frame(self, hop: Hop) -> tuple[int, Variables] | None:
-        for frame, variables in self._rank.user_frames:
+        # Not just the user's frames: a model's code may be in any package.
+        for frame, variables in zip(self._rank.frames, self._rank.variables, strict=True):
             if self._code.scope_of(frame) is hop.scope:
                 own = variables.get("self")
                 if hop.owner is None or (own and own.path == self._tree.modules[hop.owner].path):
@@ -166,9 +172,11 @@ class Bindings:
         return Value("mapping", "dict", length=len(items), items=items)
 
     def _trainer_batch(self) -> Value | None:
-        """transformers' Trainer calls the model with its batch as keywords."""
+        """transformers' Trainer calls the model with its batch as keywords, and the recorder names all arguments."""
         if self._route[0].owner != ROOT:
             return None
+        if self._rank.batch:
+            return self._rank.batch
         for frame, variables in zip(self._rank.frames, self._rank.variables, strict=True):
             if meaning.role(frame) is Role.TRAINER_STEP and (batch := variables.get("inputs")) and batch.items:
                 return batch

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from hangdoc.diagnose import meaning
 from hangdoc.diagnose.code.index import CodeIndex, Scope, last_line
 from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.source import is_packaged, training_tool
 from hangdoc.diagnose.result import Edit
 from hangdoc.diagnose.state import RankState, Variables
 from hangdoc.evidence.values import MASK, Value
@@ -43,6 +43,45 @@ def replace(code: CodeIndex, file: str, node: ast.expr, text: str) -> Edit | Non
     return splice(code, file, (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0), text)
 
 
+def with_keyword(
+    code: CodeIndex, file: str, call: ast.Call, name: str, value: str, not_in_options: bool = False
+) -> Edit | None:
+    """A `**options` may hold the keyword already, unless the caller knows that it does not."""
+    if given := next((each for each in call.keywords if each.arg == name), None):
+        return replace(code, file, given.value, value)
+    if not not_in_options and any(each.arg is None for each in call.keywords):
+        return None
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    if any(each.end_col_offset == call.end_col_offset and each.end_lineno == call.end_lineno for each in arguments):
+        return None  # a generator that shares the call's brackets
+    # Behind the last sign before the closing bracket: an argument's own brackets are not in its node.
+    for number in range(last_line(call), call.lineno - 1, -1):
+        if (text := code.line(file, number)) is None:
+            return None
+        before = text.encode()[: (call.end_col_offset or 1) - 1 if number == last_line(call) else None].rstrip()
+        if before:
+            added = f"{name}={value}"
+            added = f" {added}," if before.endswith(b",") else f", {added}" if arguments else added
+            return splice(code, file, (number, len(before)), (number, len(before)), added)
+    return None
+
+
+def replace_statement(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> Edit:
+    length = last_line(statement) - statement.lineno + 1
+    return Edit(scope.file, statement.lineno, length, _indented(code, scope, statement, lines))
+
+
+def merged(edits: list[Edit]) -> list[Edit]:
+    """In the order of the file, and one for each line. Of those at one line, insertions keep their order."""
+    found: dict[tuple[str, int], Edit] = {}
+    for edit in sorted(edits, key=lambda edit: (edit.file, edit.line, edit.replaces)):
+        earlier = found.get((edit.file, edit.line))
+        found[edit.file, edit.line] = (
+            Edit(edit.file, edit.line, edit.replaces, [*earlier.lines, *edit.lines]) if earlier else edit
+        )
+    return list(found.values())
+
+
 @dataclass
 class SetUp:
     """The user's statement that hands the model to DeepSpeed, and their name for the model there."""
@@ -56,7 +95,7 @@ def find_set_up(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
     for rank in ranks[:2]:
         for frame, variables in rank.user_frames:
             scope = code.scope_of(frame)
-            if scope is None or meaning.is_installed(frame.file):
+            if scope is None or is_packaged(frame.file) or training_tool(frame):
                 continue
             if found := _at_initialize(scope, variables):
                 return found

@@ -15,6 +15,8 @@ Lookup = Callable[[str], Value | None]
 ABSENT = Value("object", "absent")  # a key that a mapping is known not to have
 
 _ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.BitXor: operator.xor}
+_DIVISIONS = {ast.Mod: operator.mod, ast.FloorDiv: operator.floordiv}
 
 
 def literal(constant: object) -> Value | None:
@@ -50,7 +52,20 @@ def evaluate(node: ast.expr, lookup: Lookup) -> Value | None:
         case ast.Compare() | ast.UnaryOp(op=ast.Not()):
             outcome = truth(node, lookup)
             return None if outcome is None else literal(outcome)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return _calculated(ast.Sub(), 0, integer(evaluate(operand, lookup)))
+        case ast.BinOp(left=left, op=op, right=right):
+            return _calculated(op, integer(evaluate(left, lookup)), integer(evaluate(right, lookup)))
     return None
+
+
+def integer(value: Value | None) -> int | None:
+    return int(value.scalar) if value and isinstance(value.scalar, int) else None
+
+
+def _calculated(op: ast.operator, left: int | None, right: int | None) -> Value | None:
+    function: Callable[[int, int], int] | None = (_ARITHMETIC | (_DIVISIONS if right else {})).get(type(op))
+    return None if function is None or left is None or right is None else literal(function(left, right))
 
 
 def truth(node: ast.expr, lookup: Lookup) -> bool | None:
@@ -62,6 +77,12 @@ def truth(node: ast.expr, lookup: Lookup) -> bool | None:
             deciding = isinstance(op, ast.Or)
             outcomes = {truth(operand, lookup) for operand in operands}
             return deciding if deciding in outcomes else None if None in outcomes else not deciding
+        case ast.Compare(
+            ops=[ast.In() | ast.NotIn() as op], comparators=[ast.Tuple() | ast.List() | ast.Set() as among]
+        ):
+            left = evaluate(node.left, lookup)
+            equal = {_compare(ast.Eq(), left, evaluate(each, lookup)) for each in among.elts}
+            return isinstance(op, ast.In) if True in equal else None if None in equal else isinstance(op, ast.NotIn)
         case ast.Compare(left=left, ops=[op], comparators=[right]):
             return _compare(op, evaluate(left, lookup), evaluate(right, lookup))
         case ast.Compare():

@@ -22,17 +22,24 @@ class Guard:
     def line(self) -> int:
         return self.node.lineno if isinstance(self.node, ast.stmt) else self.test.lineno
 
+    @property
+    def other_arm(self) -> list[ast.stmt]:
+        """What an `if` runs in place of the call."""
+        if not isinstance(self.node, ast.If):
+            return []
+        return self.node.orelse if self.runs_when else self.node.body
 
-def guards_of(scope: Scope, call: ast.Call) -> Iterator[Guard]:
+
+def guards_of(scope: Scope, call: ast.Call | ast.stmt) -> Iterator[Guard]:
     """Innermost first."""
-    if chooser := _chooser(scope, call):
+    if isinstance(call, ast.Call) and (chooser := _chooser(scope, call)):
         yield Guard("choice", call, chooser)
     child: ast.AST = call
     for parent in scope.above(call):
         if isinstance(child, ast.stmt):
             block = scope.block_of(child)
             for earlier in reversed(block[: block.index(child)]):
-                yield from _exits(earlier)
+                yield from exits(earlier)
         if isinstance(parent, ast.If) and child is not parent.test:
             yield Guard("branch", parent, parent.test, child in parent.body)
         elif isinstance(parent, ast.IfExp) and child is not parent.test:
@@ -43,7 +50,7 @@ def guards_of(scope: Scope, call: ast.Call) -> Iterator[Guard]:
             yield Guard("loop", parent, parent.iter if isinstance(parent, ast.For) else parent.test)
             # A `break` after the call decides whether there is a next round.
             for later in parent.body[parent.body.index(child) + 1 :]:
-                yield from _exits(later, (ast.Break, ast.Return))
+                yield from exits(later, (ast.Break, ast.Return))
         elif isinstance(parent, ast.ListComp | ast.GeneratorExp | ast.DictComp):
             for generator in parent.generators:
                 yield from (Guard("branch", parent, test, True) for test in generator.ifs)
@@ -51,7 +58,7 @@ def guards_of(scope: Scope, call: ast.Call) -> Iterator[Guard]:
         child = parent
 
 
-def _exits(statement: ast.stmt, ways: tuple[type, ...] = (ast.Return, ast.Continue, ast.Break)) -> Iterator[Guard]:
+def exits(statement: ast.stmt, ways: tuple[type, ...] = (ast.Return, ast.Continue, ast.Break)) -> Iterator[Guard]:
     """A `raise` is not among the ways: a rank that took it would not be waiting."""
     if isinstance(statement, ast.If):
         for arm, taken_when in ((statement.body, True), (statement.orelse, False)):
@@ -59,7 +66,7 @@ def _exits(statement: ast.stmt, ways: tuple[type, ...] = (ast.Return, ast.Contin
                 yield Guard("exit", statement, statement.test, not taken_when)
             else:
                 for inner in arm:
-                    yield from _exits(inner, ways)
+                    yield from exits(inner, ways)
 
 
 def _chooser(scope: Scope, call: ast.Call) -> ast.expr | None:

@@ -6,7 +6,7 @@ import ast
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from hangdoc.diagnose.result import Location
 from hangdoc.evidence.snapshot import Frame, SourceFile
@@ -16,6 +16,15 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 def last_line(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
+
+
+def holds(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= last_line(node)
+
+
+def called_name(call: ast.Call) -> str:
+    """The `save` of `torch.save(...)`."""
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 @dataclass(eq=False)
@@ -46,6 +55,9 @@ class Scope:
         found = (node for node in self.parents if isinstance(node, ast.Call))
         return sorted(found, key=lambda call: (last_line(call), call.end_col_offset or 0))
 
+    def calls_at(self, line: int) -> list[ast.Call]:
+        return [call for call in self.calls if holds(call, line)]
+
     def above(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
             node = self.parents[node]
@@ -61,13 +73,20 @@ class Scope:
 
     def statements_around(self, line: int) -> list[ast.stmt]:
         """Outermost first."""
-        return [node for node in self.parents if isinstance(node, ast.stmt) and node.lineno <= line <= last_line(node)]
+        return [node for node in self.parents if isinstance(node, ast.stmt) and holds(node, line)]
 
     def stores(self, name: str) -> list[ast.Name]:
-        found = (node for node in self.parents if isinstance(node, ast.Name) and node.id == name)
-        return sorted((node for node in found if not isinstance(node.ctx, ast.Load)), key=lambda node: node.lineno)
+        return self._stores.get(name, [])
 
-    @property
+    @cached_property
+    def _stores(self) -> dict[str, list[ast.Name]]:
+        found: dict[str, list[ast.Name]] = {}
+        names = (node for node in self.parents if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load))
+        for node in sorted(names, key=lambda node: node.lineno):
+            found.setdefault(node.id, []).append(node)
+        return found
+
+    @cached_property
     def parameters(self) -> list[str]:
         if isinstance(self.node, ast.Module):
             return []
@@ -83,6 +102,7 @@ class CodeIndex:
         self._sources = sources
         self._lines: dict[str, dict[int, str]] = {}
         self._scopes: dict[str, list[Scope]] = {}
+        self._functions: dict[tuple[str, str], Scope | None] = {}
 
     def line(self, file: str, number: int) -> str | None:
         if file not in self._lines:
@@ -97,7 +117,7 @@ class CodeIndex:
 
     def scope(self, file: str, line: int) -> Scope | None:
         """The innermost function that holds the line, or else the top level."""
-        for scope in self._file_scopes(file):
+        for scope in self.scopes(file):
             if isinstance(scope.node, ast.Module):
                 if scope.statements_around(line):
                     return scope
@@ -110,12 +130,29 @@ class CodeIndex:
         scope = self.scope(frame.file, frame.line)
         return scope if scope and scope.name == frame.function else None
 
-    def _file_scopes(self, file: str) -> list[Scope]:
+    def own_scopes(self) -> list[Scope]:
+        """Of all files that are not an installed package's."""
+        return [scope for file in self._sources if "-packages/" not in file for scope in self.scopes(file)]
+
+    def top_level(self, file: str) -> Scope:
+        return self.scopes(file)[-1]
+
+    def function(self, name: str, near: str) -> Scope | None:
+        """The one function of this name: in the file `near`, or else in the user's other files."""
+        if (name, near) not in self._functions:
+            named = (
+                [each for each in scopes if each.name == name] for scopes in (self.scopes(near), self.own_scopes())
+            )
+            found = next(filter(None, named), [])
+            self._functions[name, near] = found[0] if len(found) == 1 else None
+        return self._functions[name, near]
+
+    def scopes(self, file: str) -> list[Scope]:
         if file not in self._scopes:
             top = ast.Module([], [])
             functions: list[Function] = []
             for first, block in sorted(self._sources.get(file, SourceFile()).blocks.items()):
-                for statement in _parse(block, first):
+                for statement in parse_block(block, first):
                     functions += [node for node in ast.walk(statement) if isinstance(node, Function)]
                     if not isinstance(statement, Function):
                         top.body.append(statement)
@@ -124,7 +161,9 @@ class CodeIndex:
         return self._scopes[file]
 
 
-def _parse(block: str, first_line: int) -> list[ast.stmt]:
+@lru_cache(maxsize=1024)
+def parse_block(block: str, first_line: int) -> list[ast.stmt]:
+    """Kept, since a watch asks again at every look. So nothing may change the trees."""
     # Under an `if`, an indented block parses and keeps its columns.
     indented = block[:1].isspace()
     try:

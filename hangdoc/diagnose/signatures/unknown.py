@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import are, conjugate, doing, listed, named
+from hangdoc.diagnose.describe import activities, are, conjugate, doing, named, ranks_are
+from hangdoc.diagnose.mesh.layout import UNKNOWN, takes_its_turn
 from hangdoc.diagnose.result import Finding, Location, Verdict
 from hangdoc.diagnose.state import RankState
 
@@ -11,19 +12,29 @@ ID = "unknown"
 
 
 def explain(case: Case, verdict: Verdict) -> Finding | None:
-    waiting = [rank for rank in case.readable if rank.waits and case.is_settled(rank)]
+    if verdict != "hung" and takes_its_turn([rank for rank in case.awaited if rank.state == "running"], case.ranks):
+        return None
+    finding = _explain(case, verdict)
+    if finding and case.layout.is_unknown:
+        finding.explanation = f"{finding.explanation} {UNKNOWN}".strip()
+    return finding
+
+
+def _explain(case: Case, verdict: Verdict) -> Finding | None:
+    waiting = case.waiting
     if verdict != "hung" and (not waiting or len(case.ranks) + len(case.dead) < 2):
         return None
     odd = [rank for rank in case.ranks if not rank.waits and rank.state != "unknown"]
     finding = Finding(ID, "low", "", step=case.step)
     if waiting and odd:
-        activities = listed(list(dict.fromkeys(doing(case.snapshot, rank) for rank in odd)))
-        finding.summary = (
-            f"{are(_ids(odd))} {activities}, while {named(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}."
-        )
+        others = f"{named(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}"
+        finding.summary = f"{ranks_are(odd)} {activities(case, odd)}, while {others}."
     elif case.dead:
         finding.suspect_ids = [str(rank) for rank in case.dead]
         finding.summary = f"{are(finding.suspect_ids)} not running, while the others wait."
+        return finding
+    elif not case.groups:
+        finding.summary = "No rank shows a sign of life, and their stacks could not be read."
         return finding
     elif len(case.groups) == 1:
         finding.summary = f"{are(_ids(case.readable))} on the same line, {doing(case.snapshot, case.readable[0])}."
@@ -31,10 +42,15 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
         _locate(finding, case, case.readable)
         return finding
     else:
-        odd = _outside_the_largest_group(case)
+        odd = [rank for stage in case.stages for rank in _outside_the_largest_group(stage)]
+        if not odd:
+            finding.summary = "The stages rest in different places, as they do in a healthy pipeline."
+            finding.explanation = "No rank differs from the others of its stage."
+            return finding
+        usual = "the others of that stage" if case.stages[1:] else "the others"
         everyone = len(odd) == len(case.readable)
         finding.summary = (
-            "The ranks rest in different places." if everyone else f"{are(_ids(odd))} not where the others are."
+            "The ranks rest in different places." if everyone else f"{ranks_are(odd)} not where {usual} are."
         )
         finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
     finding.suspect_ids = _ids(odd)
@@ -47,6 +63,8 @@ def _ids(ranks: list[RankState]) -> list[str]:
 
 
 def _outside_the_largest_group(case: Case) -> list[RankState]:
+    if len(case.groups) < 2:
+        return []
     largest, second = case.groups[:2]
     usual = set(largest.ids) if len(largest.ids) > len(second.ids) else set()
     return [rank for rank in case.readable if rank.id not in usual]

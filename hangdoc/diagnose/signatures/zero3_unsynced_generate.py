@@ -9,6 +9,7 @@ from hangdoc.diagnose.code import edits
 from hangdoc.diagnose.code.evaluate import evaluate, show
 from hangdoc.diagnose.code.index import Scope, last_line
 from hangdoc.diagnose.describe import are, conjugate, doing, sentence
+from hangdoc.diagnose.packaged.settings import trainer_fixes, trainer_options, value_of
 from hangdoc.diagnose.result import DecidingValue, Edit, Finding, Fix, Location
 from hangdoc.diagnose.zero3.generation import UnsyncedGeneration
 from hangdoc.evidence.ranges import name_ranks
@@ -45,31 +46,28 @@ def check(case: Case) -> Finding | None:
         finding.excerpt = case.code.excerpt(caller.file, first, min(last, first + 5))
         if scope and call:
             finding.values = _limits(case, found, scope, call)
-            edit = _synced(case, scope, call)
-    finding.fixes = [
-        Fix(
-            "Pass synced_gpus=True to generate() on every rank.",
-            "" if edit else "transformers turns it on by itself only where it has seen the DeepSpeed config.",
-            "Ranks that are done keep running forward passes until the longest text ends.",
-            edits=[edit] if edit else [],
-            example=[] if edit else ["model.generate(..., synced_gpus=True)"],
-        ),
-    ]
+            edit = edits.with_keyword(case.code, scope.file, call, "synced_gpus", "True", not_in_options=True)
+    finding.fixes = [synced_gpus(edit)]
+    in_evaluation = any(frame.function == "prediction_step" for frame in found.inside[0].frames)
+    if in_evaluation and value_of(trainer_options(case), "predict_with_generate"):
+        by_loss = Fix("Evaluate by the loss, and generate after training.", "", "No text metrics while it trains.")
+        by_config = trainer_fixes(case, by_loss, {"predict_with_generate": False})
+        finding.fixes = [*finding.fixes, *by_config] if edit else [*by_config, *finding.fixes]
     return finding
 
 
+def synced_gpus(edit: Edit | None = None) -> Fix:
+    return Fix(
+        "Pass synced_gpus=True to generate() on every rank.",
+        "" if edit else "transformers turns it on by itself only where it has seen the DeepSpeed config.",
+        "Ranks that are done keep running forward passes until the longest text ends.",
+        edits=[edit] if edit else [],
+        example=[] if edit else ["model.generate(..., synced_gpus=True)"],
+    )
+
+
 def _generate_call(scope: Scope, line: int) -> ast.Call | None:
-    here = (call for call in scope.calls if call.lineno <= line <= last_line(call))
-    return next((call for call in here if getattr(call.func, "attr", "") == "generate"), None)
-
-
-def _synced(case: Case, scope: Scope, call: ast.Call) -> Edit | None:
-    for keyword in call.keywords:
-        if keyword.arg == "synced_gpus":
-            return edits.replace(case.code, scope.file, keyword.value, "True")
-    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-    end = max(((node.end_lineno or 0, node.end_col_offset or 0) for node in arguments), default=None)
-    return edits.splice(case.code, scope.file, end, end, ", synced_gpus=True") if end else None
+    return next((call for call in scope.calls_at(line) if getattr(call.func, "attr", "") == "generate"), None)
 
 
 def _limits(case: Case, found: UnsyncedGeneration, scope: Scope, call: ast.Call) -> list[DecidingValue]:

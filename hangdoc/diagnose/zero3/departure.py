@@ -44,7 +44,7 @@ class _Departure:
         if not found.modules:
             found.no_gradient = self._widened({tip for tip in ran if self._left_pending(tip)}, self.gradients, None)
         if not found.modules:
-            found.runs = self._other_counts(runs, passed)
+            found.runs = self._begun_again() or self._other_counts(runs, passed)
         if not found.modules:
             found.skipped, found.tentative = self._fitting_the_shortfall(ran), True
         return found
@@ -154,6 +154,23 @@ class _Departure:
                 chosen = chosen if self.tree.is_container(above) else above
             widest.append(chosen)
         return self.tree.outermost(widest)
+
+    def _begun_again(self) -> dict[int, tuple[int, int]]:
+        """The odd rank rests early in a further run of a module, where few counters or none have moved yet."""
+        entering, position = self.odd.state.entering, self.position
+        if self.odd.stage != "forward" or entering is None or position is None:
+            return {}
+        for module in self.tree.lineage(entering)[:-1]:
+            if len(self.forward[module]) != 1:
+                continue
+            inner = self.tree.subtree(module)
+            done, rest = divmod(self.odd.state.entered - position, sum(len(self.forward[each]) for each in inner))
+            tips = (each for each in inner if self.tree.is_tip(each) and self.tree.weights(each))
+            ahead = [tip for tip in tips if self.forward[tip] and self.forward[tip][0] >= position]
+            agree = all(self._counted_runs(tip) == done * len(self.forward[tip]) for tip in ahead)
+            if done > 0 and not rest and ahead and agree:
+                return {module: (done + 1, 1)}
+        return {}
 
     def _other_counts(self, runs: dict[int, int], passed: set[int]) -> dict[int, tuple[int, int]]:
         """Modules that ran more or less often. A module with two outputs counts double, so the totals must agree."""

@@ -21,6 +21,7 @@ _REPEATABLE = DESCRIBES_A_TENSOR | {
     "hasattr",
     "getattr",
     "bool",
+    "count_nonzero",
     "get",
     "any",
     "all",

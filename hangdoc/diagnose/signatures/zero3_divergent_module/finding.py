@@ -9,11 +9,14 @@ from hangdoc.diagnose.code.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.code.index import last_line
 from hangdoc.diagnose.code.routes import ModelCode
 from hangdoc.diagnose.describe import conjugate, doing, listed, named, sentence
+from hangdoc.diagnose.held_up import recorded_parting
+from hangdoc.diagnose.history.passes import Parted
 from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.result import DecidingValue, Finding, Location
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
 from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure, departures
 from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.zero3.difference import Difference
 from hangdoc.diagnose.zero3.parting import Parting
 from hangdoc.diagnose.zero3.path import Tree
 from hangdoc.evidence.ranges import name_ranks
@@ -27,7 +30,42 @@ _MAX_TOLD = 2
 
 
 def check(case: Case) -> Finding | None:
-    return _from_state(case, case.parting) if case.parting else _from_stacks(case)
+    found = _from_state(case, case.parting) if case.parting else _from_stacks(case)
+    parted = recorded_parting(case)
+    if parted is None or parted.during.kind != "zero3":
+        return found
+    if found is None or not found.modules or parted.is_past:
+        found = _from_history(case, parted)
+    found.first_divergence = parted.told()
+    return found
+
+
+def _from_history(case: Case, parted: Parted) -> Finding:
+    model = ModelCode(parted.tree, case.code)
+    skipped, extra = parted.difference()
+    departure = Departure(parted.odd[0].ranks, parted.usual.ranks, Difference(skipped, extra), parted.undecided)
+    suspects = {rank.id for rank in (*departure.suspects, *parted.odd_ranks)}
+    finding = Finding(
+        ID,
+        "medium" if parted.undecided else "high",
+        _told(parted.tree, departure),
+        _WHY,
+        suspect_ids=[rank.id for rank in case.ranks if rank.id in suspects],
+        modules=[parted.tree.modules[module].path for module in departure.difference.modules],
+        step=parted.during.step,
+    )
+    target = departure.difference.modules[0]
+    sides = Sides(departure.odd, departure.usual) if target in extra else Sides(departure.usual, departure.odd)
+    search = _search(model, target, sides, departure)
+    if not search.candidates and search.both_ways:
+        search = Search(search.call, search.both_ways)
+    if search.call is None and (site := parted.usual.site or parted.odd[0].site):
+        search.call = Location(site.function, site.file, site.line)
+    _locate(finding, case, search, departure)
+    if search.branch:
+        finding.values = search.branch.deciding_values() or _outcome(search.branch, departure)
+    finding.fixes = fixes.for_departure(case, model, departure, target, search.branch)
+    return finding
 
 
 def _from_state(case: Case, parting: Parting) -> Finding:

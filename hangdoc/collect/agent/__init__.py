@@ -1,0 +1,1 @@
+"""hangdoc's side of the agents: their sockets, and what can be read through them."""

@@ -1,0 +1,194 @@
+"""The agents that hangdoc knows: those that have greeted `run`, and those that it has asked."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from hangdoc.agent import wire
+
+_SECONDS = 1.0
+# So long is an agent that did not answer left alone: it is stopped, or a native call holds the GIL.
+_SILENT_SECONDS = 4.0
+_MOST_BYTES = 32 << 20
+_MOST_ENDED = 128
+_TIDY_EVERY = 8
+_FRESH_SECONDS = 0.3
+
+
+@dataclass(eq=False)
+class Session:
+    pid: int
+    name: str | None  # None if it had ended when its greeting was read
+    python: str
+    thread_state: int
+    thread_id: int  # of the agent's own thread; 0 without one
+    descriptors: dict[str, int]
+    greeting: bytes = b""
+    greeted_at: float = field(default_factory=time.time)
+    is_the_commands: bool = False  # it greeted this `run`; a search of the machine also meets other jobs' agents
+    spares_py_spy: bool = False  # which has been refused
+    listed: tuple[float, dict[str, str]] = field(default=(0.0, {}))
+
+    def __del__(self) -> None:
+        for descriptor in self.descriptors.values():
+            os.close(descriptor)
+
+    @property
+    def is_current(self) -> bool:
+        return self.name is not None and self.name == _name_of(self.pid)
+
+
+_sessions: dict[int, Session] = {}
+_silent_until: dict[int, float] = {}
+_changing = threading.Lock()
+_shunned = threading.Event()
+_is_runs_own = threading.Event()
+
+
+def ask_no_run() -> None:
+    """In the process that keeps the greetings itself."""
+    _is_runs_own.set()
+
+
+def ask_no_agent() -> None:
+    _shunned.set()
+
+
+def _name_of(pid: int) -> str | None:
+    try:
+        return wire.name_of(pid)
+    except (OSError, IndexError, ValueError):
+        return None
+
+
+def known(pid: int) -> Session | None:
+    """Without asking. It may have ended."""
+    return _sessions.get(pid)
+
+
+def all_known() -> list[Session]:
+    with _changing:
+        return list(_sessions.values())
+
+
+def find(pid: int, anew: bool = False) -> Session | None:
+    session = _sessions.get(pid)
+    if anew or session is None or not session.is_current:
+        with suppress(OSError), _connected(pid, wire.HELLO) as connection:
+            return receive_greeting(connection, pid)
+    if session and session.is_current:
+        return session
+    return None if _shunned.is_set() or _is_runs_own.is_set() else _kept_by_run(pid)
+
+
+def address_of_run(pid: int) -> str:
+    return f"{wire.name_of(pid)}-run"
+
+
+def _kept_by_run(pid: int) -> Session | None:
+    """A process that is stopped, holds the GIL or has no thread cannot answer. A `run` above it can, for it."""
+    with suppress(OSError, IndexError, ValueError, psutil.Error):
+        process = psutil.Process(pid)
+        for above in process.parents() if process.uids().effective == os.geteuid() else ():
+            with suppress(ConnectionRefusedError), socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(_SECONDS)
+                connection.connect(f"\0{address_of_run(above.pid)}")
+                if peer_of(connection) == (above.pid, os.geteuid()):
+                    connection.sendall(b"%s %d" % (wire.HELLO, pid))
+                    return receive_greeting(connection, pid)
+    return None
+
+
+def receive_greeting(connection: socket.socket, pid: int, unasked: bool = False) -> Session | None:
+    text, descriptors, _, _ = socket.recv_fds(connection, 256, 2)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    words = text.removeprefix(wire.DONE).decode(errors="replace").split()
+    is_ours = len(words) == 4 + len(descriptors) and words[0] == str(wire.VERSION) and "".join(words[2:4]).isdigit()
+    if not is_ours:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return None
+    held = dict(zip(words[4:], descriptors, strict=True))
+    session = Session(pid, _name_of(pid), words[1], int(words[2]), int(words[3]), held, text)
+    with _changing:
+        before = _sessions.pop(pid, None)
+        session.is_the_commands = unasked or bool(before and before.is_the_commands and before.name == session.name)
+        _sessions[pid] = session
+    if len(_sessions) % _TIDY_EVERY == 0:  # workers come and go
+        forget_the_ended()
+    return session
+
+
+def forget_the_ended() -> None:
+    """But for the latest with a ring, which may explain why they ended."""
+    ended = [session for session in all_known() if not session.is_current]
+    with_a_ring = [session for session in ended if session.is_the_commands and "ring" in session.descriptors][
+        -_MOST_ENDED:
+    ]
+    with _changing:
+        for session in ended:
+            if session not in with_a_ring and _sessions.get(session.pid) is session:
+                del _sessions[session.pid]
+        for pid in [pid for pid in list(_silent_until) if not is_silent(pid)]:
+            del _silent_until[pid]
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """Its PID and user."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, wire.CREDENTIALS.size)
+    pid, user, _ = wire.CREDENTIALS.unpack(credentials)
+    return pid, user
+
+
+def is_silent(pid: int) -> bool:
+    return time.monotonic() < _silent_until.get(pid, 0.0)
+
+
+@contextmanager
+def _connected(pid: int, request: bytes) -> Iterator[socket.socket]:
+    """To the agent of just that process: anyone can bind a name."""
+    if _shunned.is_set() or is_silent(pid) or (name := _name_of(pid)) is None:
+        raise ConnectionRefusedError
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_SECONDS)
+            connection.connect(f"\0{name}")
+            if peer_of(connection) != (pid, os.geteuid()):
+                raise PermissionError
+            connection.sendall(request)
+            yield connection
+    except (TimeoutError, BlockingIOError):
+        _silent_until[pid] = time.monotonic() + _SILENT_SECONDS
+        raise
+
+
+def ask(pid: int, request: bytes, path: str = "") -> bytes | None:
+    reply = bytearray()
+    with suppress(OSError), _connected(pid, b"%s %s" % (request, path.encode())) as connection:
+        while len(reply) < _MOST_BYTES and (part := connection.recv(1 << 16)):
+            reply += part
+        if reply and pid not in _sessions:
+            find(pid)  # to tell its thread's work from the job's
+        return bytes(reply[1:]) if reply.startswith(wire.DONE) else None
+    return None
+
+
+def open_files(pid: int) -> dict[str, str] | None:
+    """What each descriptor names. One answer serves a whole sample, which asks for each in turn."""
+    if (session := find(pid)) is None:
+        return None
+    if time.monotonic() - session.listed[0] > _FRESH_SECONDS:
+        if (reply := ask(pid, wire.LIST, "fd")) is None:
+            return None
+        entries = (os.fsdecode(entry).partition(" ") for entry in reply.split(b"\0"))
+        session.listed = time.monotonic(), {name: target for name, _, target in entries if name.isdigit()}
+    return session.listed[1]

@@ -1,0 +1,1 @@
+"""Jobs in containers. All is worked out from /proc: no runtime is ever asked."""

@@ -1,0 +1,39 @@
+"""Ranks of one job that were given different ports or world sizes, and so look like parts of several."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from hangdoc.collect import deadline, pyspy, stacks
+from hangdoc.collect.discovery.job import Job
+
+_MAX_PROBES = 16
+
+
+def reunited(jobs: list[Job]) -> list[Job]:
+    """Parts count as one job if they run one script, have no rank in common, and all still wait for ranks to join."""
+    by_program: dict[str, list[Job]] = {}
+    for job in jobs:
+        if len(job.ranks) == len(job.members) < (job.world_size or 0):
+            by_program.setdefault(job.program, []).append(job)
+    for parts in by_program.values():
+        ranks = [rank for part in parts for rank in part.ranks]
+        if not 1 < len(parts) <= _MAX_PROBES or len(set(ranks)) < len(ranks):
+            continue
+        if all(deadline.each(_is_joining, parts, pyspy.SECONDS + 1)):
+            jobs = [*(job for job in jobs if not any(job is part for part in parts)), _joined(parts)]
+    return jobs
+
+
+def _is_joining(job: Job) -> bool:
+    with suppress(pyspy.SpyFailed):
+        main = stacks.dump(job.members[0].process.pid).main
+        return main is not None and any(frame.function == "init_process_group" for frame in main.frames)
+    return False
+
+
+def _joined(parts: list[Job]) -> Job:
+    members = sorted((member for part in parts for member in part.members), key=lambda member: member.rank or 0)
+    launchers = list(dict.fromkeys(launcher for part in parts for launcher in part.launchers))
+    expected = {rank for part in parts for rank in part.expected_here}
+    return Job(members, max(part.world_size or 0 for part in parts), launchers, expected)

@@ -1,0 +1,1 @@
+"""What a rank waits for on its host: system calls, lock files, the locks of threads, and children."""

@@ -1,0 +1,1 @@
+"""What a job shows when none of its stacks can be read."""

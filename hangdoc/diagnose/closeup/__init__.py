@@ -1,0 +1,1 @@
+"""What the HTML report shows beyond the diagnosis. It is worked out only when that report is asked for."""

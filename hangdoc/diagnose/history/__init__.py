@@ -1,0 +1,1 @@
+"""Aligns what the ranks' recorders kept, to find where they first parted."""

@@ -1,0 +1,213 @@
+"""Some ranks compute, sleep or poll while the others wait for them."""
+
+from __future__ import annotations
+
+import ast
+import re
+from itertools import pairwise
+
+from hangdoc.diagnose import findings, meaning, verdict
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.index import last_line
+from hangdoc.diagnose.describe import activities, doing, named, ranks_are
+from hangdoc.diagnose.held_up import chain_start, held_up, verb, while_they_wait
+from hangdoc.diagnose.host.finding import links
+from hangdoc.diagnose.host.servers import all_await_servers
+from hangdoc.diagnose.host.trail import End, Trail, Wait, follow
+from hangdoc.diagnose.hosts import commands
+from hangdoc.diagnose.leaving import teardown_of
+from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.mesh.layout import UNKNOWN, takes_its_turn
+from hangdoc.diagnose.result import Confidence, Edit, Finding, Fix, Link
+from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.timeouts import longer_timeout
+from hangdoc.diagnose.work import Work
+
+ID = "busy-rank"
+_MAX_LINKS = 4
+_SIGN_OF: dict[Work, str] = {
+    "cpu": "the CPU is in use",
+    "gpu": "its GPU works",
+    "child": "a child process works",
+    "files": "files are being read or written",
+    "receiving": "data arrives",
+    "sending": "data goes out",
+    "server": "the server that it waits for works",
+}
+
+
+def check(case: Case) -> Finding | None:
+    busy = [rank for rank in case.readable if _is_busy(case, rank)]
+    if takes_its_turn(busy, case.ranks):
+        return None
+    busy = _awaited(case, busy)
+    ids = findings.ids(busy)
+    waiting = [rank for rank in held_up(case, ids) if rank.work != "gpu"]
+    if not busy or not (waiting or _all_idle(case, busy) or all_await_servers(case)):
+        return None
+    idle = all(rank.state == "sleeping" and rank.work != "server" for rank in busy)
+    finding = findings.new_finding(
+        ID,
+        _confidence(case, busy, waiting),
+        f"{ranks_are(busy)} {activities(case, busy)}{while_they_wait(case, ids)}",
+        _explanation(busy[0], bool(waiting)),
+        case,
+        busy,
+    )
+    if not idle and case.layout.is_unknown and finding.confidence == "high":  # it may be a stage that has its turn
+        finding.confidence = "medium"
+        finding.explanation += f" {UNKNOWN}"
+    places: dict[object, list[RankState]] = {}
+    for rank in busy:
+        places.setdefault((doing(case.snapshot, rank), findings.resting_place(rank)), []).append(rank)
+    shown = list(places.values())[:_MAX_LINKS]
+    finding.chain = chain_start(case, ids)
+    finding.chain += [link for ranks in shown for link in _links(case, ranks)]
+    trail = _handed_on(case, busy[0])
+    if trail and trail.last.own_frame and not any(step.wait is Wait.CHILD for step in trail.steps):
+        findings.locate(finding, case, [actor.own_frame for actor in reversed(trail.actors) if actor.own_frame])
+    finding.evidence = [_evidence(ranks[0]) for ranks in shown]
+    finding.fixes = [_end_the_wait(case, busy[0]) if idle else _move_the_work(case, busy[0])]
+    finding.fixes += [longer_timeout(case, waiting[0])] if waiting else []
+    return finding
+
+
+def _awaited(case: Case, busy: list[RankState]) -> list[RankState]:
+    """A rank of another group may be at its own work, and hold up nobody."""
+    if not case.layout.is_divided:
+        return busy
+    needed = frozenset().union(*{wait.on for wait in case.graph.waits.values()})
+    return [rank for rank in busy if rank.id in needed] or busy
+
+
+def _handed_on(case: Case, rank: RankState) -> Trail | None:
+    """To the thread, worker or child that computes or sleeps in its place."""
+    trail = follow(case, rank) if case.is_settled(rank) else None
+    if trail and trail.to_a_server and trail.end is End.RUNS:  # whichever way the request took, that one works
+        return trail
+    return trail if trail and trail.steps and trail.end in (End.RUNS, End.SLEEPS) and not trail.guessed else None
+
+
+def _links(case: Case, ranks: list[RankState]) -> list[Link]:
+    trails = [trail for rank in ranks if (trail := _handed_on(case, rank))]
+    if len(trails) == len(ranks):
+        return links(trails)
+    return [findings.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")]
+
+
+def _is_busy(case: Case, rank: RankState) -> bool:
+    gets_on = rank.state == "blocked" and (_gets_on(rank) or _handed_on(case, rank))
+    if rank.state not in ("running", "sleeping") and not gets_on:
+        return False
+    return not teardown_of(case, rank) and not (_may_spin_in_a_wait(rank) and _touches_a_tensor(case, rank))
+
+
+def _gets_on(rank: RankState) -> bool:
+    """Between two pieces of work, a rank may rest for a sample or two."""
+    return rank.moved and not Case.is_settled(rank) and _changes(rank) > 1
+
+
+def _changes(rank: RankState) -> int:
+    places = [
+        [(thread.stack, thread.locals_digest) for thread in each.threads if thread.main] for each in rank.rank.samples
+    ]
+    return sum(before != after for before, after in pairwise(places))
+
+
+def _may_spin_in_a_wait(rank: RankState) -> bool:
+    """On a GPU, CPU time on one line is also what waiting for a stuck collective looks like."""
+    on_one_line = rank.rank.uses_cuda and rank.work == "cpu" and rank.still_samples > 1
+    gpu_is_idle = rank.last is not None and rank.last.gpu is not None and rank.last.gpu.kernel_percent == 0
+    on_the_host = meaning.host_tasks(rank.frames) or Role.DATA_LOADING in rank.roles
+    return on_one_line and not gpu_is_idle and not on_the_host
+
+
+def _touches_a_tensor(case: Case, rank: RankState) -> bool:
+    """`if loss > limit:` and `print(loss)` wait for the device too."""
+    words = re.findall(r"\w+", case.code.line(rank.frames[0].file, rank.frames[0].line) or "")
+    return any(rank.variables[0][word].kind == "tensor" for word in words if word in rank.variables[0])
+
+
+def _all_idle(case: Case, busy: list[RankState]) -> bool:
+    """With nobody waiting, work is no hang, and a plain sleep is one only once it has outlasted the stall time."""
+    stalled = case.quiet_seconds >= verdict.stall_seconds(case.snapshot)
+    idle = all(rank.state == "sleeping" and not rank.busy and (rank.polls or stalled) for rank in busy)
+    return idle and case.settled and len(busy) == len(case.readable)
+
+
+def _confidence(case: Case, busy: list[RankState], waiting: list[RankState]) -> Confidence:
+    if any(map(_may_spin_in_a_wait, busy)):
+        return "low"
+    accounted_for = case.sees_everything and len(busy) + len(waiting) == len(case.ranks)
+    seen_for_long = all(case.is_settled(rank) or rank.busy or _changes(rank) > 1 for rank in busy)
+    # A library that sleeps is retrying something, which is then the real cause.
+    retries = any(rank.state == "sleeping" and not meaning.is_user_code(rank.frames[0]) for rank in busy)
+    return "high" if waiting and accounted_for and seen_for_long and not retries else "medium"
+
+
+def _explanation(rank: RankState, others_wait: bool) -> str:
+    if rank.work == "server":
+        return "The job goes on when the server answers, unless a collective or the request times out first."
+    if rank.polls:
+        return "The loop does no work, and ends only if something else changes what it looks at."
+    if not others_wait:
+        return "No rank waits for another, and none does any work."
+    return (
+        "The job goes on when it is done, unless the collective times out first: by default after 10 minutes on NCCL."
+    )
+
+
+def _evidence(rank: RankState) -> str:
+    who = f"The working thread of {named([rank])}"
+    if not Case.is_settled(rank):
+        return f"{who} moved between samples, outside any collective."
+    if _may_spin_in_a_wait(rank):
+        return f"{who} uses the CPU on one line. A rank that waits for its GPU does too; `py-spy dump --native` tells."
+    if rank.work:
+        return f"{who} has been in one place for {rank.still_seconds:.0f} s or more, and {_SIGN_OF[rank.work]}."
+    return f"{who} has done no work for {rank.quiet_seconds:.0f} s or more."
+
+
+def _end_the_wait(case: Case, rank: RankState) -> Fix:
+    if rank.polls:
+        return Fix(
+            "Make sure that what the loop waits for can happen, and give the loop a deadline.",
+            "A rank that waits in a collective cannot provide it, and a file on another host's own disk never appears.",
+            "The job fails at the deadline instead of hanging.",
+            example=[
+                "deadline = time.monotonic() + 600  # before the loop",
+                "if time.monotonic() > deadline: raise TimeoutError  # inside it",
+            ],
+        )
+    edit = _without_the_sleep(case, rank)
+    title = "Remove the sleep, or shorten it." if meaning.is_user_code(rank.frames[0]) else "Mend what it is retrying."
+    return Fix(title, "", "Whatever the pause was meant to wait for.", edits=[edit] if edit else [])
+
+
+def _without_the_sleep(case: Case, rank: RankState) -> Edit | None:
+    """Not in a `while` loop, which would then spin."""
+    frame = rank.frames[0]
+    scope = case.code.scope_of(frame) if meaning.is_user_code(frame) and not meaning.is_installed(frame.file) else None
+    around = scope.statements_around(frame.line) if scope else []
+    if not around or any(isinstance(statement, ast.While) for statement in around[-2:]):
+        return None
+    call = around[-1].value if isinstance(around[-1], ast.Expr) else None
+    if isinstance(call, ast.Call) and meaning.SLEEP_IN_SOURCE.search(f"{ast.unparse(call.func)}("):
+        return edits.replace(case.code, frame.file, call, "pass") if last_line(call) >= frame.line else None
+    return None
+
+
+def _move_the_work(case: Case, rank: RankState) -> Fix:
+    is_far = case.snapshot.reach or commands.is_from_inside(case.snapshot)
+    watch = [f"hangdoc watch {commands.target(case.snapshot) if is_far else rank.rank.pid}"] if rank.rank.pid else []
+    if rank.work == "server":
+        title = "If this is too slow, send the server less at a time, or give it more workers or GPUs."
+    elif Role.DATA_LOADING in rank.roles:
+        title = "Make this rank's loading faster: more workers, or samples prepared before the job."
+    elif "saving" in meaning.host_tasks(rank.frames):
+        title = "Save less often, or let every rank write its share with torch.distributed.checkpoint."
+    else:
+        title = "Do this work before the job starts, or share it among the ranks."
+    detail = "This run may need nothing but time. To see whether it gets on:" if watch else ""
+    return Fix(title, detail, "A step of its own, or a change to the code.", example=watch)

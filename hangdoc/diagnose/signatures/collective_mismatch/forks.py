@@ -1,0 +1,125 @@
+"""The `if` at which the ranks went different ways, with other collectives on each."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hangdoc.diagnose.alike import is_alike
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code.evaluate import Lookup, integer, literal
+from hangdoc.diagnose.code.guards import Guard
+from hangdoc.diagnose.code.order import counter_of, lead
+from hangdoc.diagnose.code.trail import Level, conditions
+from hangdoc.diagnose.mesh.layout import stage_of
+from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.values import Value
+
+
+@dataclass
+class Fork:
+    level: Level
+    guard: Guard
+    call: ast.Call  # that the ranks in `through` make
+    through: list[RankState]
+    others: list[RankState]
+
+
+def on_the_stack(case: Case, involved: list[RankState], needs_other_calls: bool = False) -> Iterator[Fork]:
+    for rank in (rank for rank in case.one_of_each_group if rank in involved and rank.state == "collective"):
+        for level in reversed(case.trail(rank).levels):
+            for guard in level.guards:
+                is_enough = not needs_other_calls or (
+                    _arms_differ(case, level, guard) and not case.rank_tests.asks_for_rank(guard.test, level)
+                )
+                if level.call and is_enough and not is_alike(case, guard.test, level):
+                    yield from _fork(case, rank, level, guard, level.call, involved)
+
+
+def in_the_source(case: Case) -> Iterator[Fork]:
+    """On a GPU the calls have returned, and only the values in the condition show who made which."""
+    for rank in case.one_of_each_group:
+        for level in reversed(case.trail(rank).levels):
+            start = level.loops[-1].lineno if level.loops else 0
+            for call in level.scope.calls:
+                if start < call.lineno <= level.line and case.syncs.through(call, level):
+                    for guard in conditions(level.scope, call):
+                        if _arms_differ(case, level, guard):
+                            yield from _fork(case, rank, level, guard, call, [])
+
+
+def _arms_differ(case: Case, level: Level, guard: Guard) -> bool:
+    if not isinstance(guard.node, ast.If) or guard.kind != "branch":
+        return False
+    return case.syncs.of(guard.node.body, level) != case.syncs.of(guard.node.orelse, level)
+
+
+def _fork(
+    case: Case, rank: RankState, level: Level, guard: Guard, call: ast.Call, involved: list[RankState]
+) -> Iterator[Fork]:
+    """An involved rank that is not in the arm did not take it. Any other counts only by its values."""
+    through, others = [], []
+    for each in case.readable:
+        went = _went_through(case, each, rank, level, guard)
+        if went or (went is None and each not in involved):
+            through += [each] if went else []
+        else:
+            others.append(each)
+    if case.layout.is_divided:
+        through, others = _peers_among(case, through, others, involved)
+    if through and others:
+        yield Fork(level, guard, call, through, others)
+
+
+def _peers_among(
+    case: Case, through: list[RankState], others: list[RankState], involved: list[RankState]
+) -> tuple[list[RankState], list[RankState]]:
+    """Ranks that the calls do not set at odds count only in a stage whose own ranks went both ways."""
+    if not involved and case.layout.splits_along_an_axis(through):
+        return [], []
+    parted = {*map(stage_of, through)} & {*map(stage_of, others)}
+    ids = {rank.id for rank in involved}
+    ours, theirs = ([rank for rank in side if rank.id in ids or stage_of(rank) in parted] for side in (through, others))
+    return ours, theirs
+
+
+def _went_through(case: Case, rank: RankState, reference: RankState, level: Level, guard: Guard) -> bool | None:
+    trail = case.trail(rank)
+    if own := trail.level_in(level.scope):
+        arms = {each.runs_when for each in own.guards if each.node is guard.node}
+        if arms:
+            return guard.runs_when in arms
+    if lead(trail, case.trail(reference)).rounds:
+        return None
+    outcome = case.rank_tests.outcome(guard.test, level, rank, trail.lookup_for(level))
+    return None if outcome is None else outcome == guard.runs_when
+
+
+def newcomers(case: Case, fork: Fork) -> list[RankState] | None:
+    """The side that took the other arm one round earlier, where the condition is on the round."""
+    changed = []
+    for side, now in ((fork.through, fork.guard.runs_when), (fork.others, not fork.guard.runs_when)):
+        earlier = _a_round_earlier(fork.level)
+        outcomes = {case.rank_tests.outcome(fork.guard.test, fork.level, rank, earlier) for rank in side}
+        if outcomes == {not now} and case.rank_tests.asks_for_rank(fork.guard.test, fork.level):
+            changed.append(side)
+    return changed[0] if len(changed) == 1 else None
+
+
+def _a_round_earlier(level: Level) -> Lookup:
+    counters = {counter_of(loop) for outer in level.outwards() for loop in outer.loops}
+
+    def lookup(name: str) -> Value | None:
+        given = level.argument(name)
+        if (given.id if isinstance(given, ast.Name) else name) not in counters:
+            return level.steady(name)
+        now = integer(level.lookup(name))
+        return literal(now - 1) if now else None
+
+    return lookup
+
+
+def above(fork: Fork) -> list[Guard]:
+    scope = fork.level.scope
+    return conditions(scope, scope.statement_of(fork.guard.node))

@@ -1,0 +1,113 @@
+"""Some ranks wait for a batch from a DataLoader worker that does not get on."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose import meaning
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.describe import listed
+from hangdoc.diagnose.host import wording
+from hangdoc.diagnose.host.actors import Actor
+from hangdoc.diagnose.host.causes import Cause, retries, trails_to
+from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.host.remedies import io, servers, threads
+from hangdoc.diagnose.host.trail import End, Trail
+from hangdoc.diagnose.meaning.frames import awaits_batch
+from hangdoc.diagnose.meaning.host import LOADER_CHECK_SECONDS
+from hangdoc.diagnose.packaged.settings import trainer_options
+from hangdoc.diagnose.packaged.switches import no_loader_workers
+from hangdoc.diagnose.result import Confidence, Finding, Fix
+
+ID = "dataloader-stall"
+_TIMEOUT_SECONDS = "300"
+NO_WORKERS = Fix(
+    "Run with `num_workers=0`, so that the stack or the error is the rank's own.", "", "Slower loading, for that run."
+)
+
+
+def check(case: Case) -> Finding | None:
+    found = trails_to(case, Cause.LOADER)
+    if not found:
+        return None
+    trail = alike(found)[0][0]
+    index = _sample_index(case, trail.worker) if trail.worker else None
+    does = "waits for a DataLoader worker"
+    if trail.worker and len(found) > 1:
+        does = "waits for DataLoader workers that are stuck"
+    elif trail.worker:
+        does += " that is stuck" + ("" if index is None else f" on sample {index}")
+    explanation = "A DataLoader hands out its batches in order, so one stuck worker stops it."
+    finding = trail_finding(ID, _confidence(case, found, trail), does, explanation, case, found)
+    finding.evidence = [*_sample(trail, index), *what_was_measured(trail)]
+    if retries(trail):
+        finding.evidence.append("It sleeps after an error, in a loop that tries again. A later try may succeed.")
+    if trail.end is End.IDLE_CHILDREN:
+        finding.evidence.append(
+            "A batch may have been lost on its way, as when it cannot be pickled or /dev/shm is full."
+        )
+    elif trail.worker is None:
+        finding.evidence.append(
+            "No worker could be read. `py-spy dump --pid PID` on the rank's children shows their lines."
+        )
+    finding.fixes = _mend_the_worker(case, trail) + _loader_timeout(case, trail)
+    return finding
+
+
+def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
+    is_seen = trail.worker is not None and trail.end not in (End.UNSEEN, End.IDLE_SERVER) and not trail.rank.busy
+    is_seen = is_seen and not (trail.to_a_server and (trail.guessed or servers.may_be_slow(trail)))
+    return "high" if is_seen and holds_the_job_up(case, found) else "medium"
+
+
+def _sample_index(case: Case, worker: Actor) -> int | None:
+    """What the user's own dataset was asked for, which a Subset has translated. Or else what the loader asked for."""
+    asked: list[tuple[int, str]] = []
+    for position, frame in enumerate(worker.frames):
+        scope = case.code.scope_of(frame) if frame.function == "__getitem__" else None
+        if scope and meaning.is_user_code(frame):
+            asked.insert(0, (position, "".join(scope.parameters[1:2])))
+        elif frame.short_file.endswith("_utils/fetch.py"):
+            asked.append((position, "idx"))
+    values = (worker.variables.get(position, {}).get(name) for position, name in asked)
+    return next((value.scalar for value in values if value and type(value.scalar) is int), None)
+
+
+def _sample(trail: Trail, index: int | None) -> list[str]:
+    worker = trail.worker
+    if worker is None or (index is None and not worker.thread.files):
+        return []
+    sample = "a sample" if index is None else f"sample {index}"
+    files = f" Its variables name {listed(worker.thread.files)}." if worker.thread.files else ""
+    return [f"Worker {worker.process.pid} of rank {trail.rank.id} is loading {sample}.{files}"]
+
+
+def _mend_the_worker(case: Case, trail: Trail) -> list[Fix]:
+    if trail.to_a_server:
+        return servers.fixes(case, trail)
+    channel = trail.last.channel
+    if channel and channel.kind == "fifo" and not wording.other_end(trail.last):
+        detail = "Or start the program that should write it, and this run goes on."
+        return [Fix(f"Put an ordinary file in place of the named pipe {channel.path}.", detail, "A restart.")]
+    if found := io.fixes(trail) or threads.fixes(case, trail) or io.for_a_child(trail):
+        return found
+    if trail.end is End.NATIVE_LOCK and trail.last.process.forked:
+        return no_loader_workers(case) or [threads.spawn(case, trail)]
+    if trail.end is End.SLEEPS:
+        title = "Limit how long the worker waits or retries, and then take another sample."
+        detail = "Do not skip the batch: every rank has to take the same number of steps."
+        return [Fix(title, detail, "A sample may be seen twice.")]
+    return no_loader_workers(case) or [NO_WORKERS]
+
+
+def _loader_timeout(case: Case, trail: Trail) -> list[Fix]:
+    frames = zip(trail.rank.frames, trail.rank.variables, strict=True)
+    waits = (own for frame, own in frames if awaits_batch(frame))
+    if trainer_options(case):  # the Trainer makes the loader, and has no argument for this
+        return []
+    if any("timeout" in own and own["timeout"].scalar not in (None, LOADER_CHECK_SECONDS) for own in waits):
+        return []
+    made = threads.loader_call(case)
+    edit = edits.with_keyword(case.code, *made, "timeout", _TIMEOUT_SECONDS) if made else None
+    example = [] if edit else [f"DataLoader(..., timeout={_TIMEOUT_SECONDS})"]
+    title = "Give the DataLoader a timeout, to get an error in place of a hang."
+    return [Fix(title, "", "A batch that is merely that slow ends the job.", [edit] if edit else [], example)]

@@ -1,0 +1,138 @@
+"""Under FSDP or FSDP2, some ranks ran a unit that others did not."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose import findings, remedies, skips
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code.branch import Sides
+from hangdoc.diagnose.code.routes import ModelCode
+from hangdoc.diagnose.describe import activities, are, listed, named, sentence
+from hangdoc.diagnose.fsdp import Divergence, fsdp_divergence
+from hangdoc.diagnose.held_up import all_held, recorded_parting
+from hangdoc.diagnose.history.passes import Parted
+from hangdoc.diagnose.packaged.settings import config_of, has_no_code, setting_fix
+from hangdoc.diagnose.result import Confidence, Finding, Fix
+from hangdoc.diagnose.skips import Replicas, Skip
+from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.zero3.path import ROOT
+from hangdoc.evidence.replica import Replica
+
+ID = "fsdp-divergent-module"
+_CLASSES = "fsdp_transformer_layer_cls_to_wrap"
+_WHY = "Under FSDP every rank must run the same units in the same order, because each holds a slice of their weights."
+
+
+def check(case: Case) -> Finding | None:
+    found = fsdp_divergence(case) if all_held(case) else None
+    parted = recorded_parting(case)
+    if parted is None or parted.during.kind == "zero3":
+        return _finding(case, found) if found else None
+    from_state = found and found.skip.in_state and not parted.is_past
+    finding = _finding(case, found) if found and from_state else _from_history(case, parted)
+    finding.first_divergence = parted.told()
+    return finding
+
+
+def _from_history(case: Case, parted: Parted) -> Finding:
+    skipped, extra = parted.difference()
+    odd, usual = parted.odd_ranks, parted.usual.ranks
+    # What tells the side that changed is the pass before, which stands in for all earlier ones.
+    ever_ran = parted.usual.modules if parted.during.number > 1 else []
+    replica = Replica("fsdp" if parted.during.kind == "fsdp" else "fsdp2", parted.during.model, ever_ran=ever_ran)
+    replicas = Replicas(ModelCode(parted.tree, case.code), dict.fromkeys(findings.ids(case.ranks), replica))
+    skip = skips.from_state(replicas, skipped or extra, Sides(usual, odd) if skipped else Sides(odd, usual))
+    finding = _finding(case, Divergence(skip, "other" if skipped and extra else "skipped", extra if skipped else []))
+    finding.evidence = []
+    if parted.is_past:
+        finding.step = None  # FSDP counts no steps
+    return finding
+
+
+def _finding(case: Case, found: Divergence) -> Finding:
+    skip, sides = found.skip, found.skip.sides
+    suspects, summary = _blame(case, found)
+    decided = skip.in_state or case.all_asleep_in_collectives
+    confidence: Confidence = "high" if decided and len(suspects) < len(case.ranks) else "medium"
+    finding = findings.new_finding(ID, confidence, summary, _WHY, case, suspects)
+    finding.evidence = [f"{are(findings.ids(side))} {activities(case, side)}." for side in (sides.did_not, sides.ran)]
+    if not skip.in_state:
+        finding.evidence.append("FSDP's own record of this pass is gone. The values in the condition show this.")
+    skips.point_at_branch(finding, case, skip)
+    finding.fixes = _fixes(case, found)
+    return finding
+
+
+def _is_new(case: Case, skip: Skip, module: int, side: list[RankState]) -> bool:
+    """No earlier step ran it, on the ranks that do not run it now."""
+    inside = set(skip.replicas.tree.subtree(module))
+    replica = skip.replicas.of(side[0])
+    has_history = case.step != 0 and bool(replica.ever_ran)
+    return has_history and inside.isdisjoint(replica.ever_ran)
+
+
+def _blame(case: Case, found: Divergence) -> tuple[list[RankState], str]:
+    skip = found.skip
+    ran, did_not, names = skip.sides.ran, skip.sides.did_not, listed(skip.names)
+    if found.how == "fewer runs":
+        odd, usual, word = (ran, did_not, "more") if len(ran) < len(did_not) else (did_not, ran, "less")
+        return odd, f"{sentence(named(odd))} ran {names} {word} often than {named(usual)}."
+    is_new = _is_new(case, skip, skip.modules[0], did_not)
+    if found.how == "skipped":
+        if is_new:
+            return ran, f"{sentence(named(ran))} ran {names}, which {named(did_not)} skipped."
+        return did_not, f"{sentence(named(did_not))} skipped {names}, which {named(ran)} ran."
+    instead = listed([skip.replicas.tree.name(module) for module in found.instead])
+    other_is_new = _is_new(case, skip, found.instead[0], ran)
+    if is_new > other_is_new or (is_new == other_is_new and len(ran) < len(did_not)):
+        return ran, f"{sentence(named(ran))} ran {names} where {named(did_not)} ran {instead}."
+    undecided = is_new == other_is_new and len(ran) == len(did_not)
+    suspects = sorted([*did_not, *ran * undecided], key=lambda rank: rank.rank.rank or 0)
+    return suspects, f"{sentence(named(did_not))} ran {instead} where {named(ran)} ran {names}."
+
+
+def _fixes(case: Case, found: Divergence) -> list[Fix]:
+    skip = found.skip
+    tree, target, branch = skip.replicas.tree, skip.modules[0], skip.search.branch
+    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    wrap_above = _in_accelerates_config(case, skip) or _wrap_above(skip)
+    if branch and remedies.drops_layers(branch, in_a_list):
+        return [remedies.agree(case, branch, tree.name(target)), wrap_above]
+    by_config = [wrap_above] if has_no_code(case) and (wrap_above.edits or wrap_above.example) else []
+    if found.how == "fewer runs":
+        return by_config or [remedies.same_count(tree.name(target)), wrap_above]
+    if found.how == "other":
+        return [wrap_above, remedies.same_batches(case)]
+    dummy = remedies.dummy(case, tree, target, skip.modules, branch)
+    if by_config and not dummy.edits:
+        return [*by_config, remedies.run_all(tree, target) if in_a_list else dummy]
+    if in_a_list and not dummy.edits:
+        return [remedies.run_all(tree, target), wrap_above]
+    return [dummy, wrap_above, remedies.same_batches(case)]
+
+
+def _in_accelerates_config(case: Case, skip: Skip) -> Fix | None:
+    """Names the classes that are units now, but for those in the skipped modules. FSDP2 needs a call as well."""
+    options, tree, replica = config_of(case).accelerate, skip.replicas.tree, skip.replicas.first
+    if options is None or _CLASSES not in options.settings or replica.kind != "fsdp":
+        return None
+    inside = {tree.modules[module].type for target in skip.modules for module in tree.subtree(target)}
+    units = dict.fromkeys(tree.modules[unit].type for unit in replica.units if unit != ROOT)
+    kept = [kind for kind in units if kind not in inside]
+    if not kept or not all(kind.isidentifier() for kind in kept):
+        return None
+    title = f"Wrap above the branch: make no unit of {tree.name(skip.modules[0])} or of what is in it."
+    return setting_fix(Fix(title, "", "It is gathered with the unit around it."), options, {_CLASSES: ",".join(kept)})
+
+
+def _wrap_above(skip: Skip) -> Fix:
+    tree, target = skip.replicas.tree, skip.modules[0]
+    block = next(module for module in tree.ancestors(target) if not tree.is_container(module))
+    detail = f"Leave {tree.name(target)} and what is in it out of the wrap policy."
+    if skip.replicas.first.kind == "fsdp2":
+        detail = (
+            f"Do not pass {tree.name(target)} or what is in it to fully_shard. If it is trained, also call "
+            "set_reduce_scatter_unused_params(True) on the model, which older versions of PyTorch lack."
+        )
+    return Fix(
+        f"Wrap above the branch: make {tree.name(block)} one unit.", detail, "Each GPU holds all of it while it runs."
+    )

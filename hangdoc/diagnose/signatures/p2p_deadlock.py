@@ -1,0 +1,187 @@
+"""Sends and receives wait in a cycle."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose import findings
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.guards import names_in
+from hangdoc.diagnose.code.index import called_name
+from hangdoc.diagnose.describe import activities, named, sentence
+from hangdoc.diagnose.held_up import chain_start
+from hangdoc.diagnose.meaning.source import SENDS
+from hangdoc.diagnose.mesh import chain
+from hangdoc.diagnose.mesh.layout import in_a_schedule, in_a_transfer
+from hangdoc.diagnose.result import Edit, Finding, Fix, Link
+from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.transfers import Transfer, argument, is_transfer, transfer_of
+from hangdoc.evidence.values import MASK
+
+ID = "p2p-deadlock"
+_MAX_LINKS = 6
+ORDER = Fix(
+    "Order the calls: even ranks send and then receive, odd ranks receive and then send.",
+    "If what a rank sends depends on what it receives, one rank must start by sending.",
+    "The transfers take turns.",
+)
+_ONE_SCHEDULE = Fix(
+    "Make the same calls of the schedule on every stage.",
+    "All must train or evaluate together, with the same schedule and number of microbatches.",
+    "None.",
+)
+
+
+def check(case: Case) -> Finding | None:
+    if stages := _of_stages(case):
+        return stages
+    found = (transfer_of(case, rank) for rank in case.waiting if rank.rank.rank is not None and not rank.busy)
+    transfers = {transfer.rank.rank.rank: transfer for transfer in found if transfer}
+    cycle = _cycles(transfers) or _all_receive(case, list(transfers.values()))
+    if not cycle:
+        return None
+    ranks = [rank for rank in case.readable if any(transfer.rank is rank for transfer in cycle)]
+    ways = {transfer.sends for transfer in cycle}
+    how = (
+        "all send first" if ways == {True} else "all receive first" if ways == {False} else "their calls do not pair up"
+    )
+    finding = findings.new_finding(
+        ID,
+        "medium" if any(transfer.returned for transfer in cycle) else "high",
+        f"{sentence(named(ranks))} wait for each other in a cycle: {how}.",
+        "A receive ends only when its peer sends, and a send may not end until its peer receives.",
+        case,
+        ranks,
+    )
+    if (level := cycle[0].level) and (call := cycle[0].call):
+        findings.point_at(finding, case, level.scope.location(call.lineno))
+    finding.chain = [*chain_start(case, findings.ids(ranks)), *map(_link, cycle[:_MAX_LINKS])]
+    if cycle[_MAX_LINKS:]:
+        finding.chain.append(Link(f"{len(cycle) - _MAX_LINKS} more ranks", "wait in the same way"))
+    if any(transfer.returned for transfer in cycle):
+        finding.evidence.append("On a GPU these calls return at once, so only the source shows their order.")
+    together = _together(case, cycle)
+    finding.fixes = [together, ORDER] if together.edits else [ORDER, together]
+    return finding
+
+
+def _of_stages(case: Case) -> Finding | None:
+    """A schedule orders its own transfers, so its stages must be running different ones."""
+    knots = case.graph.knots if case.layout.is_divided else []
+    ids = frozenset(rank.id for knot in knots if all(map(_between_stages, knot)) for rank in knot)
+    ranks = [rank for rank in case.readable if rank.id in ids]
+    if not ranks:
+        return None
+    finding = findings.new_finding(
+        ID,
+        "high" if case.all_asleep_in_collectives else "medium",
+        f"The stages on {named(ranks)} wait for each other, {activities(case, ranks)}.",
+        "A schedule's sends and receives pair up only while every stage runs the same schedule.",
+        case,
+        ranks,
+    )
+    inside = chain.links(case, {id: case.graph.waits[id].on & ids for id in ids})
+    finding.chain, finding.fixes = [*chain_start(case, list(ids)), *inside], [_ONE_SCHEDULE]
+    return finding
+
+
+def _between_stages(rank: RankState) -> bool:
+    return in_a_transfer(rank) and in_a_schedule(rank)
+
+
+def _cycles(transfers: dict[int | None, Transfer]) -> list[Transfer]:
+    """The members of all cycles, each in the order of its waits."""
+    found: list[Transfer] = []
+    seen: set[Transfer] = set()
+    for start in transfers.values():
+        path, at = [], transfers.get(start.rank.rank.rank)
+        while at and at not in seen:
+            seen.add(at)
+            path.append(at)
+            peer = transfers.get(at.peer) if at.peer is not None else None
+            at = None if peer is None or peer.answers(at) else peer
+        found += path[path.index(at) :] if at in path else []
+    return found
+
+
+def _all_receive(case: Case, transfers: list[Transfer]) -> list[Transfer]:
+    """From any rank, so that no cycle shows."""
+    everyone = case.sees_everything and len(transfers) == len(case.ranks) > 1
+    return transfers if everyone and not any(transfer.sends or transfer.returned for transfer in transfers) else []
+
+
+def _link(transfer: Transfer) -> Link:
+    peer = "any rank" if transfer.peer is None else f"rank {transfer.peer}"
+    tag = f", with tag {transfer.tag}" if transfer.tag else ""
+    return findings.link([transfer.rank], f"waits to {'send to' if transfer.sends else 'receive from'} {peer}{tag}")
+
+
+def _together(case: Case, cycle: list[Transfer]) -> Fix:
+    sites = {transfer.call: transfer for transfer in cycle}
+    batches = [_batched(case, transfer) for transfer in sites.values()]
+    fits = all(batches) and len({transfer.sends for transfer in cycle}) == 1
+    written = edits.merged([edit for batch in batches for edit in batch]) if fits else []
+    example = [
+        "pair = [dist.P2POp(dist.isend, outgoing, right), dist.P2POp(dist.irecv, incoming, left)]",
+        "for request in dist.batch_isend_irecv(pair):",
+        "    request.wait()",
+    ]
+    return Fix(
+        "Start the send and the receive together, with batch_isend_irecv.",
+        "",
+        "Both buffers are in use at once.",
+        edits=written,
+        example=[] if written else example,
+    )
+
+
+def _batched(case: Case, transfer: Transfer) -> list[Edit]:
+    """The call waits for its counterpart further down the block, if nothing between them needs its buffer."""
+    if transfer.level is None or transfer.call is None or called_name(transfer.call) not in ("send", "recv"):
+        return []
+    scope, first = transfer.level.scope, transfer.call
+    statement = scope.statement_of(first)
+    block = scope.block_of(statement)
+    later = block[block.index(statement) + 1 :]
+    calls = (each.value for each in later if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call))
+    second = next(filter(is_transfer, calls), None)
+    buffer = argument(first, 0, "tensor")
+    if (
+        second is None
+        or buffer is None
+        or not isinstance(statement, ast.Expr)
+        or {called_name(first), called_name(second)} != {"send", "recv"}
+    ):
+        return []
+    last = scope.statement_of(second)
+    users = [argument(second, 0, "tensor") or second, *filter(_may_use_it, later[: later.index(last)])]
+    if any(names_in(buffer) & names_in(each) for each in users):
+        return []
+    assert isinstance(first.func, ast.Attribute)
+    dist, operations = ast.unparse(first.func.value), [_operation(first), _operation(second)]
+    if None in operations or MASK in str(operations):
+        return []
+    kept = [f"first_half = {operations[0]}"]
+    started = [f"for request in {dist}.batch_isend_irecv([first_half, {operations[1]}]):", "    request.wait()"]
+    return [
+        edits.replace_statement(case.code, scope, statement, kept),
+        edits.replace_statement(case.code, scope, last, started),
+    ]
+
+
+def _may_use_it(statement: ast.stmt) -> bool:
+    """But for making a buffer of the same shape."""
+    made = statement.value if isinstance(statement, ast.Assign) else None
+    return not (isinstance(made, ast.Call) and called_name(made).endswith("_like"))
+
+
+def _operation(call: ast.Call) -> str | None:
+    assert isinstance(call.func, ast.Attribute)
+    dist, tensor, peer = ast.unparse(call.func.value), argument(call, 0, "tensor"), argument(call, 1, "dst", "src")
+    if tensor is None or peer is None:
+        return None
+    options = {"group": argument(call, 2, "group"), "tag": argument(call, 3, "tag")}
+    rest = "".join(f", {name}={ast.unparse(value)}" for name, value in options.items() if value)
+    start = "isend" if called_name(call) in SENDS else "irecv"
+    return f"{dist}.P2POp({dist}.{start}, {ast.unparse(tensor)}, {ast.unparse(peer)}{rest})"

@@ -1,0 +1,67 @@
+"""A collective sits under a condition on the rank."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose import alike, findings
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code.index import last_line
+from hangdoc.diagnose.code.order import lead
+from hangdoc.diagnose.describe import activities, named, sentence
+from hangdoc.diagnose.held_up import all_held, chain_start, verb
+from hangdoc.diagnose.result import Finding
+from hangdoc.diagnose.signatures.rank_conditional_collective import fixes, gates, own_group
+from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate
+
+ID = "rank-conditional-collective"
+
+
+def check(case: Case) -> Finding | None:
+    if not all_held(case):
+        return None
+    gate = next(gates.on_the_stack(case), None)
+    gate = gate or next((gate for gate in gates.in_the_source(case) if _fits_the_stacks(case, gate)), None)
+    return _finding(case, gate) if gate else None
+
+
+def _fits_the_stacks(case: Case, gate: Gate) -> bool:
+    """An extra call leaves those who made it behind. On a GPU all may come to rest at one line."""
+    inside, outside = case.trail(gate.inside[0]), case.trail(gate.outside[0])
+    if case.on_gpus:
+        return True
+    ids = set(findings.ids(gate.inside))
+    together = any(set(group.ids) == ids for group in case.groups) and not lead(inside, outside).ahead
+    return together or (len(case.groups) == 1 and lead(outside, inside).ahead)
+
+
+def _finding(case: Case, gate: Gate) -> Finding:
+    guard, scope, inside = gate.guard, gate.level.scope, gate.inside
+    callee = f"{ast.unparse(gate.call.func)}()"
+    calls = "called" if gate.passed else verb(inside, "calls", "call")
+    proven = not gate.passed and (gate.certain or case.all_asleep_in_collectives)
+    finding = findings.new_finding(
+        ID,
+        "high" if proven else "medium",
+        f"Only {named(inside)} {calls} {callee}, which needs {named(gate.outside)} too.",
+        "The call is under a condition on the rank, and it is or contains a collective, which every rank must join.",
+        case,
+        inside,
+    )
+    findings.point_at(finding, case, scope.location(guard.line), last_line(gate.call))
+    finding.related_locations = [scope.location(gate.call.lineno)]
+    if not gate.is_decorator:
+        finding.values = alike.deciding_values(case, guard, gate.level, inside, gate.outside)
+    waits = f"{verb(inside, 'waits', 'wait')} for them, {activities(case, inside)}"
+    finding.chain = [*chain_start(case, findings.ids(inside)), findings.link(inside, waits)]
+    if gate.passed:
+        finding.explanation += (
+            f" {sentence(named(inside))} {verb(inside, 'is', 'are')} past it by now, so only the source shows this."
+            " If the job always stops just after that call, it is the cause."
+        )
+    finding.evidence = [f"The condition at line {guard.line} keeps {named(gate.outside)} from the call."]
+    if among_themselves := own_group.fix(case, gate):
+        finding.fixes = [among_themselves]
+    else:
+        finding.fixes = [*filter(None, [own_group.if_they_are_a_stage(case, gate)]), *fixes.for_gate(case, gate)]
+    return finding

@@ -1,0 +1,225 @@
+"""Conditions on the rank that keep some ranks from a call which needs them."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hangdoc.diagnose.calls import Call, call_of
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code.evaluate import Lookup, evaluate, operands, truth
+from hangdoc.diagnose.code.guards import Guard, names_in
+from hangdoc.diagnose.code.index import called_name, holds
+from hangdoc.diagnose.code.syncs import BACKWARD, FORWARD, may_run, names_a_group
+from hangdoc.diagnose.code.trail import Level, Loop, conditions
+from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.source import COLLECTIVE_UNDER, COMMUNICATOR, FIRST_RANK_DECORATORS
+from hangdoc.diagnose.meaning.training import COMBINES_VALUES
+from hangdoc.diagnose.mesh.conditions import asks_for_place, at_the_place_of
+from hangdoc.diagnose.mesh.layout import in_a_transfer, split
+from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.values import Value
+
+_GATHERS = {Role.ZERO3_FETCH, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER}
+
+
+@dataclass
+class Gate:
+    level: Level
+    guard: Guard
+    call: ast.Call  # at that level
+    inside: list[RankState]
+    outside: list[RankState]
+    passed: bool = False  # the ranks inside are no longer in the call
+    certain: bool = True  # the condition was worked out for the ranks outside
+
+    @property
+    def is_decorator(self) -> bool:
+        return self.guard.node is self.guard.test
+
+
+def on_the_stack(case: Case) -> Iterator[Gate]:
+    for rank in case.one_of_each_group:
+        if in_a_transfer(rank) or not (rank.waits or rank.phase):
+            continue
+        gathers = bool(rank.roles & _GATHERS)
+        for level in reversed(case.trail(rank).levels):
+            if level.call is None or (gathers and (level.in_model or _runs_a_part_of_the_model(level))):
+                continue  # the ranks take different paths through the model, which has its own signatures
+            guards = [guard for guard in level.guards if _asks_for_rank_or_place(case, guard, level)]
+            guards += _decorators(level)
+            if guards and rank.state != "collective" and not gathers and not case.syncs.through(level.call, level):
+                continue  # such as `print(loss.item())`, which waits for an earlier collective
+            for guard in guards:
+                if gate := _holding(case, rank, level, guard):
+                    yield gate
+
+
+def in_the_source(case: Case) -> Iterator[Gate]:
+    """A call that has returned: on a GPU at once, and on the CPU if it was paired with another."""
+    for rank in case.one_of_each_group:
+        for own in (level for level in reversed(case.trail(rank).levels) if not level.in_model):
+            unreturned = own.call if rank.state == "collective" else None
+            made = [call for call in own.scope.calls if call is not unreturned and _may_have_run(call, own)]
+            for call, level in case.syncs.reached(made, own):
+                made_with = case.syncs.direct(call, level)
+                if made_with and not names_a_group(call, level) and _may_need_everyone(case, call, made_with):
+                    yield from _passed(case, call, level, own)
+
+
+def _asks_for_rank_or_place(case: Case, guard: Guard, level: Level) -> bool:
+    if case.rank_tests.asks_for_rank(guard.test, level):
+        return True
+    if not case.layout.is_known:
+        return False
+    if asks_for_place(guard.test, level):
+        return True
+    # A setting that follows one coordinate, whatever it is called.
+    for operand in (each for each in operands(guard.test) if not any(map(level.changes, names_in(each)))):
+        read = split(case.readable, lambda rank: repr(case.trail(rank).value(operand, level)))  # noqa: B023
+        if case.layout.splits_along_an_axis(read[0]) and all(
+            case.trail(each[0]).value(operand, level) for each in read
+        ):
+            return True
+    return False
+
+
+def _may_need_everyone(case: Case, call: ast.Call, made_with: str) -> bool:
+    """A model's passes and its state need only the ranks that share it. A library's own reduction knows its group."""
+    if case.layout.is_known and COMBINES_VALUES.fullmatch(made_with):
+        return is_torchs(call)
+    return len(case.sharing_a_model) == 1 or made_with not in (FORWARD, BACKWARD, *COLLECTIVE_UNDER)
+
+
+def is_torchs(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and bool(COMMUNICATOR.fullmatch(ast.unparse(call.func.value)))
+
+
+def _needed(case: Case, rank: RankState) -> list[RankState]:
+    """By the call that it is in. In a job of groups, only those that are known to be."""
+    if not case.layout.is_divided or (case.on_gpus and not case.layout.is_known):
+        return list(filter(call_of(rank).includes, case.readable))
+    group = case.graph.group_of(rank)
+    is_met = rank.id in case.graph.waits and not case.on_gpus and case.graph.waits[rank.id].may_end
+    if group is None:
+        peers = next(part for part in case.sharing_a_model if any(each is rank for each in part.readable))
+        return [] if is_met or not (rank.rank.replicas or rank.rank.zero3) else peers.readable
+    return [] if is_met else [each for each in case.readable if each.id in group]
+
+
+def _holding(case: Case, rank: RankState, level: Level, guard: Guard) -> Gate | None:
+    assert level.call
+    is_decorator = guard.node is guard.test
+    call = call_of(rank)
+    inside = [each for each in case.readable if _is_inside(case, each, level, guard)]
+    others = [each for each in _needed(case, rank) if each not in inside]
+    through = {each.id: None if is_decorator else _lets_through(case, each, level, guard) for each in others}
+    outside = [each for each in others if not through[each.id]]
+    gate = Gate(level, guard, level.call, inside, outside, certain=is_decorator or False in through.values())
+    skips_a_step = _skips_a_step(case, gate) or (rank.phase == "backward" and _in_a_loop(level, guard))
+    return gate if outside and not skips_a_step and not _is_answered(case, gate, call) else None
+
+
+def _passed(case: Case, call: ast.Call, level: Level, on_stack: Level) -> Iterator[Gate]:
+    while True:
+        for guard in conditions(level.scope, call):
+            if not _asks_for_rank_or_place(case, guard, level):
+                continue
+            said = {rank.id: _outcome(case, rank, level, guard, level.steady) for rank in case.readable}
+            outside = [rank for rank in case.readable if said[rank.id] is (not guard.runs_when)]
+            gate = Gate(level, guard, call, [rank for rank in case.readable if rank not in outside], outside, True)
+            if gate.inside and outside and not _skips_a_step(case, gate) and not _is_answered(case, gate, Call(None)):
+                yield gate
+        if level is on_stack or level.caller is None or level.entered_by is None:
+            return
+        call, level = level.entered_by, level.caller
+
+
+def _may_have_run(call: ast.Call, level: Level) -> bool:
+    earlier = call.lineno <= level.line or any(holds(loop, call.lineno) for loop in level.loops)
+    return (earlier or level.is_called_in_a_loop) and may_run(call, level)
+
+
+def _decorators(level: Level) -> Iterator[Guard]:
+    for decorator in getattr(level.scope.node, "decorator_list", []):
+        if ast.unparse(decorator).rpartition(".")[2] in FIRST_RANK_DECORATORS:
+            yield Guard("branch", decorator, decorator, True)
+
+
+def _runs_a_part_of_the_model(level: Level) -> bool:
+    callee = evaluate(level.call.func, level.lookup) if level.call else None
+    return callee is not None and bool(callee.path) and BACKWARD in map(called_name, level.scope.calls)
+
+
+def _is_inside(case: Case, rank: RankState, level: Level, guard: Guard) -> bool:
+    own = case.trail(rank).level_in(level.scope)
+    return own is not None and (guard.node is guard.test or guard in own.guards)
+
+
+def _lets_through(case: Case, rank: RankState, level: Level, guard: Guard) -> bool | None:
+    # With the settings of a rank that is inside: this one may have left the function, or gone on to another step.
+    outcome = _outcome(case, rank, level, guard, level.lookup)
+    return None if outcome is None else outcome == guard.runs_when
+
+
+def _outcome(case: Case, rank: RankState, level: Level, guard: Guard, lookup: Lookup) -> bool | None:
+    """A place in the mesh does not follow from the rank's number, so there its own variables have to tell."""
+    if not case.layout.is_known:
+        return case.rank_tests.outcome(guard.test, level, rank, lookup)
+    own = case.trail(rank).lookup_for(level)
+
+    def as_on_that_rank(name: str) -> Value | None:
+        return lookup(name) if level.changes(name) else own(name)
+
+    said = truth(at_the_place_of(rank, guard.test), as_on_that_rank)
+    if said is None and not asks_for_place(guard.test, level):
+        return case.rank_tests.outcome(guard.test, level, rank, as_on_that_rank)
+    return said
+
+
+def _in_a_loop(level: Level, guard: Guard) -> bool:
+    own = any(isinstance(node, Loop) for node in level.scope.above(guard.node))
+    return own or level.is_called_in_a_loop
+
+
+def guarded_statements(gate: Gate) -> list[ast.stmt]:
+    guard, scope = gate.guard, gate.level.scope
+    if gate.is_decorator:
+        return scope.node.body
+    if not isinstance(guard.node, ast.If):
+        return [scope.statement_of(gate.call)]
+    arm = guard.node.body if guard.runs_when else guard.node.orelse
+    block = scope.block_of(guard.node)
+    return [*arm, *block[block.index(guard.node) + 1 :]] if guard.kind == "exit" else arm
+
+
+def _skips_a_step(case: Case, gate: Gate) -> bool:
+    """Then the ranks that it keeps out are at fault, for running fewer steps."""
+    level, guard = gate.level, gate.guard
+    if gate.is_decorator or not _in_a_loop(level, guard):
+        return False
+    guarded = case.syncs.of(guarded_statements(gate), level)
+    loop = next((node for node in level.scope.above(guard.node) if isinstance(node, Loop)), None)
+    if guard.kind != "exit" or loop is None:
+        return BACKWARD in guarded
+    leaves = not isinstance(guard.other_arm[-1], ast.Continue)
+    return leaves or BACKWARD in guarded or len(guarded) == len(case.syncs.of(loop.body, level))
+
+
+def _is_answered(case: Case, gate: Gate, call: Call) -> bool:
+    """The ranks outside have collectives of their own: in the other arm, or under the opposite condition."""
+    level, scope = gate.level, gate.level.scope
+    ours = Counter(case.syncs.of(guarded_statements(gate), level))
+    if not case.syncs.through(gate.call, level):
+        ours[call.operation or ""] += 1
+    theirs = Counter(case.syncs.of(gate.guard.other_arm, level))
+    if theirs and (theirs - ours or not ours - theirs):
+        return True
+    for other in scope.calls:
+        if other is not gate.call and called_name(other) == called_name(gate.call) and not theirs:
+            guards = [each for each in conditions(scope, other) if case.rank_tests.asks_for_rank(each.test, level)]
+            if guards and all(_lets_through(case, gate.outside[0], level, each) for each in guards):
+                return True
+    return False

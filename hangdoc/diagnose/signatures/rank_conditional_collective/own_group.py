@@ -1,0 +1,72 @@
+"""The fix where a whole stage, or another slice of the mesh, reduces among itself and names no group."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.index import called_name
+from hangdoc.diagnose.code.syncs import names_a_group
+from hangdoc.diagnose.describe import listed
+from hangdoc.diagnose.meaning.training import COMBINES_VALUES
+from hangdoc.diagnose.mesh.layout import UNKNOWN, mesh_of
+from hangdoc.diagnose.result import Fix
+from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, is_torchs
+from hangdoc.evidence.mesh import UNNAMED_AXIS
+
+_COST = "The result is only on those ranks."
+
+
+def fix(case: Case, gate: Gate) -> Fix | None:
+    """The other stages have no such value, so they cannot just make the call too."""
+    call, inside = gate.call, {rank.id for rank in gate.inside}
+    if not _combines_on_the_world(gate):
+        return None
+    within = [
+        {axis.name for axis in mesh_of(rank).axes if case.layout.members(axis.team) <= inside} for rank in gate.inside
+    ]
+    axes = sorted(set.intersection(*within))
+    if not axes or not case.layout.splits_along_an_axis(gate.inside):
+        return None
+    meshes = [name for name, value in gate.level.variables.items() if value.type == "DeviceMesh"]
+    edit = None
+    if (
+        len(axes) == len(meshes) == 1
+        and not UNNAMED_AXIS.fullmatch(axes[0])
+        and not _is_made_from_a_slice(gate, meshes[0])
+    ):
+        edit = edits.with_keyword(
+            case.code, gate.level.scope.file, call, "group", f'{meshes[0]}.get_group("{axes[0]}")'
+        )
+    return Fix(
+        _title(gate),
+        ""
+        if edit
+        else f"Without `group=` it needs the whole job. Their groups along {listed(axes)} hold no other rank.",
+        _COST,
+        edits=[edit] if edit else [],
+    )
+
+
+def if_they_are_a_stage(case: Case, gate: Gate) -> Fix | None:
+    """Where the layout is unknown, but the ranks inside have groups to themselves."""
+    inside = {rank.id for rank in gate.inside}
+    have_groups = all(any(case.layout.members(team) <= inside for team in mesh_of(rank).teams) for rank in gate.inside)
+    if not (case.layout.is_unknown and case.sees_everything and have_groups and _combines_on_the_world(gate)):
+        return None
+    return Fix(_title(gate), f"{UNKNOWN} This is the fix if the others have no such value.", _COST)
+
+
+def _combines_on_the_world(gate: Gate) -> bool:
+    combines = is_torchs(gate.call) and COMBINES_VALUES.fullmatch(called_name(gate.call))
+    return bool(combines) and not names_a_group(gate.call, gate.level)
+
+
+def _title(gate: Gate) -> str:
+    return f"Give {ast.unparse(gate.call.func)}() the group of the ranks that call it."
+
+
+def _is_made_from_a_slice(gate: Gate, mesh: str) -> bool:
+    """Then it may lack the axis."""
+    return isinstance(gate.level.assigned(mesh), ast.Subscript)

@@ -1,0 +1,38 @@
+"""A rank's last error, in words."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose import meaning
+from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.lifecycle import LOST_ITS_PEERS
+from hangdoc.diagnose.result import Fix, Location
+from hangdoc.evidence.lifecycle import Error
+from hangdoc.evidence.snapshot import Frame, as_frames
+from hangdoc.evidence.values import MASK
+
+ID = "rank-died"
+_COMMUNICATES = {Role.COLLECTIVE, Role.POINT_TO_POINT, Role.RENDEZVOUS, Role.AUTOGRAD, Role.ZERO3_FETCH}
+
+
+def told(error: Error) -> str:
+    return f"{error.type} ({error.message})" if error.message.strip(MASK) else error.type
+
+
+def user_frames(error: Error) -> list[Frame]:
+    return list(filter(meaning.is_user_code, as_frames(error.traceback)))
+
+
+def place(error: Error) -> Location | None:
+    return next(map(Location.of, user_frames(error)), None)
+
+
+def is_a_symptom(error: Error) -> bool:
+    frames = as_frames(error.traceback)
+    communicates = bool(frames) and meaning.role(meaning.innermost(frames)) in _COMMUNICATES
+    return error.type.startswith("Dist") or (communicates and bool(LOST_ITS_PEERS.search(error.message)))
+
+
+def mend(error: Error) -> Fix:
+    at = f" at {found.file}:{found.line}" if (found := place(error)) else ""
+    whole = f"Its whole traceback is in {error.file}." if error.file else ""
+    return Fix(f"Mend the {error.type}{at}, and start the job again.", whole, "The work since the last checkpoint.")

@@ -1,0 +1,152 @@
+"""Training has ended, and some processes do not exit."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose import findings, meaning
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.index import last_line
+from hangdoc.diagnose.describe import named, sentence
+from hangdoc.diagnose.held_up import verb
+from hangdoc.diagnose.hosts import commands
+from hangdoc.diagnose.leaving import IN_AN_EXIT_HANDLER, life_of, main_frames, teardown_of
+from hangdoc.diagnose.meaning import TRAINING, Role
+from hangdoc.diagnose.meaning.lifecycle import OF_THE_GROUP, OF_THE_INTERPRETER
+from hangdoc.diagnose.result import Edit, Finding, Fix, Link, Location
+from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.lifecycle import Lingerer
+from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Frame, as_frames, as_places
+
+ID = "teardown-hang"
+_JOINING = "a join after training"
+_MAX_LINKS = 3
+
+
+def check(case: Case) -> Finding | None:
+    stages = {rank.id: _stage(case, rank) for rank in case.readable}
+    if not case.settled or not all(stages.values()):
+        return None
+    # Those in destroy_process_group may only be waiting for the ones that a thread holds.
+    first = next((rank for rank in case.readable if _lingerers(case, rank)), case.readable[0])
+    ranks, stage, lingerers = case.readable, stages[first.id], _lingerers(case, first)
+    works = any(rank.busy for rank in ranks)
+    if works and not lingerers:
+        return None
+    why = f"{_name(lingerers[0])} is still running" if lingerers else f"{verb(ranks, 'it is', 'they are')} in {stage}"
+    finding = findings.new_finding(
+        ID,
+        "low" if works else "high" if case.sees_everything and (lingerers or stage != OF_THE_INTERPRETER) else "medium",
+        f"{sentence(named(ranks))} {verb(ranks, 'has finished and does', 'have finished and do')} not exit: {why}.",
+        "Python waits at exit for every thread and child process that is not a daemon."
+        if lingerers and stage != _JOINING
+        else "The launcher waits for every rank, so the job keeps its resources.",
+        case,
+        ranks,
+    )
+    alike = [rank for rank in ranks if stages[rank.id] == stage]
+    own = next(filter(meaning.is_user_code, main_frames(case, first) or []), None)
+    finding.chain = [Link(named(alike), f"{verb(alike, 'waits', 'wait')} in {stage}", _location(own))]
+    lines = []
+    for lingerer in lingerers[:_MAX_LINKS]:
+        at = next(filter(meaning.is_user_code, frames := as_frames(lingerer.frames)), None)
+        lines += [at] if at else []
+        inside = f", in {frames[0].short_file}" if frames and not at else ""
+        finding.chain.append(Link(_name(lingerer), f"has not ended{inside}", _location(at)))
+    findings.locate(finding, case, lines + ([own] if own else []))
+    finding.evidence = [f"{sentence(name_ranks(case.dead))} already exited."] if case.dead else []
+    finding.evidence += ["It still does work, so it may yet end."] if works else ["No rank is left in a training step."]
+    finding.fixes = _fixes(case, first, stage, lingerers)
+    return finding
+
+
+def _location(frame: Frame | None) -> Location | None:
+    return Location.of(frame) if frame else None
+
+
+def _stage(case: Case, rank: RankState) -> str | None:
+    stage = teardown_of(case, rank)
+    if stage in (IN_AN_EXIT_HANDLER, OF_THE_GROUP):
+        return stage
+    # The main thread may have left the training to another.
+    if rank.roles & TRAINING or rank.state == "stopped":
+        return None
+    return stage or (_JOINING if life_of(rank).lingerers and _is_past_training(case, rank) else None)
+
+
+def _is_past_training(case: Case, rank: RankState) -> bool:
+    """It is the only kind of rank left, or a line above it has destroyed the group."""
+    for frame in filter(meaning.is_user_code, main_frames(case, rank) or []):
+        scope = case.code.scope_of(frame)
+        if scope and any(last_line(call) < frame.line and _name_of(call) == OF_THE_GROUP for call in scope.calls):
+            return True
+    return bool(case.dead)
+
+
+def _name_of(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _lingerers(case: Case, rank: RankState) -> list[Lingerer]:
+    """Where memory was not read, a lone thread of the user's has to be the one."""
+    if rank.rank.life or not rank.last or teardown_of(case, rank) != OF_THE_INTERPRETER:
+        return life_of(rank).lingerers
+    stacks = [case.snapshot.stacks[thread.stack] for thread in rank.last.threads if not thread.main]
+    own = [frames for frames in stacks if any(map(meaning.is_user_code, frames))]
+    return [Lingerer("thread", as_places(own[0]))] if len(own) == 1 else []
+
+
+def _name(lingerer: Lingerer) -> str:
+    if lingerer.kind == "child":
+        return f"child process {lingerer.pid}"
+    own = list(filter(meaning.is_user_code, as_frames(lingerer.frames)))
+    return f"the thread of {own[-1].function}()" if own else "a library's thread"
+
+
+def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Lingerer]) -> list[Fix]:
+    processes = [*((rank.rank.host, each.pid) for each in lingerers), *case.by_process]
+    end = Fix(
+        "End this run.",
+        "",
+        "Whatever it has yet to write.",
+        example=commands.signalling(case.snapshot, "kill", processes),
+    )
+    kind = lingerers[0].kind if lingerers else None
+    in_a_pool = any(meaning.role(frame) is Role.POOL_TASK for each in lingerers for frame in as_frames(each.frames))
+    if kind and (stage == _JOINING or in_a_pool):
+        how = "terminate()" if kind == "child" else "setting a threading.Event that it checks"
+        return [Fix(f"Tell the {kind} to stop before waiting for it, by {how}.", "", "Its unfinished work."), end]
+    if kind:
+        made = [_as_daemon(case, each) for each in lingerers]
+        pasted = list({(edit.file, edit.line): edit for edit in made if edit}.values()) if all(made) else []
+        example = [] if pasted else [f"{'Thread' if kind == 'thread' else 'Process'}(..., daemon=True)"]
+        detail = "If it is a library's, close that library's client or writer before the script ends." * (not pasted)
+        cost = "It is cut off at exit, so flush what it writes first."
+        return [Fix(f"Make the {kind} a daemon.", detail, cost, pasted, example), end]
+    if stage == OF_THE_GROUP:
+        title = "Let all communication finish, then destroy the groups in the same order on every rank."
+        detail = "Call wait() on each asynchronous operation, and delete CUDA graphs that captured a collective."
+        return [Fix(title, detail, "None."), end]
+    title = "Do the clean-up at the end of the script, on every rank, and not at exit."
+    return [Fix(title, "By then other ranks, and threads that it needs, may be gone.", "None."), end]
+
+
+def _as_daemon(case: Case, lingerer: Lingerer) -> Edit | None:
+    at = lingerer.made_at
+    scope = case.code.scope(at.file, at.line) if at and not meaning.is_installed(at.file) else None
+    for call in scope.calls if scope and at else []:
+        given = {keyword.arg: keyword for keyword in call.keywords}
+        if not (at and "target" in given and given["target"].lineno == at.line):
+            continue
+        if "daemon" in given:
+            return edits.replace(case.code, at.file, given["daemon"].value, "True")
+        end = (last_line(given["target"].value), given["target"].value.end_col_offset or 0)
+        if edit := edits.splice(case.code, at.file, end, end, ", daemon=True"):
+            return edit
+        statement = scope.statement_of(call) if scope else None
+        if scope and isinstance(statement, ast.Assign) and statement.value is call:
+            line = f"{ast.unparse(statement.targets[0])}.daemon = True"
+            return edits.insert_after(case.code, scope, statement, [line])
+    return None

@@ -1,0 +1,96 @@
+"""Threads of a rank wait for each other, for one that is gone, or for a lock that a fork has copied."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose import findings
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.host import holding, wording
+from hangdoc.diagnose.host.causes import Cause, trails_to
+from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.host.remedies import threads
+from hangdoc.diagnose.host.trail import End, Trail, Wait, lock_of, wants_to_enter
+from hangdoc.diagnose.leaving import teardown_of
+from hangdoc.diagnose.packaged.switches import no_loader_workers
+from hangdoc.diagnose.result import Confidence, Finding, Link
+
+ID = "thread-deadlock"
+
+
+def check(case: Case) -> Finding | None:
+    found = [trail for trail in trails_to(case, Cause.THREADS) if _is_a_deadlock(case, trail)]
+    if not found:
+        return None
+    trail = alike(found)[0][0]
+    does, explanation = _words(trail)
+    at_the_fork = _taker_in_the_parent(trail) if trail.end is End.FORKED_LOCK else None
+    finding = trail_finding(ID, _confidence(case, found, trail, at_the_fork), does, explanation, case, found)
+    if trail.end is End.CYCLE:  # it has no last line, so the first one stands for it
+        frames = [step.actor.own_frame for step in threads.cycle_of(trail)]
+        findings.locate(finding, case, [frame for frame in frames if frame])
+    if at_the_fork:
+        finding.chain.append(at_the_fork)
+        finding.related_locations[:0] = filter(None, [at_the_fork.location])
+    finding.evidence = what_was_measured(trail)
+    if _is_timed(trail):
+        finding.evidence.insert(0, "One of these waits has a timeout, so it may end by itself.")
+    by_config = no_loader_workers(case) if trail.end is End.FORKED_LOCK and trail.worker else []
+    finding.fixes = by_config + threads.fixes(case, trail)
+    return finding
+
+
+def _is_a_deadlock(case: Case, trail: Trail) -> bool:
+    """`stop.wait(60)` on an event that nobody sets is a way to sleep."""
+    lock = lock_of(trail.last)
+    if trail.end is End.ABANDONED and _is_timed(trail) and lock and lock.kind in ("event", "condition"):
+        return False
+    if trail.end is not End.ABANDONED:
+        return True
+    return teardown_of(case, trail.rank) is None and (not trail.guessed or holds_the_job_up(case, [trail]))
+
+
+def _is_timed(trail: Trail) -> bool:
+    actors = [step.actor for step in threads.cycle_of(trail)] if trail.end is End.CYCLE else [trail.last]
+    return any(actor.call and actor.call.timed for actor in actors)
+
+
+def _words(trail: Trail) -> tuple[str, str]:
+    if trail.end is End.FORKED_LOCK:
+        child = "a DataLoader worker" if trail.worker else "a child process"
+        why = "A fork copies a lock as it is, but not the thread that would release it."
+        return f"waits for {child} that is stuck on a lock copied by fork", why
+    if trail.end is End.ABANDONED and wants_to_enter(trail.last):
+        return "waits for a lock that no thread is seen to hold", "A lock stays held when its taker returns or ends."
+    if trail.end is End.ABANDONED:
+        why = "When a thread dies of an error, Python prints it and lets the others wait on."
+        return "waits for a thread that seems to be gone", why
+    cycle = threads.cycle_of(trail)
+    if len(cycle) == 1 and cycle[0].wait is Wait.LOCK:
+        return "has a thread that waits for a lock which it holds itself", "A threading.Lock cannot be taken twice."
+    return "has threads that wait for each other", "Each has what another needs to go on."
+
+
+def _taker_in_the_parent(trail: Trail) -> Link | None:
+    """A fork keeps addresses, so the lock has the same key in the parent."""
+    parent, key = trail.host.processes.get(trail.last.process.parent or 0), trail.last.waits_on
+    code, found = trail.host.code, None
+    for actor in trail.host.threads_of(parent) if parent else []:
+        who = f"in the parent, {wording.name_of(trail, actor)}"
+        if taken := holding.held(code, actor, key):
+            return Link(who, f"holds `{taken.name}`", taken.scope.location(taken.line))
+        for use in holding.uses(code, actor, key):
+            if use.is_entered or use.method == "acquire":
+                found = found or Link(who, f"takes `{use.name}`", use.scope.location(use.line))
+    return found
+
+
+def _confidence(case: Case, found: list[Trail], trail: Trail, at_the_fork: Link | None) -> Confidence:
+    if trail.guessed or _is_timed(trail):
+        return "medium"
+    if trail.end is End.ABANDONED:  # a signal handler or a native thread may still do it
+        return "high" if holds_the_job_up(case, found) and _is_alone(trail) else "medium"
+    lock = lock_of(trail.last)
+    return "high" if trail.end is End.CYCLE or at_the_fork or (lock and lock.owner) else "medium"
+
+
+def _is_alone(trail: Trail) -> bool:
+    return all(actor in trail.actors or not actor.frames for actor in trail.host.threads_of(trail.last.process))

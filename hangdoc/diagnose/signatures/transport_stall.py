@@ -1,0 +1,134 @@
+"""The ranks agree on what to do, and no data moves between them."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose import findings
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.describe import activities, conjugate, doing, named
+from hangdoc.diagnose.held_up import chain_start
+from hangdoc.diagnose.leaving import life_of
+from hangdoc.diagnose.links import CutLink, cut_links
+from hangdoc.diagnose.result import Finding, Fix
+from hangdoc.diagnose.state import RankState
+
+ID = "transport-stall"
+_MAX_LINKS = 4
+
+
+class _CutLink:
+    """It goes before the signatures of collectives: a cut can leave ranks in different ones."""
+
+    ID = ID
+
+    @staticmethod
+    def check(case: Case) -> Finding | None:
+        links = cut_links(case) if case.waiting else []
+        between_ranks = any(link.receiver for link in links)
+        return _cut(case, links) if between_ranks or (links and case.in_one_collective) else None
+
+
+CUT_LINK = _CutLink()
+
+
+def check(case: Case) -> Finding | None:
+    """Without evidence of a cut, a slow step looks the same."""
+    ranks = case.readable
+    if not case.in_one_collective or not case.sees_everything or case.dead or len(ranks) < 2:
+        return None
+    if case.graph.knots or cut_links(case) or any(rank.busy or rank.state == "rendezvous" for rank in ranks):
+        return None
+    if len({doing(case.snapshot, rank) for rank in ranks}) > 1:  # on one line, for different modules
+        return None
+    on_gpus = case.on_gpus
+    if not on_gpus and all(life_of(rank).unanswered is not None for rank in ranks):
+        return None  # gloo has only TCP, and every byte between the ranks has arrived
+    finding = findings.new_finding(
+        ID,
+        "low",
+        f"Every rank is {activities(case, ranks)} on the same line, and no data was seen to move.",
+        "The transport between them may be stuck. A slow step looks the same, so first see whether it lasts.",
+        case,
+        ranks,
+    )
+    finding.suspect_ids = []
+    finding.evidence = ["Nothing tells the ranks' calls apart."]
+    if on_gpus:
+        finding.evidence.append("hangdoc cannot see traffic over NVLink, PCIe or InfiniBand.")
+    finding.fixes = gpu_fixes(_in_force(case)) if on_gpus else [other_interface(_in_force(case), "GLOO_SOCKET_IFNAME")]
+    return finding
+
+
+def _beyond(case: Case, links: list[CutLink]) -> list[RankState]:
+    """Those at the address that every cut link touches. With one link, that is both of its ends."""
+    ends = [{link.connection.address, link.connection.peer_address} for link in links]
+    common = set.intersection(*ends) or set.union(*ends)
+    return [rank for rank in case.ranks if common.intersection(life_of(rank).addresses)]
+
+
+def _cut(case: Case, links: list[CutLink]) -> Finding:
+    seen = links[0].receiver is not None
+    beyond = _beyond(case, links) if seen else []
+    ids, first = findings.ids(beyond), links[0].connection
+    one_side = 0 < len(beyond) < len(case.ranks) and len({tuple(life_of(rank).addresses) for rank in beyond}) == 1
+    where = f"{named(beyond)} and the others" if one_side else f"{first.address} and {first.peer_address}"
+    finding = findings.new_finding(
+        ID,
+        "high" if seen else "medium",
+        f"No data gets through between {where}.",
+        "The ranks have sent their data and TCP keeps sending it again, with no answer. The cause is in the network.",
+        case,
+        beyond or case.waiting,
+    )
+    finding.suspect_ids = ids
+    if beyond:
+        does = (
+            f"{conjugate(ids, 'is', 'are')} {'beyond' if one_side else 'at the ends of'} a link that drops everything"
+        )
+        finding.chain = [*chain_start(case, ids), findings.link(beyond, does)]
+    finding.evidence = list(dict.fromkeys(map(_told, links)))[:_MAX_LINKS]
+    variable = "NCCL_SOCKET_IFNAME" if case.on_gpus else "GLOO_SOCKET_IFNAME"
+    mend = Fix(
+        f"Mend the link between {first.address} and {first.peer_address}.",
+        f"Look for an interface that is down, a firewall rule or unequal MTUs. From {first.address}:",
+        "None, if it returns before the collective times out. The job then goes on by itself.",
+        example=[f"ip route get {first.peer_address}; ip -br link; ping -c 3 {first.peer_address}"],
+    )
+    finding.fixes = [mend, other_interface(_in_force(case), variable)]
+    return finding
+
+
+def _told(link: CutLink) -> str:
+    found = link.connection
+    peer = f"{named([link.receiver])} ({found.peer_address})" if link.receiver else found.peer_address
+    sent = f"{found.unacknowledged_bytes} bytes from {named([link.sender])} ({found.address}) to {peer}"
+    return f"{sent} are unacknowledged after {found.retries} tries."
+
+
+def _in_force(case: Case) -> set[str]:
+    return set.intersection(*(set(life_of(rank).nccl_settings) for rank in case.readable))
+
+
+def other_interface(in_force: set[str], variable: str) -> Fix:
+    if variable in in_force:
+        return Fix(f"Check that every host can reach the others on the interface in {variable}.", "", "None.")
+    title = "Send the traffic over an interface that reaches every host."
+    return Fix(title, "`ip -br addr` lists them.", "A restart.", example=[f"export {variable}=eth0"])
+
+
+def gpu_fixes(in_force: set[str]) -> list[Fix]:
+    fixes = []
+    probe = "Once the job has ended, `hangdoc doctor --probe` on each host tries its transports in turn."
+    if "NCCL_P2P_DISABLE" not in in_force:
+        test = "As a test, turn off direct copies between GPUs."
+        cost = "Slower collectives: it turns NVLink off too."
+        lasting = "If that helps, turn ACS off or boot with iommu=pt, and drop the variable."
+        sign = ["sudo lspci -vvv | grep 'ACSCtl.*SrcValid+'"]
+        fixes.append(Fix(test, probe, cost, example=["export NCCL_P2P_DISABLE=1"]))
+        fixes.append(Fix(lasting, "This shows ACS that is on:", "A reboot. Virtual machines need ACS.", example=sign))
+    fixes.append(other_interface(in_force, "NCCL_SOCKET_IFNAME"))
+    if "NCCL_P2P_DISABLE" in in_force:
+        fixes.append(Fix("Find the transport that is broken.", probe, "About a minute."))
+    if "NCCL_DEBUG" not in in_force:
+        title = "Have NCCL log the transport that it picks."
+        fixes.append(Fix(title, "", "A restart, and a longer log.", example=["export NCCL_DEBUG=INFO"]))
+    return fixes

@@ -1,0 +1,138 @@
+"""Under DDP, ZeRO-1 or ZeRO-2, some ranks made no gradient for a parameter."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose import findings, meaning, remedies, skips
+from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.code import edits
+from hangdoc.diagnose.code.branch import Sides
+from hangdoc.diagnose.code.index import called_name
+from hangdoc.diagnose.code.order import lead
+from hangdoc.diagnose.describe import activities, listed, named, sentence
+from hangdoc.diagnose.held_up import all_held, chain_start, verb
+from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.packaged.settings import Values, tool_of, trainer_fixes, trainer_options, value_of
+from hangdoc.diagnose.result import Confidence, Finding, Fix
+from hangdoc.diagnose.skips import Replicas, Skip
+from hangdoc.diagnose.state import RankState
+
+ID = "unused-parameters"
+_WHY = "Gradients are exchanged in bundles during backward, and a rank that lacks one does not send the same bundles."
+_SETTING = "find_unused_parameters"
+# The call that takes the setting, its keyword and its value.
+_PLAIN = (("DistributedDataParallel", "DDP"), _SETTING, "True")
+_TRAINER = (("TrainingArguments", "Seq2SeqTrainingArguments"), f"ddp_{_SETTING}", "True")
+_LIGHTNING = (("Trainer",), "strategy", f'"ddp_{_SETTING}_true"')
+_ACCELERATE = (("Accelerator",), "kwargs_handlers", f"[DistributedDataParallelKwargs({_SETTING}=True)]")
+
+
+def check(case: Case) -> Finding | None:
+    if not all_held(case):
+        return None
+    if skip := skips.missing_gradients(case):
+        decided = skip.in_state or not case.on_gpus
+        return _finding(case, "high" if decided else "medium", skip.replicas, skip.sides, skip)
+    for replicas in skips.replicas_of(case, skips.REPLICATED):
+        if not replicas.first.finds_unused and (sides := _overtaken_in_backward(case)):
+            skip = _only_possible_skip(case, replicas, sides)
+            return _finding(case, "high" if skip else "medium", replicas, sides, skip)
+    return None
+
+
+def _overtaken_in_backward(case: Case) -> Sides | None:
+    """On the CPU backward waits for its exchanges. So a rank that is past it, in the same step, made fewer."""
+    reducing = [rank for rank in case.readable if rank.phase == "backward"]
+    others = [rank for rank in case.readable if rank.phase != "backward"]
+    if case.on_gpus or not reducing or not others:
+        return None
+    leads = [lead(case.trail(rank), case.trail(reducing[0])) for rank in others]
+    return Sides(reducing, others) if all(by.ahead and not by.rounds for by in leads) else None
+
+
+def _only_possible_skip(case: Case, replicas: Replicas, sides: Sides) -> Skip | None:
+    trained = replicas.of(sides.ran[0]).gradients
+    weighted = trained or [index for index, module in enumerate(replicas.tree.modules) if module.weights]
+    weighted = [module for module in weighted if module not in replicas.of(sides.did_not[0]).gradients]
+    possible = [
+        (module, branch)
+        for module, branch in skips.guarded(replicas, case.readable, weighted)
+        if not any(map(branch.lets_through, sides.did_not))
+    ]
+    if len({branch.guard for _, branch in possible}) != 1:
+        return None
+    return skips.from_state(replicas, [module for module, _ in possible], sides)
+
+
+def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Sides, skip: Skip | None) -> Finding:
+    lacking = sides.did_not
+    what = listed(skip.names) if skip else "some parameter"
+    summary = f"{sentence(named(lacking))} made no gradient for {what}, which {named(sides.ran)} did."
+    finding = findings.new_finding(ID, confidence, summary, _WHY, case, lacking)
+    waits = f"{verb(lacking, 'is', 'are')} {activities(case, lacking)}"
+    finding.chain = [*chain_start(case, findings.ids(lacking)), findings.link(lacking, waits)]
+    if skip:
+        skips.point_at_branch(finding, case, skip)
+    else:
+        findings.locate(finding, case, [rank.user_frames[0][0] for rank in sides.ran[:1] if rank.user_frames])
+        finding.evidence.append("The gradients are cleared by now. After backward, list the parameters without one.")
+    finding.fixes = _fixes(case, replicas, sides.ran[0], skip)
+    return finding
+
+
+def _fixes(case: Case, replicas: Replicas, rank: RankState, skip: Skip | None) -> list[Fix]:
+    if skip is None:
+        use = remedies.dummy_template("the module", "self.module")
+    elif skip.search.candidates:
+        use = remedies.dummy(case, replicas.tree, skip.modules[0], skip.modules, skip.search.branch)
+    else:
+        use = remedies.keep_in_the_loss(skip.names[0])
+    if replicas.first.kind != "ddp" or replicas.first.finds_unused:
+        return [use, remedies.same_batches(case)]
+    in_code = _find_unused(case, rank)
+    if Role.TRAINER_LOOP in rank.roles and trainer_options(case) and (tool_of(case) or not in_code.edits):
+        return [*trainer_fixes(case, in_code, _settings(case)), use]
+    return sorted([in_code, use], key=lambda fix: not fix.edits)
+
+
+def _settings(case: Case) -> Values:
+    """LLaMA-Factory recomputes activations in the reentrant way by default, on which DDP's search fails."""
+    options = trainer_options(case)
+    recomputes = tool_of(case) == "llamafactory" and not value_of(options, "disable_gradient_checkpointing")
+    if recomputes and not value_of(options, _TRAINER[1]):
+        return {_TRAINER[1]: True, "use_reentrant_gc": False}
+    return {_TRAINER[1]: True}
+
+
+def _find_unused(case: Case, rank: RankState) -> Fix:
+    packages = set(map(meaning.package, rank.frames))
+    scopes = case.code.own_scopes()
+    uses_accelerate = any(called_name(call) in _ACCELERATE[0] for scope in scopes for call in scope.calls)
+    by_framework = {
+        _TRAINER: Role.TRAINER_LOOP in rank.roles,
+        _LIGHTNING: not packages.isdisjoint({"lightning", "pytorch_lightning"}),
+        _ACCELERATE: uses_accelerate or "accelerate" in packages,
+    }
+    names, keyword, value = setting = next((each for each, used in by_framework.items() if used), _PLAIN)
+    imports = ["from accelerate import DistributedDataParallelKwargs"] * (setting is _ACCELERATE)
+    calls = [(scope, call) for scope in scopes for call in scope.calls if called_name(call) in names]
+    calls = [each for each in calls if case.trail(rank).level_in(each[0])] or calls
+    written = []
+    if len(calls) == 1 and not _would_lose(calls[0][1], keyword):
+        scope, call = calls[0]
+        if changed := edits.with_keyword(case.code, scope.file, call, keyword, value, not_in_options=True):
+            imported = [edits.insert_before(case.code, scope, scope.statement_of(call), imports)] * len(imports)
+            written = edits.merged([*imported, changed])
+    return Fix(
+        f"Have DDP look for them in each step: {_SETTING}=True.",
+        "",
+        "A walk of the graph and one small collective in each step.",
+        edits=written,
+        example=[] if written else [*imports, f"{names[0]}(..., {keyword}={value})"],
+    )
+
+
+def _would_lose(call: ast.Call, keyword: str) -> bool:
+    """Other handlers, or a strategy object with settings of its own."""
+    return any(given.arg == keyword and not isinstance(given.value, ast.Constant) for given in call.keywords)

@@ -1,0 +1,1 @@
+"""One module for each subject. A check reads the machine and changes nothing."""

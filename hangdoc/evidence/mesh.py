@@ -1,0 +1,56 @@
+"""A rank's place among the job's process groups."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+UNNAMED_AXIS = re.compile(r"dim\d+")
+_WHOLE_JOB = "all"
+
+
+class Team(Struct, frozen=True, array_like=True):
+    """A set of ranks. All its members name it by the same key, so that none has to list the others."""
+
+    key: str
+    size: int
+
+    @classmethod
+    def of_the_job(cls, size: int) -> Team:
+        return cls(_WHOLE_JOB, size)
+
+    @property
+    def is_the_job(self) -> bool:
+        return self.key == _WHOLE_JOB
+
+
+class Axis(Struct, frozen=True, omit_defaults=True):
+    name: str
+    index: int
+    team: Team  # the ranks that differ from this one along this axis alone
+    of_stages: bool = False  # the pipeline's
+
+
+class Mesh(Struct, omit_defaults=True):
+    axes: list[Axis] = []  # those longer than 1. None are known of a job that makes its groups by hand.
+    teams: list[Team] = []  # of its process groups that are neither the whole job nor itself alone
+    sharers: Team | None = None  # those with which DDP, FSDP or ZeRO keeps its model
+
+
+def shared_place(meshes: Iterable[Mesh | None]) -> dict[str, int]:
+    """The coordinates that all of these have."""
+    shared: dict[str, int] | None = None
+    for mesh in meshes:
+        own = {axis.name: axis.index for axis in mesh.axes} if mesh else {}
+        shared = own if shared is None else {name: at for name, at in shared.items() if own.get(name) == at}
+        if not shared:
+            break
+    return shared or {}
+
+
+def with_place(names: str, meshes: Iterable[Mesh | None]) -> str:
+    """ "rank 3 (pp 1, dp 1)", "ranks 2-3 (pp 1)"."""
+    place = ", ".join(f"{name} {index}" for name, index in shared_place(meshes).items())
+    return f"{names} ({place})" if place else names

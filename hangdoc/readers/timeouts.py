@@ -1,0 +1,62 @@
+"""The lines in which NCCL's watchdog and gloo give a collective up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hangdoc.evidence.outside import Timeout
+from hangdoc.readers.cleanup import phrase, squeezed
+from hangdoc.readers.operations import operation
+
+_MAX_LINE = 2000
+_RANK = re.compile(r"\[rank(\d{1,7})\]:")
+_PREFIX = re.compile(r"(\[(rank|default)\d+\]: ?)*")
+_WATCHDOG = phrase(
+    r"worknccl\( (?:seqnum=(\d{1,18}),)? optype=(\w{1,40}), (?:numelin=(\d{1,18}), numelout=(\d{1,18}),)?"
+    r"[^()]{0,200}? timeout\(ms\)=(\d{1,12})\)"
+)
+# Older versions say only this much.
+_BARE = phrase(r"caught collective operation timeout(?!:work)|nccl2.{0,80}?operation timed out after (\d{1,12}) ms")
+_GIVEN_UP = phrase(r"(?:\[rank (\d{1,7})\])? (?:watchdog caught collective operation timeout:|work)$")
+_GLOO = phrase(r"timed out waiting (\d{1,12}) ms for (?:recv|send) operation")
+# What a failing rank goes on to print. Anything else, a progress bar too, shows that the job outlived the timeout.
+_AFTERMATH = re.compile(
+    r"\s(?!.*%\|)|$|\[[EF]\d* |frame #|Exception raised from |terminate called |Traceback \("
+    r"|During handling |The above exc|[\w.]+(Error|Exception)\b|#\d+ \w+ from "
+)
+
+
+def timeouts_in(text: str) -> Iterator[tuple[int, Timeout]]:
+    """In squeezed text, with the offset of each. "[Rank R]" in a message counts within a group, so names no rank."""
+    for found in _WATCHDOG.finditer(text):
+        lead = _GIVEN_UP.search(text, max(0, found.start() - 60), found.start())
+        if (lead and not lead[0].endswith("work")) or text.startswith(("ranfor", "timedout"), found.end()):
+            sequence, elements = int(found[1]) if found[1] else None, found[3] and (int(found[3]), int(found[4]))
+            member = int(lead[1]) if lead and lead[1] else None
+            timeout = Timeout(
+                "nccl", int(found[5]) / 1000, None, operation(found[2]), sequence, elements or None, member
+            )
+            yield (lead or found).start(), timeout
+    for backend, pattern in (("nccl", _BARE), ("gloo", _GLOO)):
+        for found in pattern.finditer(text):
+            yield found.start(), Timeout("gloo" if backend == "gloo" else "nccl", int(found[1] or 0) / 1000)
+
+
+def timeout_in(line: str) -> Timeout | None:
+    line = line[:_MAX_LINE]
+    rank = int(found[1]) if (found := _RANK.search(line)) else None
+    return next((replace(each, rank=rank) for _, each in timeouts_in(squeezed(line)) if each.seconds), None)
+
+
+def final_timeouts(log: str) -> list[Timeout]:
+    """Those after which the log has nothing but errors, in order."""
+    found = []
+    for line in reversed(log.splitlines()):
+        if timeout := timeout_in(line):
+            found.append(timeout)
+        elif not _AFTERMATH.match(_PREFIX.sub("", line[:_MAX_LINE], count=1)):
+            break
+    return list(dict.fromkeys(reversed(found)))

@@ -1,0 +1,7 @@
+"""Lengths of time, in words. Apart from the formats, so that a collector need not load rich."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{int(seconds)} s"
+    return f"{int(seconds / 60)} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

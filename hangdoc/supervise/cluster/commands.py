@@ -1,0 +1,217 @@
+"""`dump` and `watch` with --hosts, --hostfile, --slurm or --via."""
+
+from __future__ import annotations
+
+import shlex
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from hangdoc.collect.discovery.target import find_job
+from hangdoc.collect.remote import names
+from hangdoc.collect.remote.fleet import Fleet
+from hangdoc.collect.remote.routes import Route
+from hangdoc.diagnose.diagnosis import ended
+from hangdoc.errors import CannotLook
+from hangdoc.evidence.hosts import Gap, Reach, name_hosts
+from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.supervise import kill
+from hangdoc.supervise.cluster import messages
+from hangdoc.supervise.cluster.choice import choose
+from hangdoc.supervise.cluster.coordinator import Coordinator
+from hangdoc.supervise.cluster.messages import Done, Offers, Wanted
+from hangdoc.supervise.cluster.vigil import Vigil
+from hangdoc.supervise.display import Display
+from hangdoc.supervise.hook import Hook
+from hangdoc.supervise.look import require_a_stack
+from hangdoc.supervise.output import Output
+from hangdoc.supervise.watch import report_and_end
+from hangdoc.supervise.watcher import limit_told
+
+_RECONNECT_SECONDS = 30.0
+_FIND_SECONDS = 3.0
+_LINGER_SECONDS = 3.0
+_MOST_KINDS = 4
+
+
+@dataclass
+class HostOptions:
+    hosts: list[str]
+    hostfile: str | None
+    slurm: str | None
+    via: str | None
+    remote_command: str | None
+    seconds: float
+
+    def resolve(self) -> tuple[list[str], Route, Reach]:
+        slurm_job, nodes = (None, []) if self.slurm is None else names.of_slurm_job(self.slurm)
+        listed = names.expanded(self.hosts, "--hosts") if self.hosts else []
+        listed += [] if self.hostfile is None else names.from_file(self.hostfile)
+        hosts = list(dict.fromkeys(listed or nodes))
+        if nodes and not self.via and (strangers := set(hosts) - set(nodes)):
+            raise CannotLook(f"Slurm job {self.slurm} does not run on {name_hosts(strangers)}.", "Leave --hosts out.")
+        if self.via is not None and ("{host}" in self.via) != bool(hosts) and len(hosts) != 1:
+            raise CannotLook(
+                "--via has no {host} to tell the hosts apart."
+                if hosts
+                else "--via has a {host}, and no host is named.",
+                "For example: --hosts 'worker-[0-3]' --via 'kubectl exec -i {host} --'",
+            )
+        route = Route(self.seconds, self.via, slurm_job, self.remote_command)
+        reach = Reach("via" if self.via else "ssh" if slurm_job is None else "slurm", self._again(), slurm_job)
+        return hosts or ["remote"], route, reach
+
+    def _again(self) -> str:
+        """Without the user's commands, which may hold a secret."""
+        given = [*(("--hosts", each) for each in self.hosts), ("--hostfile", self.hostfile), ("--slurm", self.slurm)]
+        given += [("--via", self.via and "COMMAND"), ("--remote-command", self.remote_command and "COMMAND")]
+        return " ".join(f"{option} {shlex.quote(value)}" for option, value in given if value)
+
+
+class _Cluster:
+    def __init__(self, options: HostOptions, pid: int | None, stall: float | None) -> None:
+        hosts, route, self.reach = options.resolve()
+        wanted, here = Wanted(None, route.slurm_job, pid, stall), None
+        with suppress(CannotLook):  # then the PID is of another host
+            if pid is not None and (job := find_job(pid, all_ranks=True)).is_a_part:
+                wanted.mark, wanted.pid, here = job.mark, job.handle, socket.gethostname()
+        self.fleet = Fleet(hosts, route, None if here in hosts else here)
+        self.coordinator = Coordinator(self.fleet, self.reach, wanted, options.seconds)
+        self.program = "the job"
+
+    def find(self) -> bool:
+        """Whether a job was found. If none was, one is starting."""
+        wanted = self.coordinator.wanted
+        offers = self.coordinator.ask(messages.Find(), Offers)
+        self.coordinator.why_no_ranks = {host: each.why_none[:300].rstrip(".") for host, each in offers.items()}
+        wanted.mark = wanted.mark or choose(offers, wanted.pid, self.reach.options)
+        fitting = (
+            job.program for each in offers.values() for job in each.jobs if wanted.mark and wanted.mark.fits(job.mark)
+        )
+        self.program = next(fitting, self.program)
+        is_starting = any(each.is_starting for each in offers.values()) or (offers and wanted.slurm_job is not None)
+        if wanted.mark is None and not is_starting:
+            raise self.nothing_to_read(offers)
+        return wanted.mark is not None
+
+    def nothing_to_read(self, empty: Iterable[str]) -> CannotLook:
+        why = self.coordinator.why_no_ranks
+        gaps = {
+            host: Gap(host, "no-ranks", why.get(host) or "no distributed job of yours runs there") for host in empty
+        }
+        kinds: dict[tuple[str, str], list[str]] = {}
+        for host, gap in (gaps | self.coordinator.troubles | self.fleet.gaps).items():
+            kinds.setdefault((gap.detail, gap.remedy), []).append(host)
+        shown = list(kinds.items())[:_MOST_KINDS]
+        lines = [f"  {name_hosts(hosts)}: {detail}." for (detail, _), hosts in shown]
+        remedies = dict.fromkeys(remedy for (_, remedy), _ in shown if remedy) or [
+            "Check the hosts, and that the job runs."
+        ]
+        return CannotLook("No host gave a rank.", "\n".join([*lines, *remedies]))
+
+    def end(self) -> str:
+        outcomes = self.coordinator.ask(messages.End(), Done)
+        told = [kill.Outcome(sum(each.ended for each in outcomes.values()), []).sentence]
+        left = [host for host, each in outcomes.items() if each.left]
+        left += [host for host in self.fleet.hosts if host not in outcomes]
+        return " ".join(told + [f"Some of it may still run on {name_hosts(left)}."] * bool(left))
+
+
+@contextmanager
+def _connected(options: HostOptions, pid: int | None, stall: float | None) -> Iterator[_Cluster]:
+    cluster = _Cluster(options, pid, stall)
+    try:
+        cluster.fleet.connect()
+        yield cluster
+    finally:
+        cluster.fleet.close()
+
+
+def dump(options: HostOptions, pid: int | None, asks_agents: bool) -> Snapshot:
+    with _connected(options, pid, None) as cluster:
+        cluster.coordinator.wanted.asks_agents = asks_agents
+        snapshot = cluster.coordinator.look(may_pause=True) if cluster.find() else None
+        if snapshot is None or not snapshot.ranks:
+            raise cluster.nothing_to_read(cluster.fleet.answering)
+    require_a_stack(snapshot)
+    return snapshot
+
+
+def watch(
+    options: HostOptions, pid: int | None, stall: float | None, kills: bool, hook: Hook | None, output: Output
+) -> int:
+    with _connected(options, pid, stall) as cluster:
+        with Display() as display:
+            snapshot = _until_the_end(cluster, display) if _await_the_job(cluster, display) else None
+        if snapshot is None:
+            return output.deliver_diagnosis(ended(stall), None)
+        return report_and_end(snapshot, cluster.end if kills else None, hook, output)
+
+
+def _slurm_job_has_ended(cluster: _Cluster) -> bool:
+    return cluster.reach.slurm_job is not None and names.slurm_job_has_ended(cluster.reach.slurm_job)
+
+
+def _await_the_job(cluster: _Cluster, display: Display) -> bool:
+    """False if Slurm has ended it first."""
+    if cluster.find():
+        return True
+    display.tell("Waiting for the job to start its ranks.")
+    try:
+        while not cluster.find():
+            time.sleep(_FIND_SECONDS)
+    except CannotLook:
+        if _slurm_job_has_ended(cluster):
+            return False
+        raise
+    return True
+
+
+def _until_the_end(cluster: _Cluster, display: Display) -> Snapshot | None:
+    coordinator, vigil = cluster.coordinator, Vigil(cluster.coordinator, display.tell)
+    busy_at = reconnected_at = time.monotonic()
+    is_announced = False
+    while True:
+        vigil.pulse()
+        living = {host: beat for host, beat in vigil.beats.items() if beat.ranks}
+        if living and all(beat.is_refused for beat in living.values()):
+            require_a_stack(coordinator.look(may_pause=False))
+        if not is_announced and living and all(beat.has_seen_motion for beat in living.values()):
+            is_announced = True
+            ranks = name_ranks({rank.id for beat in living.values() for rank in beat.ranks})
+            display.tell(f"Watching {ranks} of {cluster.program} on {name_hosts(living)}.")
+            display.tell(limit_told(coordinator.wanted.stall_seconds))
+        # A restart changes the port, and a host that joins again must find the job by the new one.
+        marks = [beat.mark for beat in living.values() if beat.mark]
+        coordinator.wanted.mark = max(marks, key=lambda mark: mark.store is not None, default=coordinator.wanted.mark)
+        if snapshot := vigil.judge():
+            return snapshot
+        display.show(vigil.statuses, is_announced)
+        now = time.monotonic()
+        if not all(beat.is_over for beat in vigil.beats.values()):
+            busy_at = now
+        elif now - busy_at > _LINGER_SECONDS and _is_over(cluster, vigil, now - busy_at):
+            return None
+        if now - reconnected_at > _RECONNECT_SECONDS:
+            reconnected_at = now
+            cluster.fleet.reconnect()
+        until = now + vigil.seconds_between_pulses
+        while (left := until - time.monotonic()) > 0:
+            for _ in coordinator.listen(left):
+                pass
+
+
+def _is_over(cluster: _Cluster, vigil: Vigil, seconds: float) -> bool:
+    """No host in sight has a rank. One out of sight that had ranks gets time to come back."""
+    unseen = [host for host in cluster.coordinator.last_seen if host not in vigil.beats]
+    if (vigil.beats and not unseen) or _slurm_job_has_ended(cluster):
+        return True
+    if seconds > 2 * _RECONNECT_SECONDS:
+        raise CannotLook(
+            f"Lost {name_hosts(unseen or cluster.fleet.hosts)}, and no other host has a rank left.",
+            "The job's own log says whether it ended. If it did not, start the watch again.",
+        )
+    return False

@@ -1,0 +1,136 @@
+"""When to look at a job on several hosts. Each host paces its own samples, and tells how long its ranks have rested."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+
+from hangdoc.diagnose import verdict
+from hangdoc.diagnose.case import SETTLED_SECONDS
+from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.status import Status
+from hangdoc.evidence.hosts import name_hosts
+from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.supervise import pauses
+from hangdoc.supervise.cluster.coordinator import Coordinator
+from hangdoc.supervise.cluster.messages import Beat
+from hangdoc.supervise.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
+
+_LONGEST_PATIENCE_SECONDS = 18.0
+_PAST_THE_STALL_SECONDS = 30.0
+_PULSE_SECONDS = 1.0
+_SECONDS_FOR_A_HOST = 0.002
+
+
+class Vigil:
+    def __init__(self, coordinator: Coordinator, tell: pauses.Tell) -> None:
+        self.beats: dict[str, Beat] = {}
+        self._coordinator, self._tell = coordinator, tell
+        self._limits = Snapshot([], stall_seconds=coordinator.wanted.stall_seconds)
+        self._beat_at = self._quiet = self._waiting = self._longest_told = 0.0
+        self._looked_at_rest: float | None = None
+        self._told_of_quiet = self._told_of_waiting = self._is_suspended = self._unwound = self._reported = False
+        self._absent: set[str] = set()
+
+    @property
+    def seconds_between_pulses(self) -> float:
+        return max(_PULSE_SECONDS, _SECONDS_FOR_A_HOST * len(self.beats))
+
+    @property
+    def _living(self) -> list[Beat]:
+        return [beat for beat in self.beats.values() if beat.ranks]
+
+    def pulse(self) -> None:
+        self.beats, self._beat_at = self._coordinator.pulse(), time.monotonic()
+        self._tell_of_hosts()
+        if not (living := self._living):
+            return
+        suspended = all(beat.suspended for beat in living)
+        if suspended != self._is_suspended:
+            self._tell(pauses.SUSPENDED if suspended else pauses.NO_LONGER_SUSPENDED)
+        quiet = 0.0 if suspended else min(rank.quiet_seconds for beat in living for rank in beat.ranks)
+        waiting = max(beat.waiting_seconds for beat in living)
+        if quiet < self._quiet:
+            self._after_a_rest(has_recovered=not suspended)
+        if self._told_of_waiting and waiting < self._waiting:
+            self._tell_of_recovery(self._waiting)
+        self._quiet, self._waiting, self._is_suspended = quiet, waiting, suspended
+
+    def _after_a_rest(self, has_recovered: bool) -> None:
+        if has_recovered:
+            self._limits.longest_pause_seconds = round(max(self._limits.longest_pause_seconds, self._quiet), 1)
+            if self._told_of_quiet:
+                self._tell_of_recovery(self._quiet)
+        self._looked_at_rest = None
+        self._told_of_quiet = self._unwound = self._reported = False
+
+    def _tell_of_recovery(self, seconds: float) -> None:
+        self._tell(pauses.recovery(seconds))
+        self._longest_told, self._told_of_waiting = max(self._longest_told, seconds), False
+
+    def _tell_of_hosts(self) -> None:
+        gaps = self._coordinator.troubles | self._coordinator.hosts.gaps
+        gaps = {host: gap for host, gap in gaps.items() if gap.reason != "no-ranks"}
+        kinds: dict[str, list[str]] = {}
+        for host in gaps.keys() - self._absent:
+            kinds.setdefault(gaps[host].detail, []).append(host)
+        for detail, hosts in kinds.items():
+            ranks = [rank for host in hosts for rank in self._coordinator.last_seen.get(host, [])]
+            self._tell(f"{name_hosts(hosts)}: {detail}.{f' Out of sight: {name_ranks(ranks)}.' if ranks else ''}")
+        if back := (self._absent - gaps.keys()) & self.beats.keys():
+            self._tell(f"{name_hosts(back)}: answering again.")
+        self._absent = (self._absent - back) | gaps.keys()
+
+    def judge(self) -> Snapshot | None:
+        """Gives the evidence if the job is hung, once in each rest. The beats only say when to look."""
+        living = self._living
+        if not living or self._reported or self._is_suspended:
+            return None
+        stall = verdict.stall_seconds(self._limits)
+        rest = min(rank.quiet_seconds - rank.seen_at for beat in living for rank in beat.ranks) if self._quiet else 0.0
+        unusual = pauses.unusual_seconds(self._longest_told, stall)
+        warns = not self._told_of_quiet and (
+            rest >= unusual or (not rest and not self._told_of_waiting and self._waiting >= unusual)
+        )
+        if not (warns or rest >= self._next_look(stall, all(beat.all_wait for beat in living))):
+            return None
+        may_pause = rest >= PAUSE_AFTER_SECONDS and not self._unwound
+        snapshot = self._coordinator.look(may_pause)
+        self._looked_at_rest, self._unwound = rest or None, self._unwound or may_pause
+        if not snapshot.ranks:
+            return None
+        snapshot.longest_pause_seconds = self._limits.longest_pause_seconds
+        diagnosis = diagnose(snapshot)
+        if diagnosis.verdict == "hung":
+            self._reported = self._told_of_quiet = True
+            return snapshot
+        if warns and diagnosis.verdict != "progressing":
+            self._told_of_quiet, self._told_of_waiting = bool(rest), not rest
+            self._tell(
+                pauses.warning(
+                    diagnosis, rest, self._waiting, trusts_findings=not snapshot.missing or bool(snapshot.gaps)
+                )
+            )
+        return None
+
+    def _next_look(self, stall: float, all_wait: bool) -> float:
+        """After how long a rest. A job with long steps rests in each, so those that it came out of raise the bar."""
+        if self._looked_at_rest is None:
+            patience = min(self._limits.longest_pause_seconds + 1, _LONGEST_PATIENCE_SECONDS)
+            return min(max(SETTLED_SECONDS if all_wait else PAUSE_AFTER_SECONDS, patience), stall)
+        if self._looked_at_rest >= stall:
+            return self._looked_at_rest + min(_PAST_THE_STALL_SECONDS, stall)
+        to_unwind = math.inf if self._unwound or all_wait else PAUSE_AFTER_SECONDS
+        return min(LOOK_AGAIN_FACTOR * self._looked_at_rest, stall, to_unwind)
+
+    def statuses(self) -> list[Status]:
+        ranks = {
+            rank.id: replace(rank, seen_at=rank.seen_at + self._beat_at) for each in self._living for rank in each.ranks
+        }
+        some_wait = self._waiting and (self._absent or not all(beat.all_wait for beat in self._living))
+        word = "waiting" if some_wait else "no progress" if self._quiet else "progressing"
+        ordered = sorted(ranks.values(), key=lambda rank: (len(rank.id), rank.id))
+        stall = verdict.stall_seconds(self._limits)
+        return [Status("suspended" if self._is_suspended else word, ordered, stall)] if ordered else []

@@ -1,0 +1,145 @@
+"""Watches one set of ranks until they end or hang."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from hangdoc.collect.capture import Capture
+from hangdoc.diagnose import ray, verdict
+from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
+from hangdoc.evidence.ray import RayView
+from hangdoc.evidence.snapshot import Sample, Snapshot
+from hangdoc.supervise.look import look, look_closely
+from hangdoc.supervise.pace import Pace
+from hangdoc.supervise.pauses import Pauses, Tell
+
+PAUSE_AFTER_SECONDS = 6.0
+_RETRY_SECONDS = 10.0
+# Nothing changes during a rest, so a close look is repeated only in case a read failed.
+LOOK_AGAIN_FACTOR = 4
+
+
+class JobWatch:
+    def __init__(
+        self,
+        capture: Capture,
+        stall: float | None,
+        tell: Tell,
+        for_a_table: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.capture = capture
+        self.case: Case | None = None  # each rank as of its own last sample
+        self.rounds = 0
+        self.reported = False  # as hung, and it has not moved since
+        self.ray: RayView | None = None  # as the watches of its driver's other processes have it now
+        self._stall, self._clock = stall, clock
+        self._pace = Pace(stall, for_a_table, clock())
+        self._pauses = Pauses(tell)
+        self._look_at_rest = self._retry_at = 0.0
+        self._unwound = False
+
+    @property
+    def next_at(self) -> float:
+        return self._pace.next_at
+
+    def poll(self, judges: bool = True) -> Snapshot | None:
+        """Samples what is due. Gives the evidence if the job is hung."""
+        ids = self.capture.living_ids()
+        if not ids or self._clock() < self.next_at:
+            return None
+        if self._clock() >= self._retry_at:
+            self._retry_at = self._clock() + _RETRY_SECONDS
+            self.capture.retry_unresponsive()
+        chosen = self._pace.one_rank(self._clock(), ids)
+        self.capture.sample(None if chosen is None else [chosen])
+        case = Case(self._with_limits(self.capture.snapshot()))
+        if not case.ranks:
+            return None
+        self.case = case
+        if is_idle := ray.all_idle(case):  # that is no pause, and has no end to judge
+            self._pauses.discount()
+        else:
+            self._pauses.follow(self._clock(), case)
+        if not case.settled or case.suspended:
+            self._look_at_rest, self._unwound = 0.0, False
+        self.reported = self.reported and case.quiet_seconds > 0
+        if chosen is None:
+            self.rounds += 1
+            self._pace.after_round(self._clock(), case)
+            if judges and not is_idle and (hung := self._judge(case)):
+                return hung
+        elif rank := next((rank for rank in case.ranks if rank.id == chosen), None):
+            self._pace.after_one(self._clock(), rank)
+        self.capture.forget(partial(_worth_keeping, case))
+        return None
+
+    def _judge(self, case: Case) -> Snapshot | None:
+        """Only ever after a round: a verdict needs all ranks at one time."""
+        if self.reported:
+            return None
+        rest = max(rank.still_seconds for rank in case.ranks)
+        unwinds = not self._unwound and rest >= PAUSE_AFTER_SECONDS and bool(ranks_to_unwind(case.snapshot))
+        may_prove = case.all_wait and verdict.may_be_proven(case) and rest >= self._look_at_rest
+        warns = self._pace.motion_is_recent and self._pauses.is_worth_a_word(case)
+        if not (unwinds or may_prove or warns or verdict.decide(case)[0] == "hung"):
+            return None
+        self._look_at_rest, self._unwound = LOOK_AGAIN_FACTOR * rest, self._unwound or unwinds
+        if self.capture.retry_unresponsive():
+            self.capture.sample()
+        snapshot = self._with_limits(look_closely(self.capture, may_pause=unwinds))
+        if not snapshot.ranks:
+            return None
+        diagnosis = diagnose(snapshot)
+        if diagnosis.verdict == "hung":
+            return snapshot
+        if warns:
+            self._pauses.tell_of(case, diagnosis)
+        return None
+
+    def mark_reported(self) -> None:
+        self.reported = True
+        self._pauses.mark_told()
+
+    def start_afresh(self) -> None:
+        """After hangdoc was suspended. What the job did meanwhile is unknown, so no rest may span that time."""
+        self.capture.forget(lambda *_: [])
+        self._retry_at = 0.0
+        self._pauses.discount()
+        self._pace.start_rounds(self._clock())
+
+    def last_look(self, hurried: bool, may_pause: bool = True) -> Snapshot:
+        """As `dump` would look, and with what is known of the present rest."""
+        if self.case:
+            self.capture.forget(partial(_present_rest, self.case))
+        self.capture.retry_unresponsive()
+        return self._with_limits(look(self.capture, hurried, may_pause))
+
+    def last_seen(self, alive_at: float) -> Snapshot:
+        return self._with_limits(self.capture.snapshot(alive_at))
+
+    def _with_limits(self, snapshot: Snapshot) -> Snapshot:
+        snapshot.stall_seconds, snapshot.longest_pause_seconds = self._stall, round(self._pauses.longest, 1)
+        snapshot.ray = self.ray or snapshot.ray
+        return snapshot
+
+
+def _quiet_samples(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
+    began = next((rank.quiet_since for rank in case.ranks if rank.id == rank_id and rank.quiet_samples), math.inf)
+    return [sample for sample in samples if sample.time >= began]
+
+
+def _worth_keeping(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
+    """The last few, and the first since the rank last made progress, which dates its rest."""
+    recent = samples[-SETTLED_SAMPLES:]
+    first = _quiet_samples(case, rank_id, samples)[:1]
+    return first + recent if first and first[0].time < recent[0].time else recent
+
+
+def _present_rest(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
+    quiet = _quiet_samples(case, rank_id, samples)
+    return quiet if len(quiet) > 1 else []

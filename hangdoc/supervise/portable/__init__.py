@@ -1,0 +1,1 @@
+"""`hangdoc portable`: the collector as one file, for a container that lacks hangdoc."""

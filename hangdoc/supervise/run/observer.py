@@ -1,0 +1,241 @@
+"""The process that looks and reports for `hangdoc run`. It never signals the job."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from hangdoc.collect import procfs
+from hangdoc.collect.agent.hub import Hub
+from hangdoc.collect.discovery.follow import Follower
+from hangdoc.collect.discovery.ray_processes import serves_other_drivers
+from hangdoc.collect.host import companions
+from hangdoc.diagnose.diagnosis import diagnose, without_ranks
+from hangdoc.diagnose.result import Diagnosis, Ending
+from hangdoc.evidence import fileformat
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.report import terminal
+from hangdoc.supervise import kill
+from hangdoc.supervise.cluster.pool import Pool
+from hangdoc.supervise.run import handoff
+from hangdoc.supervise.run.agents import Agents
+from hangdoc.supervise.run.last_look import last_look
+from hangdoc.supervise.run.processes import adopt_orphans
+from hangdoc.supervise.run.protocol import Close, Report, Settings, Spare, Started, Word
+from hangdoc.supervise.streams import STDERR, tell
+from hangdoc.supervise.watcher import TICK_SECONDS, Hang, Watcher
+
+# A job that dies of its hang, by a collective's timeout, moves once more as it does.
+_DYING_SECONDS = 120.0
+_START_SECONDS = 8.0
+# Until all nodes have heard of the hang. One that ended its ranks sooner would make the others' crash.
+_ALL_NODES_SECONDS = 3.0
+_POOLED_REPORT = "report.txt"
+_NO_RANKS = "No rank of a distributed job is in sight, so only --timeout ends this command."
+
+
+def say(message: str) -> None:
+    tell(f"hangdoc: {message}")
+
+
+class Observer:
+    def __init__(self, settings: Settings, supervisor: Connection, spared: set[int], hub: Hub | None) -> None:
+        self._agents = Agents(hub) if hub else None
+        self._settings, self._output, self._supervisor = settings, settings.output, supervisor
+        parent = os.getppid()
+        started = procfs.read_stat(parent)
+        self._follower = Follower({parent: started.start_ticks} if started else {}, spared={os.getpid(), *spared})
+        self._watcher = Watcher(self._follower, settings.stall, say)
+        self._watcher.announces_each_job = False
+        self._pool = settings.share and Pool(settings.share, self._watcher, settings.stall, say)
+        self._began = time.monotonic()
+        self._looks = False  # not before the job starts, nor once it is being ended
+        self._files_are_final = False
+        self._hung_at = -math.inf  # when a hang was last seen to last
+        self._notes: list[str] = []  # said once, and repeated in the report files
+        self._reported: tuple[Diagnosis, Snapshot | None] | None = None
+        self._hang: Hang | None = None
+        self._companions: dict[int, int] = {}  # as the supervisor knows them
+
+    def run(self) -> None:
+        adopt_orphans()  # what the hook leaves behind must not be taken for the job's
+        while True:
+            asked = self._supervisor.poll(
+                (self._pool.collector if self._pool else self._watcher).seconds_to_next_poll()
+            )
+            request = self._supervisor.recv() if asked else None
+            if isinstance(request, Close):
+                self._close(request.ending)
+                return self._send("written")
+            if isinstance(request, Started):
+                self._follower.command, self._looks = request.pid, True
+                continue
+            try:
+                if request:
+                    self._report(request)
+                else:
+                    self._poll()
+            except Exception as error:
+                self._give_up(error)
+            self._tell_of_companions()
+            if request:
+                self._send("reported")
+
+    def _send(self, word: Word) -> None:
+        self._tell_of_companions()
+        self._supervisor.send(word)
+
+    def _tell_of_companions(self) -> None:
+        """As soon as they are known: --timeout does not wait for an observer that is stuck."""
+        if (known := companions.kept()) != self._companions:
+            self._companions = known
+            self._supervisor.send(Spare(known))
+
+    def _give_up(self, error: Exception) -> None:
+        self._looks = False
+        if os.environ.get("HANGDOC_DEBUG"):
+            traceback.print_exc()
+        self._note(f"A fault in hangdoc itself ({type(error).__name__}), which has stopped looking for hangs.")
+        self._note("--timeout still holds. Please report it, with the traceback that HANGDOC_DEBUG=1 gives.")
+
+    def _note(self, *sentences: str) -> None:
+        for sentence in sentences:
+            if sentence not in self._notes:
+                self._notes.append(sentence)
+                say(sentence)
+
+    def _poll(self) -> None:
+        if not self._looks:
+            return
+        if not (self._pool and self._pool.collector.is_held) and (hang := self._watcher.poll()):
+            self._report_hang(hang)
+        elif self._pool and (pooled := self._pool.serve()) and (watch := self._watcher.latest):
+            watch.mark_reported()
+            self._report_hang(Hang(watch, pooled), self._pool)
+        if self._is_still_hung():
+            self._hung_at = time.monotonic()
+        self._warn_if_blind()
+        if self._agents:
+            self._note(*self._agents.absences(self._watcher.watches))
+
+    def _warn_if_blind(self) -> None:
+        waited = time.monotonic() - self._began
+        if self._watcher.latest is None:
+            program = handoff.carrier(process.program for process in self._follower.family)
+            if program and (waited > _START_SECONDS or program not in handoff.MAY_RUN_HERE):
+                self._note(*handoff.advice(program))
+            elif self._settings.stall is not None and waited > max(self._settings.stall, _START_SECONDS):
+                self._note(_NO_RANKS)
+        for watch in self._watcher.watches:
+            if watch.case and watch.capture.is_refused:
+                rank = watch.case.ranks[0].rank
+                if rank.problem and rank.remedy:
+                    self._note(f"Cannot read the job's stacks: {rank.problem}.", *rank.remedy.split("\n"))
+                    self._note("Without them, only --stall or --timeout ends a hang.")
+
+    def _report_hang(self, hang: Hang, pool: Pool | None = None) -> None:
+        """With `pool`, every node comes here with the same evidence."""
+        is_spared = self._settings.timeout is None and kill.is_forbidden(hang.snapshot)
+        why_not = kill.SPARED if is_spared else kill.SPARED_FOR_RAY if serves_other_drivers([os.getppid()]) else None
+        kills = self._settings.kills and not why_not
+        diagnosis = self._output.diagnose(hang.snapshot, job_runs_on=not kills)
+        diagnosis = replace(diagnosis, ending=Ending("hang" if kills else None))
+        if kills:
+            self._looks = False
+            self._send("hung")
+        self._hang, began = hang, time.monotonic()
+        if pool and not pool.leads:
+            self._reported = diagnosis, hang.snapshot
+            say(f"The nodes have found the job hung. Their report is in {pool.folder}/{_POOLED_REPORT}")
+            self._output.write_files(*self._reported)
+            self._note_written(diagnosis.ending)
+        else:
+            if pool:
+                pool.keep(_POOLED_REPORT, terminal.render(diagnosis).encode(errors="replace"))
+                pool.keep("snapshot.json", fileformat.encode(hang.snapshot))
+            self._deliver(diagnosis, hang.snapshot)
+        if kills:
+            time.sleep(max(0.0, began + _ALL_NODES_SECONDS - time.monotonic()) if pool else 0)
+            self._send("reported")
+        else:
+            say(why_not if why_not and self._settings.kills else "The job runs on, because of --no-kill.")
+
+    def _report(self, request: Report) -> None:
+        self._looks &= request.ending.by != "timeout"
+        if self._is_still_hung() and self._reported:
+            self._reported = replace(self._reported[0], ending=request.ending), self._reported[1]
+            self._output.write_files(*self._reported)
+            self._note_written(request.ending)
+            return
+        diagnosis, snapshot = last_look(self._watcher, request, self._settings)
+        if self._pool and snapshot:  # `hangdoc analyze` merges those of all nodes
+            self._pool.keep_own(fileformat.encode(snapshot))
+        diagnosis = replace(diagnosis, ending=request.ending, notes=[*diagnosis.notes, *self._earlier_hang()])
+        if request.by_keyboard and not diagnosis.findings:  # whoever stops a healthy job by hand wants no report
+            self._reported = diagnosis, snapshot
+        else:
+            self._deliver(diagnosis, snapshot)
+
+    def _deliver(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
+        self._reported = diagnosis, snapshot
+        STDERR.write("\n")  # the job may be in the middle of a line
+        self._output.deliver_diagnosis(diagnosis, snapshot)
+        self._note_written(diagnosis.ending)
+        if diagnosis.verdict == "hung" and (hook := self._settings.hook):
+            hook.start(self._output.plain(diagnosis))
+            hook.finish()
+
+    def _note_written(self, ending: Ending | None) -> None:
+        if ending and ending.by in ("hang", "timeout"):  # the job will have no status of its own to add
+            self._files_are_final = True
+            self._send("written")
+
+    def _is_still_hung(self) -> bool:
+        return self._hang is not None and self._hang.watch.reported
+
+    def _earlier_hang(self) -> list[str]:
+        if self._hang is None:
+            return []
+        return ["Earlier, hangdoc reported a hang, and the job then moved again."]
+
+    def _where_the_ranks_parted(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
+        """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
+        if self._agents is None or ending.by != "job" or ending.status is None:
+            return None
+        try:
+            snapshot = self._agents.remains(ending.status, self._watcher.latest)
+            diagnosis = diagnose(snapshot) if snapshot else None
+        except Exception as error:
+            self._give_up(error)
+            return None
+        if not (snapshot and diagnosis and diagnosis.findings):
+            return None
+        STDERR.write("\n")
+        self._output.show(diagnosis)
+        return diagnosis, snapshot
+
+    def _close(self, ending: Ending) -> None:
+        if self._pool:
+            self._pool.leave()
+        if self._watcher.latest is None and (program := handoff.carrier(self._settings.command[:1])):
+            self._note(*handoff.advice(program))
+        died_of_it = ending.status and time.monotonic() - self._hung_at < _DYING_SECONDS
+        if self._reported and (ending.by != "job" or died_of_it):
+            diagnosis, snapshot = self._reported
+            if ending.by == "hang":
+                say(terminal.gist(diagnosis))  # once more, below all that the dying job has printed
+            if self._files_are_final:
+                return
+        elif parted := self._where_the_ranks_parted(ending):
+            diagnosis, snapshot = parted
+        else:
+            diagnosis, snapshot = without_ranks(ending, self._settings.stall), None
+            diagnosis.world_size = self._watcher.latest.capture.job.world_size if self._watcher.latest else None
+            diagnosis.notes += self._earlier_hang() if self._watcher.latest else ["No rank was seen."]
+        notes = list(dict.fromkeys([*diagnosis.notes, *self._notes]))
+        self._output.write_files(replace(diagnosis, ending=ending, notes=notes), snapshot)
+        STDERR.drain(TICK_SECONDS)

@@ -1,0 +1,70 @@
+"""Standard output and error. A reader that has stopped reading must not hold up a report file or the kill."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import threading
+from typing import TextIO
+
+from hangdoc.errors import CannotLook
+from hangdoc.report.github import defused
+from hangdoc.report.printable import printable
+
+_SECONDS = 2.0
+
+
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+class Stream:
+    def __init__(self, file: TextIO | None) -> None:
+        self.file = file  # None if it was closed before we started
+        self.error: OSError | None = None
+        self._writer: threading.Thread | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
+
+    def write(self, text: str) -> None:
+        """Waits for a moment. After that the text still goes out, in its turn, if the reader comes back."""
+        earlier = self._writer if self.is_blocked else None
+        self._writer = threading.Thread(target=self._write, args=(text, earlier), daemon=True)
+        self._writer.start()
+        self._writer.join(0 if earlier else _SECONDS)
+
+    def drain(self, seconds: float | None = None) -> None:
+        if self._writer:
+            self._writer.join(seconds)
+
+    def _write(self, text: str, earlier: threading.Thread | None) -> None:
+        # Not through the file object: Python would wait for its lock at exit.
+        if earlier:
+            earlier.join()
+        if self.file is None:
+            self.error = OSError(0, "It is closed")
+            return
+        data = memoryview(text.encode(self.file.encoding or "utf-8", errors="replace"))
+        while data:
+            try:
+                data = data[os.write(self.file.fileno(), data) :]
+            except BlockingIOError:  # the job shares this descriptor, and may have made it non-blocking
+                select.select([], [self.file], [])
+            except OSError as error:
+                self.error = error
+                return
+
+
+STDOUT, STDERR = Stream(sys.__stdout__), Stream(sys.__stderr__)
+
+
+def tell(message: str) -> None:
+    STDERR.write(f"{defused(printable(message)) if on_github() else printable(message)}\n")
+
+
+def complain(error: CannotLook) -> None:
+    for line in (f"hangdoc: {error.cause}", *error.remedy.split("\n")):
+        tell(line)
