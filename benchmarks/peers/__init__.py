@@ -1,0 +1,1 @@
+"""hangdoc beside what people use today."""
