@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# Where the tests themselves run on GitHub, their hangs are not the workflow's.
+os.environ.pop("GITHUB_ACTIONS", None)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

@@ -6,14 +6,15 @@ import tempfile
 from pathlib import Path
 
 from hangdoc.evidence import fileformat
-from tests.support.jobs import SNAPSHOTS, dump_at_rest
-from tests.support.scenarios import RECORDED, check, copy_jobs, running
+from tests.support.jobs import SNAPSHOTS
+from tests.support.scenarios import RECORDED, check, copy_jobs, diagnosed, running
 
 
 def scrubbed(data, folder):
     """Without this machine's names and paths, and without the source of libraries."""
     text = data.decode().replace(folder, "/job")
     text = re.sub(r'"/[^"]*?/(lib/python3\.\d+/)', r'"/env/\1', text)
+    text = re.sub(r'"/[^"]*?/site-packages/warm_server', '"/env/site-packages/warm_server', text)
     snapshot = fileformat.decode(text.encode())
     snapshot.sources = {file: source for file, source in snapshot.sources.items() if file.startswith("/job/")}
     for rank in snapshot.ranks:
@@ -25,9 +26,8 @@ def record(scenario):
     with tempfile.TemporaryDirectory() as folder:
         copy_jobs(folder)
         saved = Path(folder, "saved.json")
-        with running(scenario, folder) as job:
-            job.wait_for(scenario.last_logged, scenario.ranks)
-            check(scenario, dump_at_rest(job.pid, "--save", saved))
+        with running(scenario, folder, scenario.launchers[0]) as job:
+            check(scenario, diagnosed(scenario, job, Path(folder), "--save", saved))
         (SNAPSHOTS / f"{scenario.name}.json").write_bytes(scrubbed(saved.read_bytes(), folder))
 
 

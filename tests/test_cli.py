@@ -44,7 +44,7 @@ def test_snapshot_as_it_may_arrive(data):
     ("data", "words"),
     [
         (b"", "is empty"),
-        (b"Thread 1 (idle)", "is not a hangdoc snapshot"),
+        (bytes(range(256)), "is not text"),
         (DATA[:5000], "damaged or cut short"),
         (gzip.compress(DATA)[:500], "damaged gzip"),
         (DATA.replace(b'"version":1', b'"version":99'), "format version 99"),
@@ -63,13 +63,21 @@ def test_bad_snapshot(tmp_path, data, words):
     ("arguments", "words"),
     [
         (["analyze", "absent.json"], "No such file"),
-        (["analyze", "."], "is a folder"),
-        (["analyze", HUNG, HUNG], "Got 2 files"),
-        (["analyze", "a.json", "--report", "./a.json"], "would overwrite the snapshot"),
+        (["analyze", "."], "Nothing in . can be read"),
+        (["analyze", HUNG, SNAPSHOTS / "router.json"], "cannot be merged"),
+        (["analyze", "a.json", "--report", "./a.json"], "would overwrite the input"),
         (["analyze", HUNG, "--report", "a.pdf"], "report format"),
         (["dump", "--save", "absent/a.json"], "there is no folder"),
         (["dump", "--save", "a.json", "--report", "a.json"], "both name"),
         (["watch", "--stall", "nan"], "is not a time"),
+        (["watch", "--on-hang", " "], "is empty"),
+        (["watch", "--on-hang", "mail -s 'hung"], "does not parse"),
+        (["watch", "--on-hang", "absent-pager --now"], "starts with absent-pager"),
+        (["watch", "--on-hang", "./absent.sh"], "starts with ./absent.sh"),
+        (["explain", "uneven-step"], "Did you mean uneven-steps?"),
+        (["explain", ""], "no signature ''"),
+        (["explain", "../pages/unknown"], "no signature '../pages/unknown'"),
+        (["explain", "two\nlines"], "lists them all"),
         (["demo", "--python", "absent"], "no program absent"),
     ],
 )
@@ -94,3 +102,25 @@ def test_hangdoc_never_imports_a_framework():
     program += "for found in pkgutil.walk_packages(hangdoc.__path__, 'hangdoc.'): __import__(found.name)\n"
     program += "print('hangdoc.demo.run' in sys.modules, {'torch', 'deepspeed', 'numpy'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True set()\n"
+
+
+def test_collector_loads_no_library_for_the_terminal():
+    command = [sys.executable, "-X", "importtime", "-m", "hangdoc", "collect"]
+    done = subprocess.run(command, input="", capture_output=True, text=True)
+    assert done.returncode == 0 and "#hangdoc-hello" in done.stdout
+    assert not {"typer", "rich"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_help_cuts_no_summary_short():
+    commands = hangdoc("--help").stdout.partition("Commands:")[2]
+    assert "report why and end it" in commands
+    assert "..." not in commands
+
+
+def test_help_imports_no_command():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "hangdoc", "--help"], capture_output=True, text=True
+    )
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "explain" in done.stdout
+    assert {name for name in imported if name.startswith("hangdoc.")} == {"hangdoc.cli", "hangdoc.errors"}

@@ -9,7 +9,7 @@ import pytest
 
 from hangdoc.collect import pyspy
 from hangdoc.collect.memory.heap import BadRead, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.redact import Vocabulary
 from hangdoc.diagnose.code.evaluate import show
@@ -61,7 +61,7 @@ def reading(python, source, folder):
         dump = pyspy.dump(job.pid)
         with open_heap(job.pid, dump.python) as heap:
             modules = Modules(heap, find_sys(heap, dump.interpreter))
-            yield heap, modules, modules.script_globals("target.py")
+            yield heap, modules, script_globals(heap, modules.find("__main__"), "target.py")
 
 
 @pytest.fixture(scope="module", params=machine.JOB_PYTHONS)
@@ -116,7 +116,7 @@ def test_what_is_not_allowed_or_too_large_is_left_out(target):
     found = values(heap, {name: variables[name] for name in ("huge", "big", "texts")})
     assert (found["huge"].scalar, found["big"].items) == (None, None)
     assert {text.scalar for text in found["texts"].items.values()} == {None}
-    assert modules.script_globals("imported.py") == {}
+    assert script_globals(heap, modules.find("__main__"), "imported.py") == {}
 
 
 def test_any_address_gives_a_value_or_a_bad_read(target):

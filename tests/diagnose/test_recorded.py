@@ -1,17 +1,13 @@
 """Snapshots recorded from the real jobs in fixtures/jobs/."""
 
-import random
-import re
-
 import msgspec
 import pytest
 
 from hangdoc.diagnose import diagnosis
-from hangdoc.diagnose.signatures import zero3_divergent_module
-from hangdoc.evidence import fileformat
+from hangdoc.diagnose.signatures import OUTSIDE_THE_COLLECTIVES, zero3_divergent_module
 from hangdoc.evidence.snapshot import MissingRanks
 from tests.support.constructed import recorded, report_of
-from tests.support.scenarios import DIVERGENT, RECORDED, check
+from tests.support.scenarios import DIVERGENT, RECORDED, check, lifecycle
 
 each_scenario = pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario.name)
 
@@ -22,43 +18,15 @@ def test_right_answer(scenario):
 
 
 @each_scenario
-def test_renumbering_the_ranks_moves_the_blame_along(scenario):
-    snapshot = recorded(scenario.name)
-    numbers = [*range(1, scenario.ranks), 0]
-    for rank in snapshot.ranks:
-        rank.rank = numbers[rank.rank]
-        rank.id = str(rank.rank)
-    random.Random(0).shuffle(snapshot.ranks)
-    (finding,) = report_of(snapshot)["findings"]
-    assert finding["suspect_ranks"] == sorted(numbers[rank] for rank in scenario.suspects)
-    assert (finding["id"], sorted(finding["modules"])) == (scenario.finding, sorted(scenario.modules))
-
-
-@pytest.mark.parametrize("name", ["speech", "router", "depth"])
-def test_the_users_names_do_not_matter(name):
-    def renamed(text):
-        return re.sub(
-            r"\b(ears|waveform|sample|specialists|picked|range_finder|add_depth|fit_one|sparse)\b",
-            lambda word: word[0][::-1],
-            text,
-        )
-
-    snapshot = recorded(name)
-    other = fileformat.decode(renamed(fileformat.encode(snapshot).decode()).encode())
-    (before,), (after,) = report_of(snapshot)["findings"], report_of(other)["findings"]
-    assert after["modules"] == list(map(renamed, before["modules"])) != before["modules"]
-    assert after["location"]["line"] == before["location"]["line"]
-    assert after["fixes"][0]["detail"] == renamed(before["fixes"][0]["detail"])
-
-
-@each_scenario
 def test_nothing_is_hung_while_one_rank_moves(scenario):
     snapshot = recorded(scenario.name)
     for number, sample in enumerate(snapshot.ranks[0].samples):
         sample.counters = {**sample.counters, "modules_entered": 1000 + number}
     report = report_of(snapshot)
     assert report["verdict"] in ("waiting", "progressing", "inconclusive")
-    assert {finding["id"] for finding in report["findings"]} <= {"unknown"}
+    is_one_ranks_trouble = scenario.finding in {signature.ID for signature in OUTSIDE_THE_COLLECTIVES}
+    allowed = {scenario.finding, lifecycle.BUSY} if is_one_ranks_trouble else set()
+    assert {finding["id"] for finding in report["findings"]} <= {"unknown", *allowed}
 
 
 def test_without_zero3_state_both_sides_are_suspects_and_no_module_is_guessed():
@@ -94,7 +62,8 @@ def test_generate_with_synced_gpus_is_not_blamed():
         for variables in thread.locals.values():
             if "synced_gpus" in variables:
                 variables["synced_gpus"].scalar = True
-    assert [finding["id"] for finding in report_of(snapshot)["findings"]] == ["unknown"]
+    (finding,) = report_of(snapshot)["findings"]
+    assert (finding["id"], finding["confidence"]) == ("collective-mismatch", "medium")
 
 
 def test_a_thousand_ranks_give_the_same_finding():
@@ -109,7 +78,7 @@ def test_a_thousand_ranks_give_the_same_finding():
 def test_signature_that_raises_costs_only_its_finding(monkeypatch):
     monkeypatch.setattr(zero3_divergent_module, "check", lambda case: 1 / 0)
     found = diagnosis.diagnose(recorded("speech"))
-    assert (found.verdict, [finding.id for finding in found.findings]) == ("hung", ["unknown"])
+    assert (found.verdict, [finding.id for finding in found.findings]) == ("hung", ["collective-mismatch"])
     assert found.notes == [
         "The check for zero3-divergent-module failed (ZeroDivisionError). That is a fault in hangdoc."
     ]

@@ -18,8 +18,16 @@ def test_every_released_format_opens(version):
     assert finding["fixes"][0]["edits"]
 
 
-def test_current_format_opens_whole():
-    data = (ROOT / "fixtures" / "formats" / f"v{fileformat.VERSION}.json").read_bytes()
+def test_saved_job_with_a_dead_host_opens():
+    """Its other ranks are in DDP's backward, where no frame shows a collective."""
+    report = report_of(fileformat.decode((ROOT / "fixtures" / "formats" / "v1-hosts.json").read_bytes()))
+    assert (report["verdict"], report["findings"][0]["exclude_hosts"]) == ("waiting", "node1")
+    assert [rank["host"] for rank in report["ranks"]] == ["node0", "node2"]
+
+
+@pytest.mark.parametrize("kind", ["", "-hosts"])
+def test_current_format_opens_whole(kind):
+    data = (ROOT / "fixtures" / "formats" / f"v{fileformat.VERSION}{kind}.json").read_bytes()
     assert json.loads(fileformat.encode(fileformat.decode(data))) == json.loads(data)
 
 

@@ -15,7 +15,7 @@ from tests.support import machine
 from tests.support.jobs import HANGDOC, dump_at_rest, dump_json, hangdoc, started, wait_until
 from tests.support.standin import rank_processes, standin
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.light]
 START = "    engine = initialize(Captioner())\n"
 
 
@@ -94,6 +94,7 @@ def test_unreadable_rank_costs_that_rank_alone(tmp_path):
     assert "Could not read rank 0: the kernel refused ptrace" in report["notes"][0]
 
 
+@pytest.mark.alone
 def test_rank_that_is_gone_is_reported_and_its_orphan_is_not_taken_for_it(tmp_path):
     orphan = "import subprocess, sys; subprocess.Popen([sys.executable, '-c', 'import signal; signal.pause()']); return"
     leave = (
@@ -104,7 +105,7 @@ def test_rank_that_is_gone_is_reported_and_its_orphan_is_not_taken_for_it(tmp_pa
         wait_until(lambda: len(psutil.Process(job.pid).children()) == 3)
         report = dump_at_rest()
     assert (report["verdict"], report["missing"]) == ("hung", [{"ranks": [2], "reason": "dead"}])
-    assert [(finding["id"], finding["suspect_ranks"]) for finding in report["findings"]] == [("unknown", [2])]
+    assert [(finding["id"], finding["suspect_ranks"]) for finding in report["findings"]] == [("rank-died", [2])]
 
 
 def test_stopped_rank_is_read_and_stays_stopped(tmp_path):
@@ -116,7 +117,7 @@ def test_stopped_rank_is_read_and_stays_stopped(tmp_path):
         assert [rank.status() == "stopped" for rank in ranks] == [False, True, False, False]
     assert report["verdict"] == "waiting"
     assert (report["ranks"][1]["state"], report["ranks"][1]["source"]) == ("stopped", "py-spy")
-    assert f"kill -CONT {ranks[1].pid}" in report["next_steps"][0]
+    assert f"kill -CONT {ranks[1].pid}" in report["findings"][0]["fixes"][0]["detail"]
 
 
 def test_dump_does_not_pause_a_rank(tmp_path):
@@ -129,6 +130,7 @@ def test_dump_does_not_pause_a_rank(tmp_path):
 
 
 @pytest.mark.parametrize(("victim", "number"), [("hangdoc", "SIGKILL"), ("hangdoc", "SIGSTOP"), ("py-spy", "SIGKILL")])
+@pytest.mark.alone
 def test_rank_runs_on_however_a_native_read_ends(victim, number, tmp_path):
     """torch gives py-spy enough symbols to load that it can be caught with the rank in its grip."""
     target = "import torch, threading; print('ready', flush=True); threading.Event().wait()"
@@ -180,10 +182,12 @@ def test_plain_python_process(tmp_path):
     ]
 
 
-def test_closed_pipe_loses_neither_the_snapshot_nor_the_exit_status(tmp_path):
+def test_closed_pipe_loses_neither_the_report_nor_the_snapshot(tmp_path):
     with standin(tmp_path) as job:
         command = [*HANGDOC, "dump", str(job.pid), "--save", tmp_path / "saved.json"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dump:
             dump.stdout.close()
-            assert (dump.stderr.read(), dump.wait()) == (b"", 3)
+            said = dump.stderr.read().decode()
+    assert dump.returncode == 3
+    assert "Cannot write to standard output: Broken pipe" in said and "Rank 2 skipped vision_tower" in said
     assert hangdoc("analyze", tmp_path / "saved.json").returncode == 3

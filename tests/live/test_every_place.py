@@ -35,7 +35,9 @@ def test_ranks_on_one_path_have_never_parted(places, setting, path):
     for pair in itertools.product(places[setting, path], repeat=2):
         diagnosis = diagnose(paired(*pair))
         assert diagnosis.verdict == "inconclusive"
-        assert [finding.id for finding in diagnosis.findings] == ["unknown"]
+        (finding,) = diagnosis.findings
+        assert finding.confidence == "low"
+        assert finding.id in (["transport-stall"] if pair[0] is pair[1] else ["transport-stall", "unknown"])
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

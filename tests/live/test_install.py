@@ -10,7 +10,7 @@ import pytest
 from tests.support import machine
 from tests.support.jobs import ROOT
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.patient]
 
 
 def run(*command, **options):

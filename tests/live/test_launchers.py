@@ -3,15 +3,17 @@
 import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from hangdoc.collect.discovery.target import find_job
 from tests.support.jobs import BIN, JOBS, dump_at_rest, dump_json, free_port, hangdoc, launcher_command, started
 from tests.support.machine import needs_root, program
 from tests.support.slurm import slurm
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.patient]
 
 
 def script(folder, *arguments):
@@ -37,6 +39,13 @@ def assert_found(report, ranks):
         assert len(rank["children"]) >= 2
 
 
+def assert_leads_to(pid, ranks):
+    """Discovery alone. What follows it does not depend on the way in."""
+    job = find_job(pid, all_ranks=True)
+    assert {each.rank: each.process.pid for each in job.members} == {rank: pid for rank, (pid, _) in ranks.items()}
+    assert job.world_size == 2
+
+
 def _torchrun(folder):
     return [*launcher_command("torchrun", 2), *script(folder)]
 
@@ -46,6 +55,7 @@ def _port():
 
 
 COMMANDS = {
+    "torchrun": _torchrun,
     "torch.distributed.launch": lambda folder: [
         sys.executable,
         "-m",
@@ -90,48 +100,53 @@ COMMANDS = {
         *shell([sys.executable, *script(folder)]),
     ],
 }
+BENEATH_A_RANK = ["torchrun", "openmpi", "spawn"]
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name not in BENEATH_A_RANK])
 def test_from_the_launcher_and_from_a_rank(name, tmp_path):
     with started(COMMANDS[name](tmp_path), tmp_path) as job:
         ranks = ranks_of(job)
         assert_found(dump_at_rest(job.pid), ranks)
-        assert_found(dump_json(ranks[1][0], "--all-ranks"), ranks)
+        assert_leads_to(ranks[1][0], ranks)
 
 
-@pytest.mark.parametrize("name", ["torchrun", "openmpi", "spawn"])
+@pytest.mark.parametrize("name", BENEATH_A_RANK)
 def test_shell_above_that_carries_a_rank_of_its_own(name, tmp_path):
     """As a Kubernetes operator sets them, for the pod."""
-    command = _torchrun(tmp_path) if name == "torchrun" else COMMANDS[name](tmp_path)
-    with started(shell(command), tmp_path, {"RANK": "0", "WORLD_SIZE": "1"}) as job:
+    with started(shell(COMMANDS[name](tmp_path)), tmp_path, {"RANK": "0", "WORLD_SIZE": "1"}) as job:
         ranks = ranks_of(job)
         assert_found(dump_at_rest(job.pid), ranks)
+        (launcher,) = psutil.Process(job.pid).children()
+        for pid in (launcher.pid, ranks[1][0]):
+            assert_leads_to(pid, ranks)
 
 
+@pytest.mark.alone
 def test_from_tee_a_worker_one_rank_and_nothing(tmp_path):
     with started(shell(_torchrun(tmp_path), '{} 2>&1 | cat | tee copy.log & echo "last $!"; wait'), tmp_path) as job:
         ranks = ranks_of(job)
         tee = int(re.search(r"last (\d+)", job.log)[1])
         assert psutil.Process(tee).name() == "tee"
-        assert_found(dump_at_rest(tee), ranks)
-        assert_found(dump_json(ranks[0][1], "--all-ranks"), ranks)
-        assert_found(dump_json("--all-ranks"), ranks)
+        assert_found(dump_at_rest("--all-ranks"), ranks)
+        for pid in (tee, ranks[0][1]):
+            assert_leads_to(pid, ranks)
         alone = dump_json(ranks[1][0])
     assert ([rank["rank"] for rank in alone["ranks"]], alone["missing_ranks"]) == ([1], [0])
     assert alone["verdict"] == "inconclusive"
     assert alone["next_steps"] == [f"Look at the whole job: hangdoc dump {ranks[1][0]} --all-ranks"]
 
 
+@pytest.mark.alone
 def test_two_jobs_are_listed_and_never_mixed(tmp_path):
     with started(_torchrun(tmp_path), tmp_path) as one, started(COMMANDS["spawn"](tmp_path), tmp_path) as other:
         ranks = {job.pid: ranks_of(job) for job in (one, other)}
         done = hangdoc("dump", "--all-ranks")
         assert (done.returncode, done.stdout) == (2, "")
         offered = re.findall(r"hangdoc dump (\d+) --all-ranks +# any_launcher.py, 2 ranks", done.stderr)
-        reports = {
-            report["ranks"][0]["pid"]: report for report in (dump_at_rest(pid, "--all-ranks") for pid in offered)
-        }
+        with ThreadPoolExecutor() as pool:
+            dumps = pool.map(lambda pid: dump_at_rest(pid, "--all-ranks"), offered)
+        reports = {report["ranks"][0]["pid"]: report for report in dumps}
     assert len(offered) == 2
     for expected in ranks.values():
         assert_found(reports[expected[0][0]], expected)
@@ -159,4 +174,4 @@ def test_srun(inner, tmp_path_factory):
     with slurm(folder) as env, started(command, folder, env) as job:
         ranks = ranks_of(job)
         assert_found(dump_at_rest(job.pid), ranks)
-        assert_found(dump_json(ranks[0][0], "--all-ranks"), ranks)
+        assert_leads_to(ranks[0][0], ranks)

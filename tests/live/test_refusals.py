@@ -10,14 +10,14 @@ from tests.support import machine
 from tests.support.jobs import HANGDOC, hangdoc, started, wait_until
 from tests.support.standin import rank_processes, standin
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.light]
 
 
-def assert_refused(done, cause, remedy):
+def assert_refused(done, cause, remedy, most_lines=3):
     assert (done.returncode, done.stdout) == (2, "")
     first, *rest = done.stderr.splitlines()
     assert first.startswith("hangdoc: ") and cause in first
-    assert remedy in "\n".join(rest) and len(rest) <= 3
+    assert remedy in "\n".join(rest) and len(rest) <= most_lines
 
 
 @pytest.mark.parametrize("command", ["dump", "watch"])
@@ -25,6 +25,7 @@ def test_wrong_pid(command):
     assert_refused(hangdoc(command, 2**22 + 1), "There is no process 4194305", "with no PID")
 
 
+@pytest.mark.alone
 def test_no_job():
     assert_refused(hangdoc("dump", "--all-ranks"), "Found no distributed job", "give its PID")
 
@@ -43,11 +44,13 @@ def test_launcher_without_ranks(tmp_path):
 
 @machine.needs_root
 @pytest.mark.parametrize("target", ["launcher", "rank", "none"])
+@pytest.mark.alone
 def test_someone_elses_job(target, tmp_path):
     with standin(tmp_path) as job:
         pid = {"launcher": [job.pid], "rank": [rank_processes(job)[0].pid], "none": []}[target]
         done = hangdoc("dump", *pid, "--all-ranks", prefix=machine.AS_NOBODY)
-    assert_refused(done, "it belongs to root, and you are nobody", f"sudo {sys.executable} -m hangdoc dump")
+    assert_refused(done, "it belongs to root, and you are nobody", f"sudo {sys.executable} -m hangdoc dump", 8)
+    assert "hangdoc run -- torchrun " in done.stderr
 
 
 @machine.needs_root
@@ -56,7 +59,8 @@ def test_ptrace_refused(command, tmp_path):
     hide = ("import os\n", "import ctypes, os\nctypes.CDLL(None).prctl(4, 0)\n")
     with standin(tmp_path, hide) as job:
         done = hangdoc(command, job.pid, prefix=machine.WITHOUT_PTRACE)
-    assert_refused(done, "lacks the capability SYS_PTRACE", "--cap-add SYS_PTRACE")
+    assert_refused(done, "lacks the capability SYS_PTRACE", "--cap-add SYS_PTRACE", most_lines=8)
+    assert "hangdoc run -- torchrun " in done.stderr
 
 
 def test_job_that_ends_in_the_middle_of_a_dump(tmp_path):

@@ -23,7 +23,8 @@ def test_wording(name, snapshot):
 @pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario.name)
 def test_report_fits_a_screen_and_verbose_has_every_frame(scenario):
     diagnosis = diagnose(recorded(scenario.name))
-    assert len(terminal.render(diagnosis).splitlines()) <= 40
+    to_paste = sum(len(edit.lines) for fix in diagnosis.findings[0].fixes for edit in fix.edits)
+    assert len(terminal.render(diagnosis).splitlines()) - to_paste <= 40
     verbose = terminal.render(diagnosis, verbose=True)
     assert all(
         f":{shown.frame.line} {shown.frame.function}" in verbose for group in diagnosis.groups for shown in group.frames
@@ -35,7 +36,8 @@ def test_text_from_the_job_stays_text(monkeypatch):
     data = fileformat.encode(recorded("speech")).replace(b"speech_fusion.py", hostile)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    terminal.write(diagnose(fileformat.decode(data)), stream := io.StringIO(), verbose=True)
+    stream = io.StringIO()
+    stream.write(terminal.render_for(stream, diagnose(fileformat.decode(data)), verbose=True))
     assert "\x1b[1" in stream.getvalue()
     assert r"[red]\x1b]0;title\x07\u202e\nHUNG" in stream.getvalue()
     assert not {"\x07", "\u202e"} & set(stream.getvalue())

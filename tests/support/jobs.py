@@ -19,7 +19,7 @@ SNAPSHOTS = ROOT / "fixtures" / "snapshots"
 BIN = Path(sys.executable).parent
 HANGDOC = [sys.executable, "-m", "hangdoc"]
 
-_ON_CPU = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+ON_CPU = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def wait_until(condition, seconds=30, what="a condition"):
@@ -40,6 +40,7 @@ def free_port():
 class Running:
     process: subprocess.Popen
     log_file: Path
+    tag: str
 
     @property
     def pid(self):
@@ -49,35 +50,44 @@ class Running:
     def log(self):
         return self.log_file.read_text(errors="replace")
 
-    def wait_for(self, text, count=1, seconds=240):
+    def wait_for(self, text, count=1, seconds=240, despite_its_end=False):
         def seen():
-            ended = self.process.poll() is not None
+            ended = self.process.poll() is not None and not despite_its_end
             found = self.log.count(text) >= count
             assert found or not ended, f"the job ended before {text!r}:\n{self.log[-4000:]}"
             return found
 
         wait_until(seen, seconds, lambda: f"{text!r} in:\n{self.log[-4000:]}")
 
-    def finish(self, seconds=240):
+    def finish(self, seconds=240, status=0):
         wait_until(lambda: self.process.poll() is not None, seconds, lambda: f"the end of:\n{self.log[-4000:]}")
-        assert self.process.returncode == 0, self.log[-4000:]
+        assert self.process.returncode == status, self.log[-4000:]
+
+    def processes(self):
+        """All that descend from the command and still run, orphans included."""
+        return _tagged(self.tag)
 
 
 @contextmanager
 def started(command, folder, env=None, **options):
     """Whatever descends from the command carries its tag, so orphans are ended too, and nobody else's process is."""
     tag = uuid.uuid4().hex
-    environment = {**os.environ, **_ON_CPU, "PYTHONDONTWRITEBYTECODE": "1", "HANGDOC_TEST_TAG": tag, **(env or {})}
+    environment = {**os.environ, **ON_CPU, "PYTHONDONTWRITEBYTECODE": "1", "HANGDOC_TEST_TAG": tag, **(env or {})}
     environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
     log_file = Path(folder) / f"{tag}.log"
     with log_file.open("wb") as log:
         options = {"stdin": subprocess.PIPE, "stdout": log, "stderr": subprocess.STDOUT, "cwd": folder, **options}
         process = subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **options)
     try:
-        yield Running(process, log_file)
+        yield Running(process, log_file, tag)
     finally:
         wait_until(lambda: not _end_tagged(process, tag), what="the job's processes to end")
         process.communicate()
+
+
+def _tagged(tag):
+    everything = psutil.process_iter(["environ"])
+    return [each for each in everything if (each.info["environ"] or {}).get("HANGDOC_TEST_TAG") == tag]
 
 
 def _end_tagged(process, tag):
@@ -86,9 +96,7 @@ def _end_tagged(process, tag):
         with suppress(psutil.Error):
             top = psutil.Process(process.pid)
             found = [top, *top.children(recursive=True)]
-    found += [
-        each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("HANGDOC_TEST_TAG") == tag
-    ]
+    found += _tagged(tag)
     for each in found:
         with suppress(psutil.Error):
             each.kill()
@@ -104,23 +112,23 @@ def launcher_command(launcher, ranks):
 
 def hangdoc(*arguments, prefix=(), **options):
     command = [*map(str, prefix), *HANGDOC, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
 
 
-def dump_json(*arguments):
-    done = hangdoc("dump", *arguments, "--json")
+def dump_json(*arguments, prefix=()):
+    done = hangdoc("dump", *arguments, "--json", prefix=prefix)
     assert done.returncode in (0, 3), done.stderr
     report = json.loads(done.stdout)
     assert (done.returncode == 3) == (report["verdict"] == "hung")
     return report
 
 
-def dump_at_rest(*arguments):
+def dump_at_rest(*arguments, prefix=()):
     """The first report of a job that has come to rest. A job that logs a step may take a while to get stuck in it."""
     reports = []
 
     def at_rest():
-        reports.append(dump_json(*arguments))
+        reports.append(dump_json(*arguments, prefix=prefix))
         return reports[-1]["still_seconds"] is not None
 
     wait_until(at_rest, 90, lambda: f"the job to rest: {reports[-1]['reason']}")

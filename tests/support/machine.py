@@ -15,7 +15,8 @@ WITHOUT_PTRACE = ["setpriv", "--bounding-set", "-sys_ptrace", "--inh-caps", "-sy
 AS_NOBODY = ["setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
 AS_NOBODY += ["--inh-caps", "+dac_read_search", "--ambient-caps", "+dac_read_search"]
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
+IS_ROOT = os.geteuid() == 0 and bool(shutil.which("setpriv"))
+needs_root = pytest.mark.skipif(not IS_ROOT, reason="needs root and setpriv")
 
 
 def program(name):

@@ -1,9 +1,11 @@
-"""A real Slurm of one node, on loopback, with its own keys and ports."""
+"""A real Slurm with its own keys and ports: one node on loopback, or the nodes of a test cluster."""
 
 import os
 import socket
 import subprocess
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -22,9 +24,16 @@ def _end_step_daemons(folder):
 
 
 @contextmanager
-def slurm(folder):
+def slurm(folder, cluster=None):
     """Gives the environment in which srun reaches it."""
-    key, munge_socket, host = folder / "munge.key", folder / "munge.socket", socket.gethostname().partition(".")[0]
+    # A socket's path may have 107 characters, which a batch step's exceeds beneath a test's folder.
+    with tempfile.TemporaryDirectory(dir="/tmp") as spool, _slurm(folder, Path(spool), cluster) as env:
+        yield env
+
+
+@contextmanager
+def _slurm(folder, spool, cluster):
+    key, munge_socket, host = folder / "munge.key", spool / "munge.socket", socket.gethostname().partition(".")[0]
     key.write_bytes(os.urandom(128))
     key.chmod(0o600)
     settings = {
@@ -35,7 +44,7 @@ def slurm(folder):
         "SlurmUser": "root",
         "AuthInfo": f"socket={munge_socket}",
         "StateSaveLocation": folder,
-        "SlurmdSpoolDir": folder,
+        "SlurmdSpoolDir": spool,
         "SlurmctldPidFile": folder / "slurmctld.pid",
         "SlurmdPidFile": folder / "slurmd.pid",
         "ProctrackType": "proctrack/linuxproc",
@@ -44,24 +53,32 @@ def slurm(folder):
         "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
         "PartitionName": "all Nodes=ALL Default=YES",
     }
+    if cluster:
+        names, addresses = ",".join(cluster.names), ",".join(map(cluster.address, cluster.names))
+        settings |= {
+            "SlurmctldHost": f"{host}({cluster.address('login')})",
+            "SlurmdSpoolDir": spool / "%n",
+            "SlurmdPidFile": folder / "slurmd-%n.pid",
+            "SelectType": "select/cons_tres",
+            "NodeName": f"{names} NodeAddr={addresses} CPUs=4",
+        }
+    login = cluster.on("login") if cluster else []
+    slurmds = [[*cluster.on(name), program("slurmd"), "-N", name] for name in cluster.names] if cluster else None
+    commands = [[*login, program("slurmctld")], *(slurmds or [[program("slurmd")]])]
     (folder / "slurm.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     env = {"SLURM_CONF": str(folder / "slurm.conf")}
     munged = [program("munged"), "--foreground", "--force", f"--key-file={key}", f"--socket={munge_socket}"]
     munged += [f"--pid-file={folder}/munged.pid", f"--seed-file={folder}/munged.seed"]
     with ExitStack() as daemons:
-        daemons.callback(wait_until, lambda: not _end_step_daemons(folder), what="slurmstepd to end")
+        daemons.callback(wait_until, lambda: not _end_step_daemons(spool), what="slurmstepd to end")
         daemons.enter_context(started(munged, folder))
         wait_until(munge_socket.exists, what="munged")
-        servers = [
-            daemons.enter_context(started([program(name), "-D"], folder, env)) for name in ("slurmctld", "slurmd")
-        ]
+        servers = [daemons.enter_context(started([*command, "-D"], folder, env)) for command in commands]
 
         def node_is_idle():
-            return (
-                "idle\n"
-                in subprocess.run(["sinfo", "-ho%t"], env=os.environ | env, capture_output=True, text=True).stdout
-            )
+            states = subprocess.run([*login, "sinfo", "-Nho%t"], env=os.environ | env, capture_output=True, text=True)
+            return set(states.stdout.split()) == {"idle"}
 
         wait_until(node_is_idle, 60, lambda: "Slurm:\n" + "\n".join(server.log for server in servers))
         yield env

@@ -2,14 +2,33 @@
 
 import shutil
 import sys
+import textwrap
 from contextlib import contextmanager
 
 import psutil
 
 from hangdoc.demo.run import JOBS
-from tests.support.jobs import started
+from tests.support.jobs import HANGDOC, started
 
 HANGS = "(rank, step) == (2, 3)"
+EACH_STEP = "        text = Tensor()\n"
+ENDLESS = [
+    (HANGS, "False"),
+    ("range(6)", "range(10**6)"),
+    ("import os\n", "import os, time\n"),
+    ("engine.step()", "engine.step(); time.sleep(0.05)"),
+]
+
+
+def at_step_3(code, ranks="rank == 1"):
+    """Changes that take the deadlock out, and have some ranks run this code instead."""
+    block = textwrap.indent(textwrap.dedent(code).strip("\n"), " " * 12)
+    return [(HANGS, "False"), (EACH_STEP, f"        if step == 3 and {ranks}:\n{block}\n{EACH_STEP}")]
+
+
+def at_the_start(code):
+    start = "    engine = initialize(Captioner())\n"
+    return start, f"{textwrap.indent(textwrap.dedent(code).strip(chr(10)), '    ')}\n{start}"
 
 
 def prepare(folder, *changes):
@@ -31,6 +50,14 @@ def standin(folder, *changes, python=sys.executable, prefix=(), arguments=(), en
         yield job
 
 
+def under_run(folder, *changes, options=(), prefix=(), wrapper=(), **more):
+    return standin(folder, *changes, prefix=[*prefix, *HANGDOC, "run", *options, "--", *wrapper], **more)
+
+
 def rank_processes(job):
-    """The launcher starts them in order."""
-    return sorted(psutil.Process(job.pid).children(), key=lambda rank: int(rank.environ()["RANK"]))
+    launcher = next(each for each in (psutil.Process(job.pid), *psutil.Process(job.pid).children()) if _launches(each))
+    return sorted(launcher.children(), key=lambda rank: int(rank.environ()["RANK"]))
+
+
+def _launches(process):
+    return process.cmdline()[1].endswith("/torchrun")

@@ -1,0 +1,1 @@
+"""Real frameworks that pin conflicting versions. CI checks only their recorded snapshots."""

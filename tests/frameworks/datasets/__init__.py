@@ -1,0 +1,1 @@
+"""Hugging Face datasets, whose map() polls a pool of workers."""

@@ -1,0 +1,1 @@
+"""LLaMA-Factory, whose users have a YAML file and no code of their own."""

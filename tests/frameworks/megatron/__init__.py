@@ -1,0 +1,1 @@
+"""Megatron-Core: its groups and its pipeline schedule, on the CPU."""

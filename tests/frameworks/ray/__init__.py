@@ -1,0 +1,1 @@
+"""Ray Train, and Ray actors in the shape of verl."""

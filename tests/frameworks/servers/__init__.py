@@ -1,0 +1,1 @@
+"""Real web frameworks, HTTP clients and ZeroMQ, as companions."""

@@ -1,0 +1,1 @@
+"""ms-swift, whose DeepSpeed config is a preset inside the package."""

@@ -1,0 +1,1 @@
+"""verl's own worker groups and dispatch, on the CPU. Its trainers need GPUs."""

@@ -1,0 +1,51 @@
+"""Each real job is diagnosed while it hangs, and finishes once its first printed fix is applied."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import machine
+from tests.support.fixes import apply_first_fix
+from tests.support.jobs import dump_at_rest, hangdoc
+from tests.support.scenarios import SCENARIOS, check, copy_jobs, diagnosed, running
+
+pytestmark = [pytest.mark.live, pytest.mark.patient]
+RUNS = [
+    pytest.param(each, launcher, id=f"{each.name}-{getattr(launcher, '__name__', launcher)}")
+    for each in SCENARIOS
+    for launcher in each.launchers
+]
+
+
+def assert_the_same(by_py_spy, by_agents):
+    """A reader with fewer capabilities than the job is refused ptrace, process_vm_readv and /proc/PID/mem."""
+    ours, theirs = (
+        [(each["id"], each["suspect_ranks"], each["modules"], each["location"]) for each in report["findings"]]
+        for report in (by_agents, by_py_spy)
+    )
+    assert {rank["source"] for rank in by_agents["ranks"]} == {"agent"}
+    assert (ours, by_agents["verdict"], by_agents["notes"]) == (theirs, by_py_spy["verdict"], [])
+
+
+@pytest.mark.parametrize(("scenario", "launcher"), RUNS)
+def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
+    copy_jobs(tmp_path)
+    saved, printed = tmp_path / "saved.json", tmp_path / "report.txt"
+    with running(scenario, tmp_path, launcher) as job:
+        report = diagnosed(scenario, job, tmp_path, "--save", saved, "--report", printed)
+        if launcher == "fork" and machine.IS_ROOT:
+            assert_the_same(report, dump_at_rest(job.pid, "--all-ranks", prefix=machine.WITHOUT_PTRACE))
+    check(scenario, report)
+    assert json.loads(hangdoc("analyze", saved, "--json").stdout) == report
+    if scenario.script == "trainer_vlm.py":
+        place = report["findings"][0]["location"]
+        assert "pixel_values is not None" in Path(place["file"]).read_text().splitlines()[place["line"] - 1]
+    if scenario.fix and launcher == scenario.launchers[0]:  # the fix is the same under any launcher
+        if scenario.mend:
+            scenario.mend(printed.read_text(), tmp_path)
+        else:
+            apply_first_fix(printed.read_text())
+        with running(scenario, tmp_path, launcher if callable(launcher) else "fork") as job:
+            job.finish(120)
+            assert job.log.count("finished") == scenario.ranks

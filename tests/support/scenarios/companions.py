@@ -1,0 +1,54 @@
+"""A rank that waits for a server on its host."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.agent import first_on_the_path
+from tests.support.jobs import started
+from tests.support.scenarios.scenario import Scenario
+from tests.support.servers import command
+from tests.support.warm import forked
+
+
+def _with_an_agent(folder):
+    """Like the ranks, so that it can be read both with ptrace and without."""
+    (site := Path(folder, "site")).mkdir(exist_ok=True)
+    (site / "sitecustomize.py").write_text("import hangdoc.agent\nhangdoc.agent.install()\n")
+    return first_on_the_path(site)
+
+
+def _beside(kind, trouble):
+    @contextmanager
+    def with_a_server(scenario, folder):
+        with started(command(kind, trouble), folder, _with_an_agent(folder)) as server:
+            server.wait_for("serving", seconds=30)
+            with forked(scenario.command.split(), scenario.ranks, folder, "torch") as job:
+                yield job
+
+    return (with_a_server,)
+
+
+def _asks(name, how, finding, **more):
+    return Scenario(name, f"rewarded.py --how {how}", 3, finding, [1], marker=None, verdict="waiting", **more)
+
+
+_SERVER = r"server \d+ \(reward_server\.py\)"
+SCENARIOS = [
+    _asks(
+        "server-slow",
+        "by_asyncio",
+        "busy-rank",
+        launchers=_beside("asyncio", "steps"),
+        says=(rf"rank 1 waits for {_SERVER} at 127\.0\.0\.1:\d+", rf"{_SERVER} is at work"),
+        unlike=("blocking-io",),
+    ),
+    _asks(
+        "server-stuck",
+        "by_urllib",
+        "blocking-io",
+        launchers=_beside("threads", "stuck"),
+        says=(rf"{_SERVER}, which does no work", rf"{_SERVER} waits for `model_lock`, which it took itself"),
+        fix="RLock",
+        unlike=("thread-deadlock",),
+    ),
+]
