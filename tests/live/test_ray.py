@@ -8,7 +8,7 @@ import pytest
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.errors import CannotLook
 from hangdoc.supervise import kill
-from tests.support.jobs import HANGDOC, hangdoc, started, wait_until
+from tests.support.jobs import HANGDOC, hangdoc, is_alive, started, wait_until
 from tests.support.standin_ray import actor, driver, group, pids, prepare
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
@@ -19,7 +19,7 @@ def found(pid, all_ranks=False):
 
 
 def living(named):
-    return {name for name, pid in named.items() if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"}
+    return {name for name, pid in named.items() if is_alive(pid)}
 
 
 def test_each_driver_leads_to_its_own_group_that_is_in_a_call(tmp_path):

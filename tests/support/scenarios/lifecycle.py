@@ -9,7 +9,7 @@ import psutil
 
 from hangdoc.collect.lifecycle import tcp
 from tests.support import network
-from tests.support.jobs import free_port, started, wait_until
+from tests.support.jobs import free_port, is_alive, started, wait_until
 from tests.support.scenarios.scenario import Scenario
 from tests.support.warm import forked
 
@@ -76,8 +76,7 @@ def _the_others_have_left(job, folder):
     job.wait_for("finished", 3)
 
     def left():
-        beneath = psutil.Process(job.pid).children()
-        return sum(each.status() != psutil.STATUS_ZOMBIE for each in beneath) == 1
+        return sum(is_alive(each.pid) for each in psutil.Process(job.pid).children()) == 1
 
     wait_until(left, what="the other ranks to exit")
 
