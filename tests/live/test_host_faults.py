@@ -39,8 +39,9 @@ def unread(report):
     return [(host["host"], host["reason"], host["ranks"]) for host in report["unread_hosts"]]
 
 
-def assert_no_collector_is_left(cluster):
-    wait_until(lambda: not any(cluster.running(name, "collect") for name in cluster.names), what="collectors to end")
+def assert_no_collector_is_left(cluster, names=None):
+    names = names or cluster.names
+    wait_until(lambda: not any(cluster.running(name, "collect") for name in names), what="collectors to end")
 
 
 def watching(cluster, *options):
@@ -123,6 +124,8 @@ def test_one_srun_reaches_many_nodes_and_is_split_around_a_frozen_one(cluster, t
         cluster.freeze("node2")
         report = dump()
         assert (suspects(report), [host["host"] for host in report["unread_hosts"]]) == (FOUND, ["node2"])
+        assert_no_collector_is_left(cluster, ["node0", "node1"])
+        assert cluster.running("node0", "1000"), "the allocation must outlive the steps that were given up"
 
 
 def test_watch_keeps_its_connections_outlasts_a_frozen_host_and_ends_with_the_job(cluster, tmp_path):

@@ -60,7 +60,7 @@ class _Client(ExecClient):  # type: ignore[misc]
 
     def kill(self) -> None:
         if self.popen and self.popen.returncode is None:  # not reaped, so its number is still its own
-            for pid in procfs.descendants([self.popen.pid]):
+            for pid in [] if self.worker.spares_children else procfs.descendants([self.popen.pid]):
                 with suppress(OSError):
                     if os.getpgid(pid) == self.popen.pid:
                         os.kill(pid, signal.SIGKILL)
@@ -69,6 +69,7 @@ class _Client(ExecClient):  # type: ignore[misc]
 
 class _Worker(ExecWorker):  # type: ignore[misc]
     SHELL_CLASS = _Client
+    spares_children = False
 
 
 class _Handler(EventHandler):  # type: ignore[misc]
@@ -117,10 +118,11 @@ class Fanout:
         while not self._orders.empty():
             self._orders.get()()
 
-    def start(self, key: object, command: list[str]) -> None:
+    def start(self, key: object, command: list[str], spares_children: bool) -> None:
         def order() -> None:
             handler = _Handler(key, self.events, lambda key: self._workers.pop(key, None))
             self._workers[key] = _Worker("link", handler, command=command, stderr=True)
+            self._workers[key].spares_children = spares_children
             self._task.schedule(self._workers[key])
 
         self._orders.put(order)

@@ -23,8 +23,8 @@ class _Link:
 
     hosts: list[str]
     attempt: int
-    began: float = field(default_factory=time.monotonic)
-    was_split: bool = False
+    began: float
+    is_proven: bool  # its hosts have all greeted before, so none of them holds it up
     tokens: dict[str, str] = field(default_factory=dict)  # of the hosts that have greeted on it
     noise: deque[str] = field(default_factory=lambda: deque(maxlen=_KEPT_LINES))
     errors: deque[str] = field(default_factory=lambda: deque(maxlen=_KEPT_LINES))
@@ -42,6 +42,7 @@ class Fleet:
         self._link_of: dict[str, _Link] = {}
         self._host_of: dict[str, str] = {}  # by token
         self._is_connecting = False
+        self._heard_at = 0.0  # the deadline counts from the last greeting: until then, our own side may be the slow one
 
     @property
     def answering(self) -> list[str]:
@@ -50,15 +51,12 @@ class Fleet:
     def connect(self) -> None:
         self._is_connecting = True
         self._open(self.hosts)
-        pending, heard_at = set(self.hosts), time.monotonic()
-        while pending and time.monotonic() < heard_at + self._route.seconds:
-            before = len(self._link_of)
+        pending, self._heard_at = self.hosts, time.monotonic()
+        while pending and time.monotonic() < self._heard_at + self._route.seconds:
             for _ in self.listen(0.1):
                 pass
             self._split_slow_links()
-            pending = {host for host in self.hosts if host not in self._link_of and host not in self.gaps}
-            # Only a greeting shows that our own machine was the slow one.
-            heard_at = time.monotonic() if len(self._link_of) > before else heard_at
+            pending = self._unheard(self.hosts)
         self._is_connecting = False
         self.gaps |= {host: failures.silent(host, self._route.seconds) for host in pending}
 
@@ -87,26 +85,47 @@ class Fleet:
                 pass
         self._fanout.close()
 
+    def _unheard(self, hosts: list[str]) -> list[str]:
+        return [host for host in hosts if host not in self._link_of and host not in self.gaps]
+
     def _open(self, hosts: list[str], attempt: int = 0) -> None:
         far = [host for host in hosts if host != self._here]
         for batch in self._route.batches(far) + [[host] for host in hosts if host == self._here]:
             self._start(batch, attempt)
 
-    def _start(self, hosts: list[str], attempt: int) -> None:
-        self._links.add(link := _Link(hosts, attempt))
+    def _start(self, hosts: list[str], attempt: int, is_proven: bool = False) -> None:
+        self._links.add(link := _Link(hosts, attempt, time.monotonic(), is_proven))
         is_here = hosts == [self._here]
-        self._fanout.start(link, [*own_commands()[0], SUBCOMMAND] if is_here else self._route.command(hosts, attempt))
+        command = [*own_commands()[0], SUBCOMMAND] if is_here else self._route.command(hosts, attempt)
+        # When an srun is killed, its child cancels the step. Nothing else would end the collectors.
+        self._fanout.start(link, command, spares_children=self._route.is_srun and not is_here)
 
     def _drop(self, link: _Link) -> None:
-        self._links.discard(link)
+        self._forget(link)
         self._fanout.abort(link)
 
+    def _forget(self, link: _Link) -> None:
+        self._links.discard(link)
+        for host, token in link.tokens.items():
+            del self._link_of[host], self._host_of[token]
+
     def _split_slow_links(self) -> None:
-        """One frozen node holds up an srun's start, and one without hangdoc leaves no trace in it."""
-        for link in [link for link in self._links if len(link.hosts) > 1 and not link.was_split]:
-            if time.monotonic() > link.began + self._route.seconds / 3:
-                link.was_split = True
-                self._open([host for host in link.hosts if host not in self._link_of and host not in self.gaps])
+        """A frozen node, or one without hangdoc, leaves no trace in an srun but that the others greet without it."""
+        long_ago = time.monotonic() - self._route.seconds / 3
+        if self._heard_at > long_ago or all(host == self._here for host in self._link_of):
+            return
+        for link in list(self._links):
+            if len(link.hosts) > 1 and not link.is_proven and link.began < long_ago and self._unheard(link.hosts):
+                self._split(link)
+
+    def _split(self, link: _Link) -> None:
+        """Slurm aborts a step that cannot start on every node, so those that have greeted must move as well."""
+        unheard = self._unheard(link.hosts)
+        self._drop(link)
+        self._open(unheard)
+        if link.tokens:
+            self._start(list(link.tokens), link.attempt, is_proven=True)
+            self._heard_at = time.monotonic()
 
     def listen(self, seconds: float) -> Iterator[tuple[str, bytes | None]]:
         """What has come, or comes first within that time."""
@@ -148,13 +167,14 @@ class Fleet:
         link.tokens[host], self._link_of[host], self._host_of[greeting.token] = greeting.token, link, host
         link.messages.expect(greeting.token)
         self.gaps.pop(host, None)
+        self._heard_at = time.monotonic()
 
     def _on_end(self, link: _Link, status: int) -> None:
-        self._links.discard(link)
-        for host, token in link.tokens.items():
-            del self._link_of[host], self._host_of[token]
-        # Once it was split, the hosts that had not greeted have commands of their own.
-        hosts = list(link.tokens) if link.was_split else [host for host in link.hosts if host not in self._link_of]
+        if self._is_connecting and link.tokens and self._unheard(link.hosts):
+            self._split(link)
+            return
+        self._forget(link)
+        hosts = [host for host in link.hosts if host not in self._link_of]
         gap = failures.from_output(link.hosts[0], status, [*link.noise, *link.errors], self._route)
         is_missing = gap.reason == "no-hangdoc" and not link.tokens
         if is_missing and hosts and link.attempt + 1 < len(self._route.tried):

@@ -49,9 +49,13 @@ class Route:
     def is_ssh(self) -> bool:
         return not self._via and self.slurm_job is None
 
+    @property
+    def is_srun(self) -> bool:
+        return not self._via and self.slurm_job is not None
+
     def batches(self, hosts: list[str]) -> list[list[str]]:
         """The hosts that each command reaches."""
-        size = -(-len(hosts) // MOST_SRUNS) if self.slurm_job is not None and not self._via else 1
+        size = -(-len(hosts) // MOST_SRUNS) if self.is_srun else 1
         return [hosts[start : start + size] for start in range(0, len(hosts), max(1, size))]
 
     def command(self, hosts: list[str], attempt: int) -> list[str]:
