@@ -17,7 +17,7 @@ _MAX_GROUPS = 6
 _MAX_USER_FRAMES = 4
 
 
-def _place(shown: ShownFrame) -> str:
+def short_place(shown: ShownFrame) -> str:
     frame = shown.frame
     return f"{os.path.basename(frame.file) if shown.origin == 'user' else frame.short_file or frame.file}:{frame.line}"
 
@@ -47,9 +47,8 @@ def add_table(page: Page, diagnosis: Diagnosis) -> None:
     for label, (_, doing, group) in zip(labels, shown, strict=True):
         frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
         names = styled(label.ljust(names_width), "bold")
-        page.line(
-            "  ", names, "  ", doing.ljust(doing_width), "  ", styled(_place(frame), "cyan"), f" {frame.frame.function}"
-        )
+        place = styled(short_place(frame), "cyan")
+        page.line("  ", names, "  ", doing.ljust(doing_width), "  ", place, f" {frame.frame.function}")
     _add_omitted(page, rows[_MAX_GROUPS:])
 
 
@@ -74,7 +73,7 @@ def _frame_line(group: Group, index: int) -> list[str | Text]:
     shown = group.frames[index]
     is_users = shown.origin == "user"
     parts: list[str | Text] = [
-        styled(_place(shown), "cyan" if is_users else "dim"),
+        styled(short_place(shown), "cyan" if is_users else "dim"),
         styled(f" {shown.frame.function}", "" if is_users else "dim"),
     ]
     if is_users and shown.source:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.jobs import BIN, ON_CPU, Running, free_port, wait_until
+from tests.support.jobs import BIN, ON_CPU, Running, free_port, is_alive, wait_until
 
 _TORCH = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "filelock")
 _IMPORTS = {
@@ -84,11 +84,7 @@ class _Forked(Running):
     keeper: psutil.Process
 
     def processes(self):
-        alive = []
-        for each in self.keeper.children(recursive=True):
-            with suppress(psutil.Error):
-                alive += [each] if each.status() != psutil.STATUS_ZOMBIE else []
-        return alive
+        return [each for each in self.keeper.children(recursive=True) if is_alive(each.pid)]
 
 
 @contextmanager

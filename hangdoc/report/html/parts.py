@@ -6,7 +6,7 @@ import os
 import textwrap
 
 from hangdoc.diagnose.closeup.views import OTHERS, Closeup, Cohort
-from hangdoc.diagnose.result import DecidingValue, Location, ShownFrame
+from hangdoc.diagnose.result import DecidingValue, Location
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.html.markup import Content, Markup, tag
 
@@ -54,11 +54,6 @@ def counted(number: int, noun: str) -> str:
 def scrolling(name: str, *content: Content) -> Markup:
     """Only what has the focus can be scrolled by keyboard."""
     return tag("div", "scroll", *content, tabindex=0, role="group", aria_label=name)
-
-
-def short_place(shown: ShownFrame) -> str:
-    frame = shown.frame
-    return f"{os.path.basename(frame.file) if shown.origin == 'user' else frame.short_file or frame.file}:{frame.line}"
 
 
 def place(location: Location, whole: bool = False) -> Markup:

@@ -13,6 +13,7 @@ from hangdoc.report.html import overview, parts
 from hangdoc.report.html.markup import Content, Markup, data, tag
 from hangdoc.report.html.parts import Labels
 from hangdoc.report.shareable import shareable
+from hangdoc.report.stacks import short_place
 
 _MOST_CELLS = 256
 _MOST_HOSTS = 32
@@ -58,7 +59,7 @@ def _legend(labels: Labels) -> Content:
 
 def _legend_row(cohort: Cohort, labels: Labels) -> Markup:
     at, target = cohort.rests_at, labels.stack_of(cohort)
-    link = tag("a", "place", f"{parts.short_place(at)} {at.frame.function}", href=target) if at else None
+    link = tag("a", "place", f"{short_place(at)} {at.frame.function}", href=target) if at else None
     who = tag("span", "", tag("b", "", cohort.names), " ", labels.suspect(cohort.ids))
     return tag("li", "", labels.chip(cohort.label), who, tag("span", "", cohort.doing), tag("span", "", link))
 

@@ -10,6 +10,7 @@ from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, tag
 from hangdoc.report.html.parts import Labels
+from hangdoc.report.stacks import short_place
 
 _MOST_CHIPS = 8
 
@@ -94,7 +95,7 @@ class _Tree:
             "",
             tag("b", "", frame.function),
             " ",
-            tag("span", "place", parts.short_place(shown)),
+            tag("span", "place", short_place(shown)),
             (" ", tag("span", "badge", badge)) if differing else None,
             (" ", tag("code", "", shown.source.strip())) if shown.origin == "user" and shown.source else None,
         )
