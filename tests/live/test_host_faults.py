@@ -138,14 +138,15 @@ def test_watch_keeps_its_connections_outlasts_a_frozen_host_and_ends_with_the_jo
         watching(cluster, "--kill", "--host-timeout", 8) as watch,
     ):
         watch.wait_for("Watching ranks 0-5 of train.py on node[0-2].")
-        collectors = [cluster.running(name, "collect") for name in cluster.names]
+        collectors = [cluster.collectors(name) for name in cluster.names]
+        assert list(map(len, collectors)) == [1, 1, 1]
         cluster.freeze("node1")
         watch.wait_for("node1: no answer within 8 s. Out of sight: ranks 2-3.")
         watch.wait_for("and node1 does not answer.")
         cluster.thaw("node1")
         watch.wait_for("node1: answering again.")
         watch.wait_for("moving again")
-        assert [cluster.running(name, "collect") for name in cluster.names] == collectors
+        assert [cluster.collectors(name) for name in cluster.names] == collectors
         (cluster.folder / "end").touch()
         wait_until(lambda: all(node.process.send_signal(signal.SIGCONT) or node.process.poll() == 0 for node in nodes))
         watch.finish()

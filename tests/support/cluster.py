@@ -80,6 +80,14 @@ class Cluster:
                 found += [process] if any(part.endswith(word) for part in process.cmdline()) else []
         return found
 
+    def collectors(self, name):
+        """Not their children, which show the same command line until they have called exec."""
+        found, topmost = self.running(name, "collect"), []
+        for process in found:
+            with suppress(psutil.Error):
+                topmost += [process] if process.parent() not in found else []
+        return topmost
+
     def freeze(self, name):
         """Its kernel still accepts connections, and nothing answers them."""
         for process in self.processes(name):
