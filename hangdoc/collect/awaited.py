@@ -17,6 +17,7 @@ _WORKERS = re.compile(r".*/(multiprocess(ing)?/|torch/utils/data/dataloader\.py)
 _PROCESS = re.compile(r".*/multiprocess(ing)?/process\.py")
 _QUEUES = re.compile(r".*/multiprocess(ing)?/queues\.py")
 _POLLS_WORKERS = re.compile(r".*/datasets/utils/py_utils\.py:iflatmap_unordered")
+_SHARER = re.compile(r".*/multiprocess(ing)?/resource_sharer\.py")
 _JOIN = re.compile(r".*/threading\.py")
 _TASK_LOOPS = ("_worker_loop", "worker", "_process_worker")
 
@@ -42,6 +43,12 @@ def named_child(heap: Heap | None, thread: SpyThread) -> int | None:
 def polls_workers(thread: SpyThread) -> SpyFrame | None:
     """The frame in which datasets asks for its workers' results, 20 times a second."""
     return next((each for each in thread.frames if _POLLS_WORKERS.fullmatch(f"{each.filename}:{each.function}")), None)
+
+
+def fetches_a_batch(thread: SpyThread) -> bool:
+    """A tensor's memory comes through a socket of the DataLoader's worker, which makes no server of that worker."""
+    files = [frame.filename for frame in thread.frames]
+    return any(map(_SHARER.match, files)) and any("/torch/utils/data/" in file for file in files)
 
 
 def _polled_manager(heap: Heap | None, thread: SpyThread) -> int | None:

@@ -168,6 +168,14 @@ def test_a_stopped_worker_is_to_be_continued():
     assert finding_of(snapshot).fixes[0].example == [f"kill -CONT {worker.pid}"]
 
 
+def test_a_worker_that_was_stopped_between_two_tasks_is_to_be_continued():
+    snapshot = recorded("handover-read")
+    worker = stuck_worker(snapshot)
+    worker.state, worker.idle, worker.threads = "T", True, []
+    finding = finding_of(snapshot)
+    assert (finding.id, finding.fixes[0].example) == ("dataloader-stall", [f"kill -CONT {worker.pid}"])
+
+
 def test_a_worker_on_a_native_lock_is_to_be_spawned():
     snapshot = recorded("host-fetch")
     main_thread(stuck_worker(snapshot)).call = Call("futex")

@@ -120,8 +120,8 @@ class HostLook:
         pairs = [(spied, self._thread(pid, spied, dump, started)) for spied in dump.threads if spied.frames]
         process.threads = [thread for _, thread in pairs]
         syscalls = [_add_call(pid, thread) for thread in process.threads]
-        for thread, syscall in zip(process.threads, syscalls, strict=True):
-            thread.peers = self.finder.peers_of(syscall) if syscall else []
+        for (spied, thread), syscall in zip(pairs, syscalls, strict=True):
+            thread.peers = self.finder.peers_of(syscall) if syscall and not awaited.fetches_a_batch(spied) else []
         with open_heap(pid, dump.python) as heap:
             if heap is None:
                 return process

@@ -49,7 +49,10 @@ class Waits:
         if before != self._place or waits_for_ranks(dump):
             self._peers = {}
             return
-        threads = [(self._pid, thread.usage.id) for thread in sample.threads if thread.usage]
+        asking = (
+            own for own, spied in zip(sample.threads, dump.threads, strict=True) if not awaited.fetches_a_batch(spied)
+        )
+        threads = [(self._pid, thread.usage.id) for thread in asking if thread.usage]
         threads += [(child, child) for child in children] if awaited.waits_for_children(dump.main) else []
         end = time.monotonic() + _SECONDS
         sample.companions = deadline.within(_SECONDS, lambda: _counted(self._servers(threads))) or []

@@ -11,7 +11,7 @@ from hangdoc.diagnose.host import holding, servers
 from hangdoc.diagnose.host.actors import Actor, Host
 from hangdoc.diagnose.meaning import TRAINING, Role
 from hangdoc.diagnose.meaning.frames import awaits_batch, worker_poll
-from hangdoc.diagnose.meaning.host import BETWEEN_PROCESSES, SERVES_A_QUEUE
+from hangdoc.diagnose.meaning.host import BETWEEN_PROCESSES, REBUILDS_A_TENSOR, SERVES_A_QUEUE
 from hangdoc.diagnose.state import RankState
 from hangdoc.evidence.host import Lock, Process
 
@@ -121,7 +121,8 @@ def wants_to_enter(actor: Actor) -> bool:
 
 def awaits_a_batch(actor: Actor) -> bool:
     """And has not called back into the user's code, as unpickling a batch may."""
-    frame = actor.caller
+    callers = (frame for frame in actor.frames if meaning.origin(frame) != "stdlib")
+    frame = next((frame for frame in callers if not REBUILDS_A_TENSOR.match(frame.file)), None)
     return bool(frame and awaits_batch(frame))
 
 
@@ -145,7 +146,7 @@ class _Follower:
         self._visits_left -= 1
         if len(trail.steps) >= _MAX_STEPS or self._visits_left < 0:
             return trail
-        if actor.process.state in ("T", "t"):
+        if _is_stopped(actor.process):
             return trail.ending(End.STOPPED)
         if actor.process.server and servers.is_at_work(trail.host, actor):
             return trail.ending(End.RUNS)
@@ -228,7 +229,7 @@ class _Follower:
             found = replace(found, guessed=found.guessed or not (is_certain or found.end is End.RUNS))
         else:
             main = host.main_of(server)
-            end = End.STOPPED if server.state in ("T", "t") else End.IDLE_SERVER if main.frames else End.UNSEEN
+            end = End.STOPPED if _is_stopped(server) else End.IDLE_SERVER if main.frames else End.UNSEEN
             found = replace(trail, steps=(*trail.steps, Step(trail.last, wait, main)), last=main, end=end)
         return self._to_its_engine(found, server)
 
@@ -269,7 +270,7 @@ class _Follower:
         return not child.of_a_pool and (child.idle or has_no_stack or main.is_in(Role.LOADER_WORKER))
 
     def _to_children(self, trail: Trail, wait: Wait, children: list[Process]) -> Trail:
-        at_work = [trail.host.main_of(child) for child in children if not child.idle]
+        at_work = [trail.host.main_of(child) for child in children if not child.idle or _is_stopped(child)]
         if children and not at_work:
             return trail.ending(End.IDLE_CHILDREN)
         return self._to_one_of(trail, wait, at_work)
@@ -349,6 +350,10 @@ class _Follower:
         # Any stuck worker holds a loader up. Of other threads and children, one that gets on may be enough.
         differ = wait is not Wait.WORKER and len({(each.end, each.last.own_frame) for each in found}) > 1
         return replace(best, guessed=True) if differ else best
+
+
+def _is_stopped(process: Process) -> bool:
+    return process.state in ("T", "t")
 
 
 def _is_between_processes(actor: Actor) -> bool:

@@ -39,6 +39,8 @@ SLEEP_IN_SOURCE = re.compile(r"\bsleep\(")
 
 # In these a rank waits for its workers' next batch, directly or through the thread that pins memory.
 AWAITS_A_BATCH = re.compile(r"_try_get_data|_get_data")
+# Inside that wait it rebuilds each tensor, and asks the worker for its memory.
+REBUILDS_A_TENSOR = re.compile(r"(.*/)?torch/multiprocessing/reductions\.py")
 # How often a DataLoader without a timeout of its own looks whether its workers live.
 LOADER_CHECK_SECONDS = 5.0
 # Children that every user of multiprocessing has, and that nobody waits for.

@@ -46,6 +46,15 @@ def _trouble(trouble, finding, marker, strategy="ddp", suspects=(1,), **more):
     return Scenario(name, command, 3, finding, list(suspects), marker=marker, **{**defaults, **more})
 
 
+def _handover(trouble, finding, marker, says):
+    def ready(job, folder):
+        job.wait_for("fetching")
+
+    command = f"loader_handover.py --trouble {trouble}"
+    alike = {"imports": "torch", "verdict": "waiting", "ready": ready, "unlike": (IO,)}
+    return Scenario(f"handover-{trouble}", command, 3, finding, [1], marker=marker, says=(says,), **alike)
+
+
 _TIMEOUT = {"fix": "timeout", "mend": _paste_with_a_short_timeout}
 _COMPILING = _runs(lambda process: process.name() == "cc1plus")
 _PIPE = (r"stuck on sample 5", r"worker \d+ reads the named pipe \S+/clip-5\.bin")
@@ -66,6 +75,8 @@ _LOADERS = [
     _trouble("pipe", LOADER, "opens", "fsdp", says=_PIPE, unlike=(IO,)),
     _trouble("fetch", LOADER, "fetches", says=(r"data from 127\.0\.0\.1:\d+", r"5\. .*/clip-5\.bin"), **_TIMEOUT),
     _trouble("decode", BUSY, "computes", says=(r"worker \d+ is running",), unlike=(LOADER,)),
+    _handover("decode", BUSY, "computes", r"worker \d+ is running"),
+    _handover("read", LOADER, "reads", r"worker \d+ reads"),
 ]
 _LOCKS = [
     _trouble("baton", LOCK, "builds", "zero3", says=_BATON, fix="Delete", mend=_run_the_command, unlike=(COMPILER,)),
