@@ -17,7 +17,7 @@ from hangdoc.diagnose.meaning import (
 )
 from hangdoc.diagnose.meaning.frames import batch_wait, is_inside_ray, rays_collective, worker_poll
 from hangdoc.evidence import ray
-from hangdoc.evidence.host import Sleeper
+from hangdoc.evidence.host import STOPPED_STATES, Sleeper
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, Thread
 
 # Where a frozen cgroup's processes sleep: `docker pause`, or a scheduler's suspend.
@@ -25,7 +25,7 @@ _FREEZER = ("__refrigerator", "do_freezer_trap", "get_signal")
 
 
 def is_stopped(sample: Sample) -> bool:
-    return sample.state in ("T", "t") or sample.kernel_wait in _FREEZER
+    return sample.state in STOPPED_STATES or sample.kernel_wait in _FREEZER
 
 
 def ray_tasks(snapshot: Snapshot, sample: Sample) -> list[Thread] | None:

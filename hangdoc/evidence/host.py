@@ -11,6 +11,8 @@ from hangdoc.evidence.values import Value
 Action = Literal["read", "write", "open", "inspect", "connect", "accept", "lock", "child", "futex", "sleep"]
 ChannelKind = Literal["file", "fifo", "pipe", "tcp", "socket", "terminal", "device"]
 LockKind = Literal["lock", "rlock", "queue", "event", "condition", "semaphore", "barrier", "future"]
+# As /proc names them: by a signal, and by a tracer.
+STOPPED_STATES = ("T", "t")
 
 
 class Party(Struct, omit_defaults=True):

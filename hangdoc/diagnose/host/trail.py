@@ -13,7 +13,7 @@ from hangdoc.diagnose.meaning import TRAINING, Role
 from hangdoc.diagnose.meaning.frames import awaits_batch, worker_poll
 from hangdoc.diagnose.meaning.host import BETWEEN_PROCESSES, REBUILDS_A_TENSOR, SERVES_A_QUEUE
 from hangdoc.diagnose.state import RankState
-from hangdoc.evidence.host import Lock, Process
+from hangdoc.evidence.host import STOPPED_STATES, Lock, Process
 
 _MAX_STEPS = 12
 _MAX_CANDIDATES = 8
@@ -146,7 +146,7 @@ class _Follower:
         self._visits_left -= 1
         if len(trail.steps) >= _MAX_STEPS or self._visits_left < 0:
             return trail
-        if _is_stopped(actor.process):
+        if actor.process.state in STOPPED_STATES:
             return trail.ending(End.STOPPED)
         if actor.process.server and servers.is_at_work(trail.host, actor):
             return trail.ending(End.RUNS)
@@ -229,7 +229,7 @@ class _Follower:
             found = replace(found, guessed=found.guessed or not (is_certain or found.end is End.RUNS))
         else:
             main = host.main_of(server)
-            end = End.STOPPED if _is_stopped(server) else End.IDLE_SERVER if main.frames else End.UNSEEN
+            end = End.STOPPED if server.state in STOPPED_STATES else End.IDLE_SERVER if main.frames else End.UNSEEN
             found = replace(trail, steps=(*trail.steps, Step(trail.last, wait, main)), last=main, end=end)
         return self._to_its_engine(found, server)
 
@@ -270,7 +270,7 @@ class _Follower:
         return not child.of_a_pool and (child.idle or has_no_stack or main.is_in(Role.LOADER_WORKER))
 
     def _to_children(self, trail: Trail, wait: Wait, children: list[Process]) -> Trail:
-        at_work = [trail.host.main_of(child) for child in children if not child.idle or _is_stopped(child)]
+        at_work = [trail.host.main_of(child) for child in children if not child.idle or child.state in STOPPED_STATES]
         if children and not at_work:
             return trail.ending(End.IDLE_CHILDREN)
         return self._to_one_of(trail, wait, at_work)
@@ -350,10 +350,6 @@ class _Follower:
         # Any stuck worker holds a loader up. Of other threads and children, one that gets on may be enough.
         differ = wait is not Wait.WORKER and len({(each.end, each.last.own_frame) for each in found}) > 1
         return replace(best, guessed=True) if differ else best
-
-
-def _is_stopped(process: Process) -> bool:
-    return process.state in ("T", "t")
 
 
 def _is_between_processes(actor: Actor) -> bool:

@@ -19,7 +19,7 @@ from hangdoc.diagnose.hosts.commands import among_its_files
 from hangdoc.diagnose.meaning.host import SHARED_FILE_SYSTEM
 from hangdoc.diagnose.result import Confidence, Edit, Finding, Fix, Link
 from hangdoc.diagnose.state import RankState
-from hangdoc.evidence.host import LockFile, Party
+from hangdoc.evidence.host import STOPPED_STATES, LockFile, Party
 
 ID = "stale-lock"
 _OF_THE_IMAGE = ("overlay", "fuse.fuse-overlayfs", "tmpfs")
@@ -165,7 +165,7 @@ def _out_of_the_lock(case: Case, holder: RankState) -> Edit | None:
 
 def _held_by_another_process(case: Case, found: list[Trail], holder: Party, parent: RankState | None) -> Finding:
     who = wording.parties([holder])
-    is_stopped = holder.state in ("T", "t")
+    is_stopped = holder.state in STOPPED_STATES
     state = "is stopped" if is_stopped else "is at work" if holder.works else "does no work"
     confidence: Confidence = "high" if is_stopped or (not holder.works and holds_the_job_up(case, found)) else "medium"
     why = (

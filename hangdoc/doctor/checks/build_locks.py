@@ -14,6 +14,7 @@ from hangdoc.diagnose.meaning.host import SHARED_FILE_SYSTEM
 from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, together
+from hangdoc.evidence.host import STOPPED_STATES
 from hangdoc.report.durations import duration
 
 _SECONDS = 5.0
@@ -89,7 +90,7 @@ def _judged(path: str, folder: str, torch_waits: bool | None, mode: int) -> Chec
         return Check("unknown", f"{name} cannot be read.")
     if lock.holders:
         holder = lock.holders[0]
-        if holder.state not in ("T", "t"):
+        if holder.state not in STOPPED_STATES:
             return Check("ok", f"{name} is in use by process {holder.pid}.")
         detail = f"A job would wait for it. `kill -CONT {holder.pid}` lets it go on."
         return Check("warn", f"{name} is held by process {holder.pid}, which is stopped.", [detail])
