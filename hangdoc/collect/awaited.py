@@ -45,10 +45,14 @@ def polls_workers(thread: SpyThread) -> SpyFrame | None:
     return next((each for each in thread.frames if _POLLS_WORKERS.fullmatch(f"{each.filename}:{each.function}")), None)
 
 
+def is_loader_code(file: str) -> bool:
+    return "/torch/utils/data/" in file
+
+
 def fetches_a_batch(thread: SpyThread) -> bool:
     """A tensor's memory comes through a socket of the DataLoader's worker, which makes no server of that worker."""
     files = [frame.filename for frame in thread.frames]
-    return any(map(_SHARER.match, files)) and any("/torch/utils/data/" in file for file in files)
+    return any(map(_SHARER.match, files)) and any(map(is_loader_code, files))
 
 
 def _polled_manager(heap: Heap | None, thread: SpyThread) -> int | None:

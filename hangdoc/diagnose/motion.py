@@ -17,15 +17,12 @@ from hangdoc.diagnose.meaning import (
 )
 from hangdoc.diagnose.meaning.frames import batch_wait, is_inside_ray, rays_collective, worker_poll
 from hangdoc.evidence import ray
-from hangdoc.evidence.host import STOPPED_STATES, Sleeper
+from hangdoc.evidence.host import FREEZER_WAITS, STOPPED_STATES, Sleeper
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, Thread
-
-# Where a frozen cgroup's processes sleep: `docker pause`, or a scheduler's suspend.
-_FREEZER = ("__refrigerator", "do_freezer_trap", "get_signal")
 
 
 def is_stopped(sample: Sample) -> bool:
-    return sample.state in STOPPED_STATES or sample.kernel_wait in _FREEZER
+    return sample.state in STOPPED_STATES or sample.kernel_wait in FREEZER_WAITS
 
 
 def ray_tasks(snapshot: Snapshot, sample: Sample) -> list[Thread] | None:

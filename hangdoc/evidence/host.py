@@ -13,6 +13,8 @@ ChannelKind = Literal["file", "fifo", "pipe", "tcp", "socket", "terminal", "devi
 LockKind = Literal["lock", "rlock", "queue", "event", "condition", "semaphore", "barrier", "future"]
 # As /proc names them: by a signal, and by a tracer.
 STOPPED_STATES = ("T", "t")
+# Where a frozen cgroup's processes sleep: `docker pause`, or a scheduler's suspend.
+FREEZER_WAITS = ("__refrigerator", "do_freezer_trap", "get_signal")
 
 
 class Party(Struct, omit_defaults=True):

@@ -178,14 +178,14 @@ class HostLook:
         if thread.call and (channel := thread.call.channel) and channel.peer:
             port = Modules(heap, find_sys(heap, dump.interpreter)).environment("MASTER_PORT").get("MASTER_PORT")
             channel.to_store = channel.peer.endswith(f":{port}")
-        if thread.state != "D" and any("/torch/utils/data/" in frame.filename for frame in spied.frames[1:]):
+        if thread.state != "D" and any(awaited.is_loader_code(frame.filename) for frame in spied.frames[1:]):
             thread.files = self._files_named(pid, heap, spied)
 
     def _files_named(self, pid: int, heap: Heap, spied: pyspy.SpyThread) -> list[str]:
         """A string is kept only if it is the path of a file. The frames are those that the loader has called."""
         files: list[str] = []
         for frame in spied.frames:
-            if frame.function == "fetch" and "/torch/utils/data/" in frame.filename:
+            if frame.function == "fetch" and awaited.is_loader_code(frame.filename):
                 return list(dict.fromkeys(files))[:_MAX_FILES]
             is_users = self.library.is_user_code(self.frame_of(frame, pid))
             for name, address in frame.addresses.items() if is_users else ():
@@ -200,7 +200,7 @@ class HostLook:
     def _add_values(self, heap: Heap, spied: pyspy.SpyThread, thread: HostThread) -> None:
         values = ValueReader(heap, self.library.vocabulary, {})
         for index, frame in enumerate(self.stacks[thread.stack or ""]):
-            if self.library.is_user_code(frame) or "/torch/utils/data/" in frame.file:
+            if self.library.is_user_code(frame) or awaited.is_loader_code(frame.file):
                 thread.locals[index] = values.variables(spied.frames[index].addresses, 0)
 
     def _may_wait_on_a_lock(self, thread: HostThread) -> bool:

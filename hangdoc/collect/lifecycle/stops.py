@@ -5,17 +5,16 @@ from __future__ import annotations
 import platform
 
 from hangdoc.collect import procfs
-from hangdoc.evidence.host import STOPPED_STATES
+from hangdoc.evidence.host import FREEZER_WAITS, STOPPED_STATES
 from hangdoc.evidence.lifecycle import Process, Stop
 
 _READ_CALLS = {"x86_64": "0", "aarch64": "63", "ppc64le": "3"}
-_FREEZER = ("__refrigerator", "do_freezer_trap", "get_signal")
 
 
 def stop(pid: int) -> Stop | None:
     own = procfs.read_stat(pid)
     if own is None or own.state not in STOPPED_STATES:
-        return Stop("freezer") if (procfs.read(pid, "wchan") or "") in _FREEZER else None
+        return Stop("freezer") if (procfs.read(pid, "wchan") or "") in FREEZER_WAITS else None
     if own.state == "t" and (tracer := int(procfs.status(pid).get("TracerPid", "0"))):
         return Stop("tracer", tracer=Process(tracer, procfs.program(tracer)))
     # The kernel forgets the signal once the parent has been told of it.

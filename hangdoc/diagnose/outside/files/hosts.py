@@ -16,6 +16,7 @@ from hangdoc.diagnose.outside.files.case import FileCase
 from hangdoc.diagnose.result import Confidence, Finding
 from hangdoc.diagnose.signatures import dataloader_stall, stale_lock
 from hangdoc.diagnose.state import RankState
+from hangdoc.evidence.host import STOPPED_STATES
 from hangdoc.evidence.snapshot import Frame, as_frames
 
 _THREAD_WAITS = {Role.THREAD_WAIT, Role.POOL_WAIT}
@@ -32,9 +33,9 @@ _DOES = {
 def from_process_states(case: FileCase) -> Iterator[Finding]:
     by_pid = {rank.rank.pid: rank.id for rank in case.ranks}
     for states, id, what in (
-        ("Tt", ids.STOPPED, "stopped"),
-        ("D", ids.IO, "in an uninterruptible wait (state D), which is mostly for a disk or a network file system"),
-        ("Z", ids.DIED, "dead (state Z)"),
+        (STOPPED_STATES, ids.STOPPED, "stopped"),
+        (("D",), ids.IO, "in an uninterruptible wait (state D), which is mostly for a disk or a network file system"),
+        (("Z",), ids.DIED, "dead (state Z)"),
     ):
         held = [by_pid.get(pid, f"pid {pid}") for pid, state in case.files.states.items() if state in states]
         if held and (len(held) < len(case.files.states) or id == ids.IO):
