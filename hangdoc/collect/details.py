@@ -14,6 +14,7 @@ from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 from hangdoc.collect.memory.mesh import read_mesh
 from hangdoc.collect.memory.modules import ModelReading
+from hangdoc.collect.memory.process_groups import read_process_groups
 from hangdoc.collect.memory.replica import read_replicas
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.rank import RankReader
@@ -136,6 +137,7 @@ def _add_values(
             return
         modules = Modules(heap, find_sys(heap, reader.dump.interpreter))
         values = ValueReader(heap, library.vocabulary, paths, modules.subgroups)
+        reader.rank.process_groups = read_process_groups(heap, modules)
         if reader.rank.rank is not None:
             held = [at for each in reader.dump.threads for own in reader.variables(heap, each) for at in own.values()]
             reader.rank.mesh = read_mesh(heap, modules, held, reader.rank.rank)

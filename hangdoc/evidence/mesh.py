@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
@@ -18,12 +19,32 @@ class Team(Struct, frozen=True, array_like=True):
     size: int
 
     @classmethod
+    def of(cls, members: Collection[int]) -> Team:
+        return cls(hashlib.blake2b(repr(sorted(members)).encode(), digest_size=6).hexdigest(), len(members))
+
+    @classmethod
     def of_the_job(cls, size: int) -> Team:
         return cls(_WHOLE_JOB, size)
 
     @property
     def is_the_job(self) -> bool:
         return self.key == _WHOLE_JOB
+
+
+class ProcessGroup(Struct, omit_defaults=True):
+    """One backend of a group, as one of its members has it. None is "not known"."""
+
+    name: str | None
+    team: Team
+    backend: str
+    timeout_seconds: float | None = None
+    issued: int | None = None  # sequence numbers of the last calls
+    completed: int | None = None
+    operation: str | None = None  # the last one issued, as c10d spells it
+
+    @property
+    def has_an_open_call(self) -> bool:
+        return (self.issued or 0) > (self.completed or 0)
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):

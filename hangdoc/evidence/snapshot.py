@@ -14,7 +14,7 @@ from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
 from hangdoc.evidence.hosts import Crowd, Gap, JobMark, Reach
 from hangdoc.evidence.lifecycle import Departure, Life, Place
-from hangdoc.evidence.mesh import Mesh
+from hangdoc.evidence.mesh import Mesh, ProcessGroup
 from hangdoc.evidence.outside import Outside
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.replica import Replica
@@ -109,6 +109,7 @@ class Rank(Struct, omit_defaults=True):
     history: History | None = None
     container: Container | None = None
     mesh: Mesh | None = None  # after a close look
+    process_groups: list[ProcessGroup] = []  # as of the last close look
     versions: dict[str, str] = {}  # of the frameworks, after a close look
 
 

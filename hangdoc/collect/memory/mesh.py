@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -60,8 +59,7 @@ class _Reader:
             if heap.length(ranks) == self._size:
                 self._places[group] = rank, Team.of_the_job(self._size)
             elif rank in (indexes := {heap.integer(member): index for member, index in heap.pairs(ranks)}):
-                key = hashlib.blake2b(repr(sorted(indexes)).encode(), digest_size=6).hexdigest()
-                self._places[group] = heap.integer(indexes[rank]), Team(key, len(indexes))
+                self._places[group] = heap.integer(indexes[rank]), Team.of(indexes)
         self._found = find_instances(heap, variables, frozenset({_MESH, _STAGE, _SCHEDULE, *WRAPPERS}))
         self._stages = [*self._each(_STAGE, lambda stage: [stage]), *self._each(_SCHEDULE, self._stages_of)]
 
