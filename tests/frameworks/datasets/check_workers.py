@@ -14,8 +14,8 @@ import pytest
 from hangdoc.evidence import fileformat
 from tests.frameworks.datasets.answers import JOB, SLOW, STUCK, check_stuck, is_hung_after_a_second
 from tests.frameworks.environments import environment
-from tests.record_snapshots import scrubbed
 from tests.support.jobs import SNAPSHOTS, dump_json, free_port, hangdoc, started
+from tests.support.scrub import scrubbed_snapshot
 
 BUSY_SERVER = """
 import socket, sys
@@ -35,7 +35,7 @@ def mapping(folder, *arguments):
         job.wait_for("mapping")
         yield job
     if os.environ.get("HANGDOC_RECORD"):
-        recording = scrubbed((folder / "saved.json").read_bytes(), str(folder))
+        recording = scrubbed_snapshot((folder / "saved.json").read_bytes(), str(folder))
         (SNAPSHOTS / f"map-{arguments[0]}.json").write_bytes(recording)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from tests.frameworks.environments import environment
 from tests.frameworks.from_a_config.faults import STEPS, check_cause, check_line_and_fix
 from tests.frameworks.from_a_config.fixes import follow_first_fix
-from tests.record_snapshots import scrubbed
 from tests.support.jobs import SNAPSHOTS, dump_at_rest, free_port, hangdoc, started
+from tests.support.scrub import scrubbed_snapshot
 
 _A_STEP = "{'loss'"
 
@@ -26,7 +26,7 @@ def hang_and_mend(framework, command, folder, fault):
     check_line_and_fix(fault, printed)
     assert b"not-for-a-snapshot" not in saved.read_bytes()
     if fault.name and os.environ.get("HANGDOC_RECORD"):
-        (SNAPSHOTS / f"{fault.name}.json").write_bytes(scrubbed(saved.read_bytes(), str(folder)))
+        (SNAPSHOTS / f"{fault.name}.json").write_bytes(scrubbed_snapshot(saved.read_bytes(), str(folder)))
     with _train(framework, command, folder, fault, follow_first_fix(printed)) as job:
         job.finish()
     assert job.log.count(_A_STEP) == STEPS

@@ -7,8 +7,8 @@ import pytest
 
 from tests.frameworks.environments import environment
 from tests.frameworks.megatron.faults import FAULTS, JOB, RANKS, check
-from tests.record_snapshots import scrubbed
 from tests.support.jobs import SNAPSHOTS, dump_at_rest, free_port, started
+from tests.support.scrub import scrubbed_snapshot
 
 
 def train(folder, flaw):
@@ -24,7 +24,7 @@ def test_job(flaw, tmp_path):
         job.wait_for("step 3\n", RANKS)
         report = dump_at_rest(job.pid, "--all-ranks", "--save", saved)
         if os.environ.get("HANGDOC_RECORD"):
-            (SNAPSHOTS / f"megatron-{flaw}.json").write_bytes(scrubbed(saved.read_bytes(), str(tmp_path)))
+            (SNAPSHOTS / f"megatron-{flaw}.json").write_bytes(scrubbed_snapshot(saved.read_bytes(), str(tmp_path)))
         check(flaw, report)
         if flaw == "slow":
             (tmp_path / "go on").touch()

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from tests.frameworks.environments import environment
-from tests.record_snapshots import scrubbed
 from tests.support.jobs import HANGDOC, JOBS, SNAPSHOTS, dump_json, hangdoc, started, wait_until
 from tests.support.machine import program
+from tests.support.scrub import scrubbed_snapshot
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -69,7 +69,7 @@ class Sandbox:
     def record(self, name):
         if os.environ.get("HANGDOC_RECORD"):
             saved = (self.folder / f"{name}.json").read_bytes()
-            (SNAPSHOTS / f"ray-{name}.json").write_bytes(scrubbed(saved, str(self.folder)))
+            (SNAPSHOTS / f"ray-{name}.json").write_bytes(scrubbed_snapshot(saved, str(self.folder)))
 
     def runs(self, pid):
         stat = Path(f"/proc/{self.init.pid}/root/proc/{pid}/stat")

@@ -11,8 +11,8 @@ import pytest
 
 from tests.frameworks.environments import environment
 from tests.frameworks.servers.answers import CLIENTS, JOB, RECORDED, TROUBLES, check
-from tests.record_snapshots import scrubbed
 from tests.support.jobs import SNAPSHOTS, dump_at_rest, free_port, started, wait_until
+from tests.support.scrub import scrubbed_snapshot
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -27,4 +27,4 @@ def test_request_is_followed_into_the_server(kind, trouble, tmp_path):
             client.wait_for("asking")
             check(kind, trouble, dump_at_rest(client.pid, "--save", saved))
     if os.environ.get("HANGDOC_RECORD") and kind in RECORDED:
-        (SNAPSHOTS / f"server-{kind}-{trouble}.json").write_bytes(scrubbed(saved.read_bytes(), str(tmp_path)))
+        (SNAPSHOTS / f"server-{kind}-{trouble}.json").write_bytes(scrubbed_snapshot(saved.read_bytes(), str(tmp_path)))

@@ -1,0 +1,62 @@
+"""What is run on a GPU. A scenario's right answer is the one that it has on gloo."""
+
+from dataclasses import dataclass, replace
+
+from tests.support.scenarios import BY_NAME
+from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH, P2P
+from tests.support.scenarios.scenario import Scenario
+
+
+@dataclass
+class Case:
+    scenario: Scenario
+    with_tools: bool = False  # also keep what NCCL, torch and py-spy themselves say of it
+    also_blind: bool = False  # look without ptrace too, which leaves RAS and the Flight Recorder
+    with_a_neighbour: bool = False  # another process computes on the card
+
+    @property
+    def name(self):
+        return self.scenario.name
+
+
+def _ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
+    command = f"run_ahead.py --way {way} {options}"
+    return Scenario(f"ahead-{way}", command, ranks, finding, suspects, marker=marker, imports="torch", **more)
+
+
+_HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
+_WITH_TOOLS = (
+    "speech main-metric-ddp uneven-short-ddp head-fsdp2 p2p-exchange crossed-kind crossed-group rank-nap "
+    "rank-stop-fsdp rank-kill-fsdp"
+)
+_ALSO_BLIND = ("speech", "uneven-short-ddp", "rank-nap", "rank-stop-fsdp")
+_OTHERS = (
+    "speech-backward speech-many speech-step-0 router depth layer-drop adapter count gradient generate trainer "
+    "main-save-fsdp main-checkpoint-zero2 main-evaluate-fsdp2 mismatch-in-ddp trainer-logs accelerate-short "
+    "lightning-unused uneven-nan-zero3 uneven-nan-fsdp2 head-ddp head-fsdp head-zero1 p2p-ring p2p-slow-stage "
+    "lookalike-sleep lookalike-compute lookalike-loader rank-crash rank-cleanup host-order slices-sleep experts-empty"
+)
+
+CASES = [
+    *(Case(BY_NAME[name], with_tools=True, also_blind=name in _ALSO_BLIND) for name in _WITH_TOOLS.split()),
+    Case(_ahead("ring", P2P, [0, 1, 2], "receives", ranks=3), with_tools=True),
+    Case(_ahead("shorter", MISMATCH, [1], "gathers", ranks=3), with_tools=True),
+    Case(_ahead("metric", CONDITIONAL, [1], "reports"), with_tools=True),
+    Case(_ahead("kernel", "busy-rank", [1], **_HEALTHY), with_tools=True),
+    Case(_ahead("ahead", None, [], **_HEALTHY)),
+    Case(_ahead("checkpoint", "busy-rank", [1], "saves", **_HEALTHY)),
+    Case(replace(BY_NAME["speech-one-of-two"], name="speech-neighbour"), with_tools=True, with_a_neighbour=True),
+    *(Case(BY_NAME[name]) for name in _OTHERS.split()),
+]
+
+
+def grade(scenario, report):
+    """`wrong` is what loses a user's trust. `weaker` is an honest answer that says less than on gloo."""
+    first = report["findings"][0] if report["findings"] else {}
+    same_cause = (first.get("id"), first.get("suspect_ranks", [])) == (scenario.finding, scenario.suspects)
+    place = first.get("location")
+    same_line = not scenario.marker or (place is not None and place["line"] == scenario.line)
+    if report["verdict"] == "hung" != scenario.verdict or (first.get("confidence") == "high" and not same_cause):
+        return "wrong"
+    same_verdict = (report["verdict"] == "hung") == (scenario.verdict == "hung")
+    return "right" if same_cause and same_line and same_verdict else "weaker"
