@@ -20,6 +20,7 @@ from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.replica import Replica
+from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model, Zero3State
 
 _SECONDS = 6.0
@@ -127,6 +128,11 @@ def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary
     return methods
 
 
+def _is_telling(value: Value) -> bool:
+    """Of a library's objects, only a process group that is not the world is kept."""
+    return value.kind != "object" or bool(value.members) or value.foreign
+
+
 def _add_values(
     reader: RankReader, library: SourceLibrary, paths: dict[int, str], in_models: set[tuple[str, str]]
 ) -> None:
@@ -136,7 +142,7 @@ def _add_values(
         if heap is None:
             return
         modules = Modules(heap, find_sys(heap, reader.dump.interpreter))
-        values = ValueReader(heap, library.vocabulary, paths, modules.subgroups)
+        values = ValueReader(heap, library.vocabulary, paths, modules.process_groups)
         reader.rank.process_groups = read_process_groups(heap, modules)
         if reader.rank.rank is not None:
             held = [at for each in reader.dump.threads for own in reader.variables(heap, each) for at in own.values()]
@@ -151,6 +157,6 @@ def _add_values(
                     found = values.variables(addresses, _USER_DEPTH)
                 else:
                     found = values.variables(addresses, int(frame.function in _CARRIES_THE_BATCH))
-                    found = {name: value for name, value in found.items() if value.kind != "object" or value.members}
+                    found = {name: value for name, value in found.items() if _is_telling(value)}
                 if found:
                     thread.locals[index] = found

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from hangdoc.diagnose import describe, meaning, outside, ray, verdict
+from hangdoc.diagnose import describe, meaning, other_callers, outside, ray, verdict
 from hangdoc.diagnose.case import Case
+from hangdoc.diagnose.held_up import all_held
 from hangdoc.diagnose.hosts import absence, apart, commands, crowds, pattern
 from hangdoc.diagnose.leaving import has_returned
 from hangdoc.diagnose.meaning import Role
@@ -16,6 +17,7 @@ from hangdoc.diagnose.result import Diagnosis, Ending, Finding, RankSummary, Ver
 from hangdoc.diagnose.signatures import (
     FROM_HISTORIES,
     IN_THE_COLLECTIVES,
+    OUTSIDE_THE_COLLECTIVES,
     SIGNATURES,
     Signature,
     transport_stall,
@@ -58,7 +60,7 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
     return Diagnosis(
         verdict=decided,
         reason=reason,
-        stall_seconds=verdict.stall_seconds(snapshot),
+        stall_seconds=verdict.stall_seconds(case),
         still_seconds=round(min(rank.still_seconds for rank in case.readable), 1) if case.settled else None,
         working=any(rank.busy for rank in case.ranks),
         test=snapshot.test,
@@ -91,7 +93,7 @@ def _after_the_end(case: Case, status: int) -> Diagnosis:
 
 def ended(stall_seconds: float | None) -> Diagnosis:
     """Of a job that hangdoc did not start, it cannot learn the exit status."""
-    reason = "The job ended without a hang. Its own log says whether it succeeded."
+    reason = "The job has ended, and hangdoc did not start it. Its own log says whether it succeeded."
     return Diagnosis("finished", reason, stall_seconds or verdict.MINIMUM_STALL_SECONDS)
 
 
@@ -128,8 +130,11 @@ def _to_unwind(case: Case) -> list[str]:
 def _findings(case: Case, decided: Verdict, notes: list[str]) -> list[Finding]:
     if decided == "progressing":
         return []
-    findings = _by_signatures(case, SIGNATURES, notes)
-    ray.add_doubt(case, findings)
+    # Nothing says that the other ranks belong in a call to outsiders.
+    signatures = OUTSIDE_THE_COLLECTIVES if other_callers.with_outsiders(case) else SIGNATURES
+    findings = _by_signatures(case, signatures, notes)
+    if all_held(case) and not verdict.proof(case):
+        other_callers.add_doubt(case, findings)
     fallback = None if findings else outside.explain(case) or ray.explain(case, decided, unknown.ID)
     fallback = None if findings else fallback or unknown.explain(case, decided)
     return absence.add_finding(case, [fallback] if fallback else findings)

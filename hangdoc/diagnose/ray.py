@@ -6,7 +6,7 @@ from hangdoc.diagnose import findings, motion
 from hangdoc.diagnose.calls import WORLD, call_of
 from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.describe import activities, named, ranks_are, sentence
-from hangdoc.diagnose.held_up import all_held, chain_start, held_up, verb, while_they_wait
+from hangdoc.diagnose.held_up import chain_start, held_up, verb, while_they_wait
 from hangdoc.diagnose.hosts import commands
 from hangdoc.diagnose.leaving import has_returned, is_under_ray_train
 from hangdoc.diagnose.meaning import Role
@@ -18,7 +18,7 @@ from hangdoc.evidence.ray import RayGroup
 
 _MOST_GROUPS_NAMED = 3
 _OF_A_MODEL = {Role.ZERO3_FETCH, Role.ZERO3_REDUCE, Role.FSDP_GATHER, Role.FSDP_REDUCE}
-_OUTSIDERS = "A rank waits in a process group of the job's own making, which may hold other Ray workers."
+OUTSIDERS = "A rank waits in a process group of the job's own making, which may hold other Ray workers."
 
 
 def all_idle(case: Case) -> bool:
@@ -63,18 +63,7 @@ def may_await_outsiders(case: Case) -> bool:
     return any(call_of(rank).group not in (None, WORLD) for rank in workers) and not is_under_ray_train(case)
 
 
-def add_doubt(case: Case, found: list[Finding]) -> None:
-    if found and all_held(case) and may_await_outsiders(case):
-        for finding in found:
-            finding.confidence = "medium" if finding.confidence == "high" else finding.confidence
-            finding.evidence.append(_OUTSIDERS)
-
-
 def decide(case: Case) -> tuple[Verdict, str] | None:
-    if proof := _proof(case):
-        return "hung", proof
-    if case.all_wait and may_await_outsiders(case):
-        return "waiting", _OUTSIDERS
     if not case.settled:
         return None
     if all_idle(case):
@@ -87,7 +76,7 @@ def decide(case: Case) -> tuple[Verdict, str] | None:
     return None
 
 
-def _proof(case: Case) -> str | None:
+def proof(case: Case) -> str | None:
     """As for a rank that has died. Ray Train's own collectives wait on the host, also beside a GPU."""
     returned = [rank for rank in case.ranks if has_returned(case, rank)]
     if not returned or not case.settled or not case.sees_everything or case.layout.is_divided:

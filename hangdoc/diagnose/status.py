@@ -30,7 +30,7 @@ class Status:
 
 
 def status_of(case: Case) -> Status:
-    return Status(_word(case), [_rank(case, rank) for rank in case.ranks], verdict.stall_seconds(case.snapshot))
+    return Status(_word(case), [_rank(case, rank) for rank in case.ranks], verdict.stall_seconds(case))
 
 
 def _word(case: Case) -> str:

@@ -1,6 +1,8 @@
-"""The fix for ranks that have to wait long for one that works."""
+"""The collectives' timeout: the one in force, and a longer one for ranks that wait for one that works."""
 
 from __future__ import annotations
+
+import math
 
 from hangdoc.diagnose import meaning
 from hangdoc.diagnose.case import Case
@@ -12,6 +14,23 @@ from hangdoc.diagnose.state import RankState
 _IN_PLAIN_TORCH = "torch.distributed.init_process_group(..., timeout=datetime.timedelta(hours=2))"
 _SECONDS = 7200
 _IN_SWIFT = 18_000_000  # its default
+
+
+def _of(rank: RankState) -> float:
+    """Each group has its own. A wait that no group's status shows, as gloo's recv, gets the longest."""
+    known = [(group.timeout_seconds, group) for group in rank.rank.process_groups if group.timeout_seconds]
+    longest = max((seconds for seconds, _ in known if rank.state == "collective"), default=math.inf)
+    return min((seconds for seconds, group in known if group.has_an_open_call), default=longest)
+
+
+def in_force(case: Case) -> float:
+    """Infinite where none is, or none is known."""
+    return min((_of(rank) for rank in case.ranks if case.is_settled(rank)), default=math.inf)
+
+
+def seconds_left(case: Case) -> float:
+    """At most: a wait begins before hangdoc sees it."""
+    return min((_of(rank) - rank.still_seconds for rank in case.ranks if case.is_settled(rank)), default=math.inf)
 
 
 def longer_timeout(case: Case, waiter: RankState) -> Fix:

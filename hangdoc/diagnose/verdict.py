@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import calls, outside, ray, waits
+import math
+
+from hangdoc.diagnose import calls, other_callers, outside, patience, ray, timeouts, waits
 from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.describe import activities, named
 from hangdoc.diagnose.fsdp import fsdp_divergence
@@ -21,27 +23,36 @@ from hangdoc.evidence.snapshot import Snapshot
 
 MINIMUM_STALL_SECONDS = 600.0
 _PAUSE_FACTOR = 3
+_SECONDS_TO_REPORT = 15.0  # to notice a rest, and to look at it
 # torchrun gives the other ranks 30 seconds to end before it starts them all again.
 _RESTART_SECONDS = 45.0
 _DIFFERENCES = {"group": "groups", "elements": "sizes", "dtype": "dtypes", "root": "roots"}
 
 
-def stall_seconds(snapshot: Snapshot) -> float:
+def stall_seconds(case: Case) -> float:
+    return stall_seconds_before(timeouts.in_force(case.whole), case.snapshot)
+
+
+def stall_seconds_before(timeout: float, snapshot: Snapshot) -> float:
+    """A timeout that fires first takes the evidence with it."""
     if snapshot.stall_seconds is not None:
         return snapshot.stall_seconds
-    return max(MINIMUM_STALL_SECONDS, _PAUSE_FACTOR * snapshot.longest_pause_seconds)
+    in_time = max(timeout / 2, min(timeout - _SECONDS_TO_REPORT, 0.9 * timeout))
+    return min(max(MINIMUM_STALL_SECONDS, _PAUSE_FACTOR * snapshot.longest_pause_seconds), in_time)
 
 
 def decide(case: Case) -> tuple[Verdict, str]:
     ranks = case.readable
     if case.suspended:
         return "inconclusive", "Every rank is stopped: the job is suspended, not hung."
-    if proof := _proof(case):
-        return "hung", proof
+    if proven := proof(case):
+        return "hung", proven
     if locked_out := behind_a_working_holder(case):
         return "waiting", f"The process that holds the lock file of {named(locked_out)} is at work."
     if _stalled(case):
-        return "hung", f"Nothing has moved for the stall time of {stall_seconds(case.snapshot):g} s."
+        return _by_time(case)
+    if case.all_wait and (doubt := other_callers.doubt(case)) and _would_be_proof(case):
+        return "waiting", doubt
     if not ranks:
         return outside.decide(case)
     if under_ray := ray.decide(case):
@@ -86,6 +97,15 @@ def decide(case: Case) -> tuple[Verdict, str]:
     return "inconclusive", "Nothing moved while hangdoc looked, but no rank waits for another."
 
 
+def _by_time(case: Case) -> tuple[Verdict, str]:
+    seconds, timeout = stall_seconds(case), timeouts.in_force(case)
+    is_given = case.snapshot.stall_seconds is not None
+    if excuse := patience.work_elsewhere(case, seconds) or (None if is_given else patience.may_be_meant(case)):
+        return "waiting", excuse
+    its_own = f" The job's own collective timeout is {timeout:g} s." if timeout < math.inf else ""
+    return "hung", f"Nothing has moved for the stall time of {seconds:g} s.{its_own}"
+
+
 def may_be_proven(case: Case) -> bool:
     """Whether a close look could find a proof, if the ranks stay where they are. All in one line of DDP could not."""
     has_zero3 = any(rank.last and "modules_entered" in rank.last.counters for rank in case.ranks)
@@ -93,13 +113,22 @@ def may_be_proven(case: Case) -> bool:
     return has_zero3 or in_pairs or bool(case.dead) or len(case.groups) > 1
 
 
-def _proof(case: Case) -> str | None:
+def proof(case: Case) -> str | None:
     """Nothing moves, and the waits cannot be met."""
+    among_the_ranks = _proof_among_the_ranks(case)
+    return among_the_ranks if among_the_ranks and not other_callers.doubt(case) else ray.proof(case)
+
+
+def _would_be_proof(case: Case) -> bool:
+    return bool(other_callers.with_outsiders(case) or ray.may_await_outsiders(case) or _proof_among_the_ranks(case))
+
+
+def _proof_among_the_ranks(case: Case) -> str | None:
     if not case.all_wait or _under_a_tracer(case):
         return None
     if parted := next(filter(None, map(_proof_in_a_model, case.sharing_a_model)), None):
         return parted
-    if not case.sees_everything or ray.may_await_outsiders(case):
+    if not case.sees_everything:
         return None
     asleep = case.all_asleep_in_collectives
     if case.dead and case.snapshot.may_restart and case.quiet_seconds < _RESTART_SECONDS:
@@ -159,9 +188,9 @@ def _under_a_tracer(case: Case) -> bool:
 
 
 def _stalled(case: Case) -> bool:
-    if case.quiet_seconds < stall_seconds(case.snapshot) or not all(map(case.is_settled, case.ranks)):
+    if case.quiet_seconds < stall_seconds(case) or not all(map(case.is_settled, case.ranks)):
         return False
-    if any(map(_output_is_full, case.ranks)) or ray.forbids_hung_by_time(case, stall_seconds(case.snapshot)):
+    if any(map(_output_is_full, case.ranks)) or ray.forbids_hung_by_time(case, stall_seconds(case)):
         return False
     someone_may_act = _under_a_tracer(case) or any(rank.state == "prompt" for rank in case.ranks)
     return case.snapshot.stall_seconds is not None or (case.sees_everything and not someone_may_act)

@@ -87,7 +87,14 @@ class Interval:
     def cpu_share(self) -> float:
         """A native library's own threads are in it, since it may have handed them the call."""
         spinner = self._working if self._loop and not self._loop.pauses else []
-        return self.whole_cpu_share - self._spent(self._bystanders + spinner, "cpu_seconds") / self._seconds
+        # A sleep names nothing that it waits for, so it may be for any thread that computes.
+        sleeps = self._loop or "nanosleep" in self.after.kernel_wait
+        others = [thread for thread in self._bystanders if not (sleeps and self.computes_in(thread))]
+        return self.whole_cpu_share - self._spent(others + spinner, "cpu_seconds") / self._seconds
+
+    def computes_in(self, thread: Thread) -> bool:
+        is_busy = self._spent([thread], "cpu_seconds") / self._seconds > BUSY_SHARE
+        return is_busy and not only_polls(self.snapshot, self._stack(thread))
 
     @property
     def computes(self) -> bool:

@@ -33,6 +33,7 @@ class Merger:
         whole.ranks += [_moved(rank, host, sites, routes) for rank in part.ranks if rank.id in ids]
         whole.departures += [replace(gone, host=host) for gone in part.departures]
         whole.may_restart |= part.may_restart
+        whole.siblings += part.siblings
         whole.test = whole.test or part.test
         whole.stall_seconds = whole.stall_seconds or part.stall_seconds
         whole.longest_pause_seconds = max(whole.longest_pause_seconds, part.longest_pause_seconds)

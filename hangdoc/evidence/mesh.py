@@ -43,6 +43,11 @@ class ProcessGroup(Struct, omit_defaults=True):
     operation: str | None = None  # the last one issued, as c10d spells it
 
     @property
+    def is_foreign(self) -> bool:
+        """new_group() names its groups by a count or a hash, and no other name is kept."""
+        return self.name is None
+
+    @property
     def has_an_open_call(self) -> bool:
         return (self.issued or 0) > (self.completed or 0)
 

@@ -121,6 +121,14 @@ class MissingRanks(Struct):
     reason: MissingReason
 
 
+class Sibling(Struct):
+    """A process beside the job, beneath the same command, that a watch has seen at work."""
+
+    pid: int
+    quiet_seconds: float  # since it last was
+    is_a_rank: bool  # of another job
+
+
 class SourceFile(Struct, omit_defaults=True):
     """Parts of a file, with comments removed and string literals masked."""
 
@@ -153,6 +161,7 @@ class Snapshot(Struct, omit_defaults=True):
     reach: Reach | None = None  # set once the evidence is of several hosts
     gaps: list[Gap] = []
     crowds: list[Crowd] = []
+    siblings: list[Sibling] = []
 
 
 def as_frames(places: Iterable[Place]) -> list[Frame]:

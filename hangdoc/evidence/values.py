@@ -24,6 +24,7 @@ class Value(Struct, omit_defaults=True):
     path: str | None = None  # of a module in its model; "" is the model itself
     members: list[int] | None = None  # the ranks of a process group that is not the whole world
     group: str | None = None  # its name, which is the same on all of them
+    foreign: bool = False  # a process group that new_group() did not make, so its members need not be the job's
     transfer: str | None = None  # of gloo's request, or a list of them: "send", "recv" or BOTH_WAYS
     # Keys of a mapping, positions in a sequence or attributes of an object: those that the job's source names.
     # None where they were not read, so that an absent key can be told from an unknown one.

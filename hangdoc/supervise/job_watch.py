@@ -8,14 +8,16 @@ from collections.abc import Callable
 from functools import partial
 
 from hangdoc.collect.capture import Capture
-from hangdoc.diagnose import ray, verdict
+from hangdoc.diagnose import ending, patience, ray, verdict
 from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
 from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
+from hangdoc.diagnose.held_up import held_up
 from hangdoc.evidence.ray import RayView
-from hangdoc.evidence.snapshot import Sample, Snapshot
+from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
 from hangdoc.supervise.look import look, look_closely
 from hangdoc.supervise.pace import Pace
 from hangdoc.supervise.pauses import Pauses, Tell
+from hangdoc.supervise.stall import Stall
 
 PAUSE_AFTER_SECONDS = 6.0
 _RETRY_SECONDS = 10.0
@@ -37,11 +39,14 @@ class JobWatch:
         self.rounds = 0
         self.reported = False  # as hung, and it has not moved since
         self.ray: RayView | None = None  # as the watches of its driver's other processes have it now
+        self.siblings: list[Sibling] = []
+        self.held: Stall | None = None
+        self.ends_at = math.inf  # when the reported hang may be ended, if nothing moves until then
         self._stall, self._clock = stall, clock
         self._pace = Pace(stall, for_a_table, clock())
         self._pauses = Pauses(tell)
         self._look_at_rest = self._retry_at = 0.0
-        self._unwound = False
+        self._unwound = self._knows_its_timeouts = False
 
     @property
     def next_at(self) -> float:
@@ -50,6 +55,8 @@ class JobWatch:
     def poll(self, judges: bool = True) -> Snapshot | None:
         """Samples what is due. Gives the evidence if the job is hung."""
         ids = self.capture.living_ids()
+        if self.held and (not ids or len(ids) < len(self.case.ranks if self.case else ids)):
+            self._follow_the_stall(ids)
         if not ids or self._clock() < self.next_at:
             return None
         if self._clock() >= self._retry_at:
@@ -61,13 +68,16 @@ class JobWatch:
         if not case.ranks:
             return None
         self.case = case
+        self._follow_the_stall(ids)
         if is_idle := ray.all_idle(case):  # that is no pause, and has no end to judge
             self._pauses.discount()
         else:
-            self._pauses.follow(self._clock(), case)
+            self._pauses.follow(self._clock(), case, may_be_dying=self.held is not None)
         if not case.settled or case.suspended:
             self._look_at_rest, self._unwound = 0.0, False
-        self.reported = self.reported and case.quiet_seconds > 0
+        # A rank that its timeout ends moves first. The others are still in the hang that was reported.
+        rests_anew = self.held is not None and self.held.has_stirred and case.settled
+        self.reported = self.reported and not rests_anew and (self.held is not None or case.quiet_seconds > 0)
         if chosen is None:
             self.rounds += 1
             self._pace.after_round(self._clock(), case)
@@ -78,15 +88,32 @@ class JobWatch:
         self.capture.forget(partial(_worth_keeping, case))
         return None
 
+    def _follow_the_stall(self, ids: list[str]) -> None:
+        if self.held and self.case:
+            self.held.follow(self._clock(), {rank.id: rank.quiet_since for rank in self.case.ranks if rank.id in ids})
+            self.held = None if self.held.is_over else self.held
+
+    def _hold(self, snapshot: Snapshot) -> None:
+        """What a timeout leaves behind says less than the stall that led to it."""
+        if not (self.held and self.held.has_timed_out):
+            self.held = None if (stall := Stall(snapshot, self._clock())).is_over else stall
+
+    def _has_outlived_its_timeout(self, case: Case) -> bool:
+        if not self.held or self._clock() < self.ends_at or case.quiet_seconds < self._clock() - self.held.seen_at:
+            return False
+        return not patience.work_elsewhere(case, self._clock() - self.held.seen_at)
+
     def _judge(self, case: Case) -> Snapshot | None:
         """Only ever after a round: a verdict needs all ranks at one time."""
         if self.reported:
-            return None
+            return self.held.snapshot if self.held and self._has_outlived_its_timeout(case) else None
         rest = max(rank.still_seconds for rank in case.ranks)
         unwinds = not self._unwound and rest >= PAUSE_AFTER_SECONDS and bool(ranks_to_unwind(case.snapshot))
         may_prove = case.all_wait and verdict.may_be_proven(case) and rest >= self._look_at_rest
         warns = self._pace.motion_is_recent and self._pauses.is_worth_a_word(case)
-        if not (unwinds or may_prove or warns or verdict.decide(case)[0] == "hung"):
+        # Even a timeout that fires before the first warning must find a diagnosis held.
+        is_the_first = not self._knows_its_timeouts and any(map(case.is_settled, held_up(case, [])))
+        if not (unwinds or may_prove or warns or is_the_first or verdict.decide(case)[0] == "hung"):
             return None
         self._look_at_rest, self._unwound = LOOK_AGAIN_FACTOR * rest, self._unwound or unwinds
         if self.capture.retry_unresponsive():
@@ -95,20 +122,27 @@ class JobWatch:
         if not snapshot.ranks:
             return None
         diagnosis = diagnose(snapshot)
+        self._knows_its_timeouts = True
+        self._hold(snapshot)
         if diagnosis.verdict == "hung":
+            self.ends_at = self._clock() + ending.allowed_in(snapshot)
             return snapshot
         if warns:
             self._pauses.tell_of(case, diagnosis)
         return None
 
-    def mark_reported(self) -> None:
+    def mark_reported(self) -> bool:
+        """Whether the job may be ended. If that is so only later, `poll` then gives the same hang once more."""
         self.reported = True
         self._pauses.mark_told()
+        may_end = self._clock() >= self.ends_at
+        self.ends_at = math.inf if may_end else self.ends_at
+        return may_end
 
     def start_afresh(self) -> None:
         """After hangdoc was suspended. What the job did meanwhile is unknown, so no rest may span that time."""
         self.capture.forget(lambda *_: [])
-        self._retry_at = 0.0
+        self._retry_at, self.held = 0.0, None
         self._pauses.discount()
         self._pace.start_rounds(self._clock())
 
@@ -124,7 +158,7 @@ class JobWatch:
 
     def _with_limits(self, snapshot: Snapshot) -> Snapshot:
         snapshot.stall_seconds, snapshot.longest_pause_seconds = self._stall, round(self._pauses.longest, 1)
-        snapshot.ray = self.ray or snapshot.ray
+        snapshot.ray, snapshot.siblings = self.ray or snapshot.ray, self.siblings
         return snapshot
 
 

@@ -112,6 +112,6 @@ class Pace:
         if is_settling and (self._in_hand > 0 or may_be_proven(case)):
             return _QUICK_ROUND_SECONDS
         gap = (now - self._rounds_began) / 2 if self._in_hand > 0 else _LONGEST_GAP_SECONDS
-        to_the_stall = stall_seconds(case.snapshot) - case.quiet_seconds
+        to_the_stall = stall_seconds(case) - case.quiet_seconds
         gap = min(gap, _LONGEST_GAP_SECONDS, self._limit / 4, to_the_stall if to_the_stall > 0 else math.inf)
         return max(gap, _QUICK_ROUND_SECONDS)

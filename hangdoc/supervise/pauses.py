@@ -10,10 +10,10 @@ from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.result import Diagnosis
 from hangdoc.diagnose.state import RankState
 from hangdoc.report.durations import duration
+from hangdoc.supervise.stall import UNUSUAL_SECONDS
 
 Tell = Callable[[str], None]
 
-_WORTH_A_WORD_SECONDS = 10.0
 # A job that pauses so long in each step, or at each checkpoint, is told of it the first time.
 _UNUSUAL_FACTOR = 1.5
 SUSPENDED = "Every rank is stopped: the job is suspended. This time does not count."
@@ -21,7 +21,7 @@ NO_LONGER_SUSPENDED = "The job is no longer suspended."
 
 
 def unusual_seconds(longest_told: float, stall_seconds: float) -> float:
-    return min(max(_WORTH_A_WORD_SECONDS, _UNUSUAL_FACTOR * longest_told), stall_seconds / 2)
+    return min(max(UNUSUAL_SECONDS, _UNUSUAL_FACTOR * longest_told), stall_seconds / 2)
 
 
 def recovery(seconds: float) -> str:
@@ -56,8 +56,9 @@ class Pauses:
         self._told_of_quiet = self._told_of_suspension = False
         self._waiters: set[str] = set()  # of a wait for a working rank that the user was told of
         self._waiting_since = 0.0
+        self._ended_after: float | None = None  # a pause that the user was told of, until its end is certain
 
-    def follow(self, now: float, case: Case) -> None:
+    def follow(self, now: float, case: Case, may_be_dying: bool) -> None:
         if case.suspended:
             if not self._told_of_suspension:
                 self._tell(SUSPENDED)
@@ -74,9 +75,12 @@ class Pauses:
             self._quiet_since = None
         if any(rank.id in self._waiters and rank.still_samples == 1 and _gets_on(rank) for rank in case.ranks):
             self._tell_of_recovery(now - self._waiting_since)
+        if self._ended_after is not None and not may_be_dying:
+            self._tell(recovery(self._ended_after))
+            self._ended_after = None
 
     def _tell_of_recovery(self, seconds: float) -> None:
-        self._tell(recovery(seconds))
+        self._ended_after = seconds
         self._longest_told = max(self._longest_told, seconds)
         self._told_of_quiet, self._waiters = False, set()
 
@@ -89,13 +93,13 @@ class Pauses:
     def is_worth_a_word(self, case: Case) -> bool:
         if case.suspended or self._told_of_quiet:
             return False
-        enough = unusual_seconds(self._longest_told, verdict.stall_seconds(case.snapshot))
+        enough = unusual_seconds(self._longest_told, verdict.stall_seconds(case))
         if case.quiet_seconds > 0:
             return case.quiet_seconds >= enough and case.settled
         return not self._waiters and any(rank.still_seconds >= enough for rank in case.waiting)
 
     def tell_of(self, case: Case, diagnosis: Diagnosis) -> None:
-        waited = 0.0
+        waited, self._ended_after = 0.0, None
         if case.quiet_seconds > 0:
             self._told_of_quiet = True
         else:

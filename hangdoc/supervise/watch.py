@@ -11,6 +11,7 @@ from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.discovery.target import find_jobs_to_watch, find_process
 from hangdoc.diagnose.diagnosis import ended
+from hangdoc.diagnose.result import Diagnosis
 from hangdoc.errors import NoRanksYet
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise import kill
@@ -28,11 +29,23 @@ _UNREADABLE_ROUNDS = 2
 
 def watch(pid: int | None, stall: float | None, kills: bool, hook: Hook | None, output: Output) -> int:
     with Display() as display:
-        hang = _until_the_end(pid, stall, display)
+        watcher = Watcher(Follower({}, spared={os.getpid()}), stall, display.tell, display.shows_a_table)
+        hang = _until_the_end(watcher, pid, display)
     if hang is None:
-        return output.deliver_diagnosis(ended(stall), None)
+        return report_the_end(watcher.epitaph(None), stall, hook, output)
     job = hang.watch.capture.job
     return report_and_end(hang.snapshot, (lambda: kill.end_job(job).sentence) if kills else None, hook, output)
+
+
+def report_the_end(
+    epitaph: tuple[Diagnosis, Snapshot] | None, stall: float | None, hook: Hook | None, output: Output
+) -> int:
+    diagnosis, snapshot = epitaph or (ended(stall), None)
+    status = output.deliver_diagnosis(diagnosis, snapshot)
+    if hook and diagnosis.verdict == "hung":
+        hook.start(output.plain(diagnosis))
+        hook.finish()
+    return status
 
 
 def report_and_end(snapshot: Snapshot, end: Callable[[], str] | None, hook: Hook | None, output: Output) -> int:
@@ -50,9 +63,8 @@ def report_and_end(snapshot: Snapshot, end: Callable[[], str] | None, hook: Hook
     return status
 
 
-def _until_the_end(pid: int | None, stall: float | None, display: Display) -> Hang | None:
-    follower = Follower({}, spared={os.getpid()})
-    watcher = Watcher(follower, stall, display.tell, display.shows_a_table)
+def _until_the_end(watcher: Watcher, pid: int | None, display: Display) -> Hang | None:
+    follower = watcher.follower
     target = find_process(pid) if pid else None
     follower.add_roots([target] if target else [])
     try:

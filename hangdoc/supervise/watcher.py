@@ -12,8 +12,10 @@ from hangdoc.collect import procfs
 from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.host import companions
+from hangdoc.collect.siblings import Siblings
+from hangdoc.diagnose.result import Diagnosis
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.evidence.snapshot import Sibling, Snapshot
 from hangdoc.supervise import ray_drivers
 from hangdoc.supervise.job_watch import JobWatch
 from hangdoc.supervise.look import start_capture
@@ -31,6 +33,8 @@ _FAULTS_COUNT_FOR_SECONDS = 600.0
 class Hang:
     watch: JobWatch
     snapshot: Snapshot
+    may_end: bool  # without the user's word
+    is_repeated: bool = False  # it was reported before it could be ended
 
 
 class Watcher:
@@ -48,6 +52,7 @@ class Watcher:
         self._faults_at: list[float] = []
         self._announced: list[Job] = []  # those still watched, and the last one
         self._drivers: list[Job] = []  # Ray's, as of the last search
+        self._siblings = Siblings(follower.beside)
         signal.signal(signal.SIGCONT, self._on_continue)
 
     def _on_continue(self, *_: object) -> None:
@@ -59,6 +64,12 @@ class Watcher:
         roots = self.follower.living_roots()
         starters = (each for each in self.follower.family if each.is_launcher or (each.is_python and each.pid in roots))
         return bool(roots) and (self.latest is None or any(starters))
+
+    def epitaph(self, status: int | None) -> tuple[Diagnosis, Snapshot] | None:
+        """The diagnosis that was held of the last job, if that has ended in a stall."""
+        held = self.latest.held if self.latest else None
+        diagnosis = held.epitaph(time.monotonic(), status) if held else None
+        return (diagnosis, held.snapshot) if held and diagnosis else None
 
     def seconds_to_next_poll(self) -> float:
         now = time.monotonic()
@@ -99,6 +110,8 @@ class Watcher:
         self._watch_drivers()
         for watch in list(self.watches):
             job = watch.capture.job
+            if began >= watch.next_at and watch.case and watch.case.quiet_seconds > 0:
+                watch.siblings = self._at_work_beside(watch)
             watch.ray = ray_drivers.view_of(watch, self.watches, self._drivers)
             snapshot = watch.poll(self.judges(job) and ray_drivers.may_be_judged(job, self.watches))
             is_new = job not in self._announced and not (job.is_a_driver and self._announced)
@@ -107,10 +120,22 @@ class Watcher:
                 self._announce(job)
             self._was_continued |= time.monotonic() - began > _LONGEST_POLL_SECONDS
             if snapshot and not self._was_continued and self._is_still_the_whole_job(watch):
-                watch.mark_reported()
-                return Hang(watch, snapshot)
+                is_repeated = watch.reported
+                return Hang(watch, snapshot, watch.mark_reported(), is_repeated)
         self.watches = [watch for watch in self.watches if watch.capture.readers]
         return None
+
+    def _at_work_beside(self, watch: JobWatch) -> list[Sibling]:
+        """Ranks and servers may spin while they wait, so each is judged by its own rules."""
+        cases = [each.case for each in self.watches if each.case]
+        samples = (rank.last for case in cases for rank in case.ranks if rank.last)
+        servers = {each.pid for sample in samples for each in sample.companions}
+        self._siblings.count({*servers, *(pid for each in self.watches for pid in _pids(each.capture.job))})
+        others = (each for each in self.watches if each is not watch and not each.capture.job.ray)
+        found = [Sibling(each.capture.job.handle, each.case.quiet_seconds, True) for each in others if each.case]
+        if last := self._siblings.last_at_work:
+            found.append(Sibling(last[0], round(time.monotonic() - last[1], 1), False))
+        return found
 
     def _is_still_the_whole_job(self, watch: JobWatch) -> bool:
         """A rank that started after the last search must not be taken for dead."""
@@ -182,7 +207,7 @@ class Watcher:
 
 
 def limit_told(stall: float | None) -> str:
-    limit = "10 min, or three times its longest pause" if stall is None else f"{stall:g} s"
+    limit = "10 min (more after long pauses, less before its own timeout)" if stall is None else f"{stall:g} s"
     return f"It counts as hung when a deadlock is proven, or without progress for {limit}."
 
 

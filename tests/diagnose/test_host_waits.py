@@ -120,10 +120,19 @@ def test_work_is_never_a_hang(name):
     assert diagnose(stretched(recorded(name))).verdict == "waiting"
 
 
-@pytest.mark.parametrize("name", ["host-include", "host-chatty-fsdp", "host-fetch", "host-order", "host-baton-zero3"])
+@pytest.mark.parametrize("name", ["host-include", "host-chatty-fsdp", "host-order", "host-baton-zero3"])
 def test_a_wait_without_work_is_a_hang_after_the_stall_time(name):
     diagnosis = diagnose(stretched(recorded(name)))
     assert (diagnosis.verdict, diagnosis.findings[0].id) == ("hung", finding_of(recorded(name)).id)
+
+
+@pytest.mark.parametrize("name", ["host-fetch", "host-report-zero3"])
+@pytest.mark.parametrize(("stall", "verdict"), [(None, "waiting"), (600, "hung")])
+def test_a_wait_that_leads_out_of_sight_is_a_hang_only_by_a_given_stall_time(name, stall, verdict):
+    snapshot = stretched(recorded(name))
+    snapshot.stall_seconds = stall
+    diagnosis = diagnose(snapshot)
+    assert (diagnosis.verdict, diagnosis.findings[0].id) == (verdict, finding_of(recorded(name)).id)
 
 
 @pytest.mark.parametrize("name", ["host-order", "host-fork", "host-twice-fsdp2", "host-fetch"])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from hangdoc.evidence.mesh import ProcessGroup, Team
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Sample, Snapshot, Thread, stack_key
 from hangdoc.supervise.job_watch import JobWatch
 from tests.support.constructed import c10d, own
@@ -24,12 +25,14 @@ def training(now, step_seconds=0.1):
 
 @dataclass
 class SimulatedJob:
-    """`script(rank, now)` says where each rank is. It stands in for a Capture."""
+    """`script(rank, now)` says where each rank is, or None once it has ended. It stands in for a Capture."""
 
     script: object
     size: int = 3
     stall: float | None = None
     out_of_sight: bool = False
+    timeout: float | None = None
+    may_end: bool | None = None  # as of the last hang
     now: float = 0.0
     samples_taken: int = 0
     pauses: list = field(default_factory=list)
@@ -45,13 +48,17 @@ class SimulatedJob:
         """The time at which it was called hung, or None."""
         while (due := max(self.watch.next_at, self.now + 0.01)) < end:
             self.now = due
+            if not self.living_ids():
+                break
             if self.watch.poll():
-                self.watch.mark_reported()
+                self.may_end = self.watch.mark_reported()
                 return self.now
-        self.now = end
+        else:
+            self.now = end
         return None
 
     def living_ids(self):
+        self.ranks = [rank for rank in self.ranks if self.script(rank.rank, self.now + 0.1)]
         return [rank.id for rank in self.ranks]
 
     def sample(self, ids=None):
@@ -78,7 +85,9 @@ class SimulatedJob:
         self.pauses.append(self.now)
 
     def add_details(self):
-        pass
+        for rank in self.ranks if self.timeout else ():
+            is_open = self.script(rank.rank, self.now).frames in (REDUCE, BARRIER)
+            rank.process_groups = [ProcessGroup("0", Team.of_the_job(self.size), "gloo", self.timeout, 8 + is_open, 8)]
 
     def retry_unresponsive(self):
         return False

@@ -51,6 +51,12 @@ class Follower:
         affordable = min(self._search_seconds / _SHARE_OF_TIME, _LONGEST_WAIT_SECONDS)
         return now - self._searched_at >= max(affordable, min((now - self._changed_at) / 3, longest))
 
+    def beside(self, apart: Collection[int]) -> dict[int, procfs.Stat]:
+        """All beneath the roots but these, the spared, any other hangdoc, and what is beneath those."""
+        left_out = {*apart, *self._spared, *(each.pid for each in self.family if each.program == "hangdoc")}
+        found = procfs.descendants(self.living_roots(), stop_at=left_out)
+        return {pid: stat for pid, stat in found.items() if pid not in left_out}
+
     def search(self) -> list[Job]:
         began = time.monotonic()
         table = scan()

@@ -90,15 +90,16 @@ class Modules:
         size = min(self._heap.length(address), MAX_TEXT)
         return self._heap.read(address + BYTES_DATA, size).decode(errors="replace")
 
-    def subgroups(self) -> dict[int, tuple[list[int], str | None]]:
-        """The ranks and the name of each process group but the world, by its address."""
-        heap, found = self._heap, {}
+    def process_groups(self) -> dict[int, tuple[list[int], str | None]]:
+        """The ranks and the name of each, by its address. The world comes first, without its ranks."""
+        heap = self._heap
+        found: dict[int, tuple[list[int], str | None]] = {}
         with suppress(BadRead, KeyError):
             c10d = self.globals_of("torch.distributed.distributed_c10d")
             names = {group: heap.text(name) for group, name in heap.pairs(c10d["_pg_names"])}
-            for group, ranks in heap.pairs(c10d["_pg_group_ranks"])[1:]:
+            for group, ranks in heap.pairs(c10d["_pg_group_ranks"]):
                 name = names.get(group, "")
-                members = sorted(heap.integer(rank) for rank, _ in heap.pairs(ranks))
+                members = sorted(heap.integer(rank) for rank, _ in heap.pairs(ranks)) if found else []
                 found[group] = members, name if _COUNT_OR_HASH.fullmatch(name) else None
         return found
 

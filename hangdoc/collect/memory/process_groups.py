@@ -24,13 +24,10 @@ _OPERATION = re.compile(r"[A-Za-z_]{1,48}")
 def read_process_groups(heap: Heap, modules: Modules) -> list[ProcessGroup]:
     """One entry for each backend of each group that torch.distributed knows."""
     found = []
-    with suppress(BadRead, KeyError):
-        groups = heap.pairs(modules.globals_of("torch.distributed.distributed_c10d")["_pg_group_ranks"])
-        subgroups = modules.subgroups()
-        for group, ranks in groups:
-            members, name = subgroups.get(group, ([], "0"))
-            is_the_job = heap.length(ranks) == heap.length(groups[0][1])
-            team = Team.of_the_job(heap.length(ranks)) if is_the_job else Team.of(members)
+    size = modules.default_group_size() or 0
+    for group, (members, name) in modules.process_groups().items():
+        team = Team.of_the_job(size) if len(members) in (0, size) else Team.of(members)
+        with suppress(BadRead):
             for backend in _backends(heap, cpp.behind(heap, group)):
                 kind, words = _BACKENDS[cpp.class_of(heap, backend)]
                 fields = heap.words(backend, words)

@@ -26,9 +26,9 @@ class ValueReader:
         heap: Heap,
         vocabulary: Vocabulary,
         module_paths: Mapping[int, str],
-        subgroups: Callable[[], Mapping[int, tuple[list[int], str | None]]] = dict,
+        process_groups: Callable[[], Mapping[int, tuple[list[int], str | None]]] = dict,
     ) -> None:
-        self._subgroups = cache(subgroups)
+        self._process_groups = cache(process_groups)
         self._heap = heap
         self._vocabulary = vocabulary
         self._module_paths = module_paths
@@ -77,9 +77,8 @@ class ValueReader:
             return Value("sequence", kind.name, length=heap.length(address))
         if "DeepSpeedEngine" in bases:
             return Value("engine", kind.name)
-        if "ProcessGroup" in bases:
-            members, group = self._subgroups().get(address, (None, None))
-            return Value("object", kind.name, members=members, group=group)
+        if any(base.startswith("ProcessGroup") for base in bases):
+            return self._process_group(kind.name, address)
         if kind.name == "Work":
             return Value("object", kind.name, transfer=requests.direction(heap, address))
         if "range" in bases:
@@ -88,6 +87,13 @@ class ValueReader:
         if "DataLoader" in bases:
             value.length = self._batches(heap.attributes(address))
         return value
+
+    def _process_group(self, type_name: str, address: int) -> Value:
+        known = self._process_groups()
+        if address == next(iter(known), address):  # the world, or nothing could be read
+            return Value("object", type_name)
+        members, name = known.get(address, (None, None))
+        return Value("object", type_name, members=members, group=name, foreign=name is None)
 
     def _batches(self, loader: Mapping[str, int]) -> int | None:
         """Where the number of samples is stored. A dataset's own __len__ would have to be run."""

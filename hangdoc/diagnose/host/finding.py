@@ -73,7 +73,7 @@ def trail_finding(
 
 def holds_the_job_up(case: Case, found: list[Trail]) -> bool:
     """With nobody waiting for it, a few seconds in one call is how healthy jobs look too."""
-    stalled = case.quiet_seconds >= verdict.stall_seconds(case.snapshot)
+    stalled = case.quiet_seconds >= verdict.stall_seconds(case)
     return stalled or bool(held_up(case, findings.ids(ranks_of(found))))
 
 

@@ -65,7 +65,7 @@ def _explanation(trail: Trail) -> str:
 
 def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
     is_seen = trail.end not in _UNEXPLAINED and not any(each.guessed for each in found)
-    if trail.to_a_server and servers.may_be_slow(trail) and case.quiet_seconds < verdict.stall_seconds(case.snapshot):
+    if trail.to_a_server and servers.may_be_slow(trail) and case.quiet_seconds < verdict.stall_seconds(case):
         return "medium"
     # Native code may be polling for other ranks on that socket, as MPI and a store on another port do.
     channel = trail.last.channel

@@ -46,7 +46,7 @@ def check(case: Case) -> Finding | None:
     waiting = [rank for rank in held_up(case, ids) if rank.work != "gpu"]
     if not busy or not (waiting or _all_idle(case, busy) or all_await_servers(case)):
         return None
-    idle = all(rank.state == "sleeping" and rank.work != "server" for rank in busy)
+    idle = all(rank.state == "sleeping" and rank.work not in ("server", "cpu") for rank in busy)
     finding = findings.new_finding(
         ID,
         _confidence(case, busy, waiting),
@@ -131,7 +131,7 @@ def _touches_a_tensor(case: Case, rank: RankState) -> bool:
 
 def _all_idle(case: Case, busy: list[RankState]) -> bool:
     """With nobody waiting, work is no hang, and a plain sleep is one only once it has outlasted the stall time."""
-    stalled = case.quiet_seconds >= verdict.stall_seconds(case.snapshot)
+    stalled = case.quiet_seconds >= verdict.stall_seconds(case)
     idle = all(rank.state == "sleeping" and not rank.busy and (rank.polls or stalled) for rank in busy)
     return idle and case.settled and len(busy) == len(case.readable)
 
@@ -149,7 +149,7 @@ def _confidence(case: Case, busy: list[RankState], waiting: list[RankState]) -> 
 def _explanation(rank: RankState, others_wait: bool) -> str:
     if rank.work == "server":
         return "The job goes on when the server answers, unless a collective or the request times out first."
-    if rank.polls:
+    if rank.polls and not rank.busy:
         return "The loop does no work, and ends only if something else changes what it looks at."
     if not others_wait:
         return "No rank waits for another, and none does any work."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.case import Case
 from hangdoc.diagnose.describe import activities, are, conjugate, doing, named, ranks_are
 from hangdoc.diagnose.mesh.layout import UNKNOWN, takes_its_turn
+from hangdoc.diagnose.other_callers import with_outsiders
 from hangdoc.diagnose.result import Finding, Location, Verdict
 from hangdoc.diagnose.state import RankState
 
@@ -15,7 +16,7 @@ def explain(case: Case, verdict: Verdict) -> Finding | None:
     if verdict != "hung" and takes_its_turn([rank for rank in case.awaited if rank.state == "running"], case.ranks):
         return None
     finding = _explain(case, verdict)
-    if finding and case.layout.is_unknown:
+    if finding and case.layout.is_unknown and not with_outsiders(case):
         finding.explanation = f"{finding.explanation} {UNKNOWN}".strip()
     return finding
 
@@ -26,6 +27,11 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         return None
     odd = [rank for rank in case.ranks if not rank.waits and rank.state != "unknown"]
     finding = Finding(ID, "low", "", step=case.step)
+    if outside := with_outsiders(case):
+        finding.summary = f"{ranks_are(outside)} {activities(case, outside)}, in a process group made by hand."
+        finding.explanation = "Its other members need not be ranks of this job. Look at them: they have not come yet."
+        _locate(finding, case, outside)
+        return finding
     if waiting and odd:
         others = f"{named(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}"
         finding.summary = f"{ranks_are(odd)} {activities(case, odd)}, while {others}."

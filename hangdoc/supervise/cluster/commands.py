@@ -13,7 +13,6 @@ from hangdoc.collect.discovery.target import find_job
 from hangdoc.collect.remote import names
 from hangdoc.collect.remote.fleet import Fleet
 from hangdoc.collect.remote.routes import Route
-from hangdoc.diagnose.diagnosis import ended
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import Gap, Reach, name_hosts
 from hangdoc.evidence.ranges import name_ranks
@@ -28,7 +27,7 @@ from hangdoc.supervise.display import Display
 from hangdoc.supervise.hook import Hook
 from hangdoc.supervise.look import require_a_stack
 from hangdoc.supervise.output import Output
-from hangdoc.supervise.watch import report_and_end
+from hangdoc.supervise.watch import report_and_end, report_the_end
 from hangdoc.supervise.watcher import limit_told
 
 _RECONNECT_SECONDS = 30.0
@@ -145,9 +144,10 @@ def watch(
 ) -> int:
     with _connected(options, pid, stall) as cluster:
         with Display() as display:
-            snapshot = _until_the_end(cluster, display) if _await_the_job(cluster, display) else None
+            vigil = Vigil(cluster.coordinator, display.tell)
+            snapshot = _until_the_end(cluster, vigil, display) if _await_the_job(cluster, display) else None
         if snapshot is None:
-            return output.deliver_diagnosis(ended(stall), None)
+            return report_the_end(vigil.epitaph(), stall, hook, output)
         return report_and_end(snapshot, cluster.end if kills else None, hook, output)
 
 
@@ -170,8 +170,8 @@ def _await_the_job(cluster: _Cluster, display: Display) -> bool:
     return True
 
 
-def _until_the_end(cluster: _Cluster, display: Display) -> Snapshot | None:
-    coordinator, vigil = cluster.coordinator, Vigil(cluster.coordinator, display.tell)
+def _until_the_end(cluster: _Cluster, vigil: Vigil, display: Display) -> Snapshot | None:
+    coordinator = cluster.coordinator
     busy_at = reconnected_at = time.monotonic()
     is_announced = False
     while True:

@@ -6,9 +6,10 @@ import math
 import time
 from dataclasses import replace
 
-from hangdoc.diagnose import verdict
+from hangdoc.diagnose import ending, verdict
 from hangdoc.diagnose.case import SETTLED_SECONDS
 from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.result import Diagnosis
 from hangdoc.diagnose.status import Status
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.ranges import name_ranks
@@ -17,6 +18,7 @@ from hangdoc.supervise import pauses
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Beat
 from hangdoc.supervise.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
+from hangdoc.supervise.stall import Stall
 
 _LONGEST_PATIENCE_SECONDS = 18.0
 _PAST_THE_STALL_SECONDS = 30.0
@@ -33,6 +35,9 @@ class Vigil:
         self._looked_at_rest: float | None = None
         self._told_of_quiet = self._told_of_waiting = self._is_suspended = self._unwound = self._reported = False
         self._absent: set[str] = set()
+        self._held: Stall | None = None
+        self._timeout = self._ends_at = math.inf
+        self._ended_after: float | None = None  # a pause that the user was told of, until its end is certain
 
     @property
     def seconds_between_pulses(self) -> float:
@@ -45,6 +50,7 @@ class Vigil:
     def pulse(self) -> None:
         self.beats, self._beat_at = self._coordinator.pulse(), time.monotonic()
         self._tell_of_hosts()
+        self._follow_the_stall()
         if not (living := self._living):
             return
         suspended = all(beat.suspended for beat in living)
@@ -57,6 +63,20 @@ class Vigil:
         if self._told_of_waiting and waiting < self._waiting:
             self._tell_of_recovery(self._waiting)
         self._quiet, self._waiting, self._is_suspended = quiet, waiting, suspended
+        if self._ended_after is not None and not self._held:
+            self._tell(pauses.recovery(self._ended_after))
+            self._ended_after = None
+
+    def _follow_the_stall(self) -> None:
+        if self._held:
+            ranks = (rank for beat in self._living for rank in beat.ranks)
+            progress_at = {rank.id: self._beat_at + rank.seen_at - rank.quiet_seconds for rank in ranks}
+            self._held.follow(self._beat_at, progress_at)
+            self._held = None if self._held.is_over else self._held
+
+    def epitaph(self) -> tuple[Diagnosis, Snapshot] | None:
+        diagnosis = self._held.epitaph(time.monotonic(), None) if self._held else None
+        return (diagnosis, self._held.snapshot) if self._held and diagnosis else None
 
     def _after_a_rest(self, has_recovered: bool) -> None:
         if has_recovered:
@@ -67,7 +87,7 @@ class Vigil:
         self._told_of_quiet = self._unwound = self._reported = False
 
     def _tell_of_recovery(self, seconds: float) -> None:
-        self._tell(pauses.recovery(seconds))
+        self._ended_after = seconds
         self._longest_told, self._told_of_waiting = max(self._longest_told, seconds), False
 
     def _tell_of_hosts(self) -> None:
@@ -86,9 +106,11 @@ class Vigil:
     def judge(self) -> Snapshot | None:
         """Gives the evidence if the job is hung, once in each rest. The beats only say when to look."""
         living = self._living
+        if self._reported and time.monotonic() >= self._ends_at:  # once more, now that it may be ended
+            self._reported, self._looked_at_rest = False, None
         if not living or self._reported or self._is_suspended:
             return None
-        stall = verdict.stall_seconds(self._limits)
+        stall = verdict.stall_seconds_before(self._timeout, self._limits)
         rest = min(rank.quiet_seconds - rank.seen_at for beat in living for rank in beat.ranks) if self._quiet else 0.0
         unusual = pauses.unusual_seconds(self._longest_told, stall)
         warns = not self._told_of_quiet and (
@@ -103,11 +125,16 @@ class Vigil:
             return None
         snapshot.longest_pause_seconds = self._limits.longest_pause_seconds
         diagnosis = diagnose(snapshot)
+        if not (self._held and self._held.has_timed_out):
+            self._held = Stall(snapshot, time.monotonic())
+            self._timeout = self._held.timeout
         if diagnosis.verdict == "hung":
+            self._ends_at = time.monotonic() + (ending.allowed_in(snapshot) or math.inf)
             self._reported = self._told_of_quiet = True
             return snapshot
         if warns and diagnosis.verdict != "progressing":
             self._told_of_quiet, self._told_of_waiting = bool(rest), not rest
+            self._ended_after = None
             self._tell(
                 pauses.warning(
                     diagnosis, rest, self._waiting, trusts_findings=not snapshot.missing or bool(snapshot.gaps)
@@ -132,5 +159,5 @@ class Vigil:
         some_wait = self._waiting and (self._absent or not all(beat.all_wait for beat in self._living))
         word = "waiting" if some_wait else "no progress" if self._quiet else "progressing"
         ordered = sorted(ranks.values(), key=lambda rank: (len(rank.id), rank.id))
-        stall = verdict.stall_seconds(self._limits)
+        stall = verdict.stall_seconds_before(self._timeout, self._limits)
         return [Status("suspended" if self._is_suspended else word, ordered, stall)] if ordered else []

@@ -33,7 +33,18 @@ def _hosted(host, flaw, finding, suspects, marker, **more):
     return _scenario(f"{host}-{flaw}", command, finding, suspects, marker, step=step, **more)
 
 
+def _on_purpose(way, finding, suspects, marker, confidence, says):
+    alike = {"verdict": "waiting", "step": None, "imports": "torch", "unlike": (CONDITIONAL, MISMATCH) * (not suspects)}
+    command = f"on_purpose.py --way {way}"
+    return Scenario(
+        f"purpose-{way}", command, 2, finding, suspects, [], marker, confidence=confidence, says=(says,), **alike
+    )
+
+
 SCENARIOS = [
+    _on_purpose("bare", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
+    _on_purpose("named", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
+    _on_purpose("thread", CONDITIONAL, [0], None, "medium", "Rank 1 may yet make the missing call, from another"),
     _main_only("save", "fsdp", "saves", unlike=(FSDP,)),
     _main_only("save", "fsdp", "saves", "--meet 0", unlike=(FSDP, UNEVEN), confidence="medium", step=4),
     _main_only("checkpoint", "zero2", "checkpoints", step=4),

@@ -37,7 +37,7 @@ def diagnose(snapshot: Snapshot, outside: Outside, files: Files) -> Diagnosis:
     return Diagnosis(
         verdict,
         reason,
-        stall_seconds(snapshot),
+        stall_seconds(case),
         world_size=snapshot.world_size,
         ranks=[RankSummary(rank.rank, rank.state, paths.place(case, rank), None) for rank in case.ranks],
         missing=snapshot.missing,

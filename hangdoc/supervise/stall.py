@@ -1,0 +1,70 @@
+"""The evidence of a stall, held until the job has really recovered. A job that dies of its hang moves as it dies."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from hangdoc.diagnose import timeouts
+from hangdoc.diagnose.case import SETTLED_SECONDS, Case
+from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.hosts import crowds
+from hangdoc.diagnose.result import Diagnosis
+from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.report.durations import duration
+
+# Longer than an exception takes to end a rank.
+_RECOVERED_AFTER_SECONDS = 3.0
+# For the launcher to end the other ranks, and for the script above it to exit.
+_DYING_SECONDS = 120.0
+# A wait begins up to one sample before hangdoc sees it, and later still beside a rank that works.
+_UNSEEN_SECONDS, _UNSEEN_SHARE = 8.0, 0.05
+_CLOCK_SLACK_SECONDS = 1.0
+UNUSUAL_SECONDS = 10.0
+
+
+class Stall:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot, self.seen_at = copy.deepcopy(snapshot), now
+        case = Case(crowds.folded(self.snapshot))
+        self._resting = {rank.id for rank in case.ranks if rank.quiet_seconds >= SETTLED_SECONDS}
+        self._began = now - max((rank.still_seconds for rank in case.ranks if rank.id in self._resting), default=0)
+        self._is_quiet = case.quiet_seconds >= SETTLED_SECONDS
+        self.timeout, self._times_out_at = timeouts.in_force(case), now + timeouts.seconds_left(case)
+        self._left_at = math.inf  # when one of those at rest moved or ended
+        self._has_lost_a_rank = False
+        self.has_stirred = self.is_over = not self._resting
+
+    def follow(self, now: float, progress_at: Mapping[str, float]) -> None:
+        """`progress_at` has the time of each living rank's last progress."""
+        latest = max((progress_at[id] for id in self._resting & progress_at.keys()), default=-math.inf)
+        self.has_stirred = latest > self.seen_at + _CLOCK_SLACK_SECONDS
+        self._has_lost_a_rank = not self._resting <= progress_at.keys()
+        if self.has_stirred or self._has_lost_a_rank:
+            self._left_at = min(self._left_at, now)
+        patience = _DYING_SECONDS if self._has_lost_a_rank else _RECOVERED_AFTER_SECONDS
+        self.is_over = self.is_over or latest > self._left_at + patience
+
+    @property
+    def has_timed_out(self) -> bool:
+        slack = min(max(_UNSEEN_SECONDS, _UNSEEN_SHARE * self.timeout), self.timeout / 2)
+        return math.inf > self._left_at >= self._times_out_at - slack if self.timeout < math.inf else False
+
+    def epitaph(self, now: float, status: int | None) -> Diagnosis | None:
+        """Of a job that has ended in this stall. `status` is None where hangdoc did not start it."""
+        self._left_at = min(self._left_at, now)
+        lasted = self._left_at - self._began
+        is_unusual = lasted >= UNUSUAL_SECONDS and (self._is_quiet or status)
+        if status == 0 or self.is_over or not (self.has_timed_out or is_unusual):
+            return None
+        diagnosis = diagnose(self.snapshot, job_runs_on=False)
+        ended = "The job ended" if status is None else f"The job ended with exit status {status}"
+        if self.has_timed_out:
+            reason = f"{ended} once a wait had reached its collective timeout of {duration(self.timeout)}."
+            return replace(diagnosis, verdict="hung", reason=reason, notes=[reason, *diagnosis.notes])
+        reason = f"{ended} after a wait of {duration(lasted)}. This is how it stood then."
+        if status is None:
+            return replace(diagnosis, verdict="inconclusive", reason=f"{reason} Its own log says how it ended.")
+        return replace(diagnosis, verdict="hung" if diagnosis.verdict == "hung" else "failed", reason=reason)
