@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -29,25 +29,25 @@ class Outcome:
     count: int
     left: list[int]
     remark: str = ""  # in place of "Ended the job"
-    servers: list[int] = field(default_factory=list)  # companions that were started together with the job
+    servers: list[int] = field(default_factory=list)  # named with --also, although the job started them
 
     @property
     def sentence(self) -> str:
-        return f"{self._of_the_job} {left_running(self.servers)}" if self.servers else self._of_the_job
+        servers = ", ".join(map(str, self.servers))
+        return f"{self._of_the_job} Left running, because of --also: {servers}." if servers else self._of_the_job
+
+    @property
+    def processes(self) -> str:
+        return f"{self.count} process{'es' * (self.count != 1)}"
 
     @property
     def _of_the_job(self) -> str:
-        count = f"{self.count} process{'es' * (self.count != 1)}"
         if not self.left:
-            return self.remark or f"Ended the job ({count})."
+            return self.remark or f"Ended the job ({self.processes})."
         return (
             f"Could not end process{'es' * (len(self.left) > 1)} {', '.join(map(str, self.left))} of the job: "
             "another user's, or stuck in the kernel."
         )
-
-
-def left_running(servers: list[int]) -> str:
-    return f"Left running, as a server that it waits for: {', '.join(map(str, servers))}."
 
 
 def is_forbidden(snapshot: Snapshot) -> bool:
@@ -64,7 +64,7 @@ def end_job(job: Job) -> Outcome:
     family = [*tops, *(process for top in tops for process in top.descendants())]
     spared = {os.getpid(), *companions.spared(tops)}
     known = {process.pid: process.stat.start_ticks for process in family if process.pid not in spared}
-    beneath = spared.intersection(companions.kept(), procfs.descendants(known))
+    beneath = spared.intersection(companions.named(), procfs.descendants(known))
     outcome = end(known, spared=spared)
     return Outcome(outcome.count, outcome.left, servers=sorted(beneath))
 
@@ -102,7 +102,7 @@ def end(
     processes: dict[int, int],
     beneath: Collection[int] = (),
     spared: Collection[int] = (),
-    grace: float = _GRACE_SECONDS,
+    sleep: Callable[[float], None] = time.sleep,
 ) -> Outcome:
     """Ends `processes` (start times by PID), their descendants and those of `beneath`: SIGTERM, and later SIGKILL."""
     known = dict(processes)
@@ -110,16 +110,16 @@ def end(
     began = time.monotonic()
     while living := _living(known, beneath, spared):
         elapsed = time.monotonic() - began
-        if elapsed > grace + _DYING_SECONDS:
+        if elapsed > _GRACE_SECONDS + _DYING_SECONDS:
             break
         for pid, ticks in living.items():
-            if elapsed >= grace:
+            if elapsed >= _GRACE_SECONDS:
                 send(pid, ticks, signal.SIGKILL)
             elif (pid, ticks) not in asked:
                 send(pid, ticks, signal.SIGTERM)
                 send(pid, ticks, signal.SIGCONT)  # a stopped process would not act on it
         asked.update(living.items())
-        time.sleep(0.05)
+        sleep(0.05)
     return Outcome(len(asked), list(living))
 
 

@@ -6,6 +6,8 @@ import os
 import select
 import sys
 import threading
+import time
+from contextlib import suppress
 from typing import TextIO
 
 from hangdoc.errors import CannotLook
@@ -13,6 +15,7 @@ from hangdoc.report.github import defused
 from hangdoc.report.printable import printable
 
 _SECONDS = 2.0
+_LARGEST_PIPE = 1 << 22
 
 
 def on_github() -> bool:
@@ -39,6 +42,18 @@ class Stream:
     def drain(self, seconds: float | None = None) -> None:
         if self._writer:
             self._writer.join(seconds)
+
+    def finish(self, seconds: float) -> None:
+        """Before the process ends. A full pipe is made larger, so that it takes the rest without its reader."""
+        import fcntl  # `analyze` also runs where there is none
+
+        end = time.monotonic() + seconds
+        self.drain(0.1)
+        while self.file and self.is_blocked and time.monotonic() < end:
+            with suppress(OSError):  # no pipe, or as large as it may be
+                if (size := fcntl.fcntl(self.file, fcntl.F_GETPIPE_SZ)) < _LARGEST_PIPE:
+                    fcntl.fcntl(self.file, fcntl.F_SETPIPE_SZ, 2 * size)
+            self.drain(0.25)
 
     def _write(self, text: str, earlier: threading.Thread | None) -> None:
         # Not through the file object: Python would wait for its lock at exit.

@@ -6,7 +6,6 @@ import re
 import shlex
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,10 +16,6 @@ from tests.support.servers import asking, chain_of, client, marked_line, reward_
 from tests.support.standin import at_step_3, rank_processes, standin, under_run
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
-
-
-def programs_left(job):
-    return {Path(process.cmdline()[1]).name for process in job.processes()}
 
 
 @pytest.mark.parametrize(
@@ -76,34 +71,32 @@ def test_server_that_inherits_the_variables_of_its_pod_is_no_second_job(tmp_path
         assert hangdoc("dump", job.pid, env=os.environ | pod).returncode != 2
 
 
-def beside_a_stuck_server(folder, *options):
-    servers.copy_to(folder)
+@pytest.mark.parametrize(("rest", "says"), [("", "left behind"), ("; wait $server", "still waited")])
+def test_stuck_server_that_the_script_started_does_not_hold_its_pipe_open(rest, says, tmp_path):
+    servers.copy_to(tmp_path)
     server = shlex.join(servers.command("threads", "stuck"))
-    script = ["sh", "-c", f'{server} & sleep 999 & until [ -s address ]; do sleep 0.05; done; "$@"', "sh"]
-    return under_run(folder, *asking("by_urllib"), options=options, wrapper=script)
-
-
-def test_cancelled_run_says_which_server_it_leaves(tmp_path):
-    with beside_a_stuck_server(tmp_path) as job:
-        job.wait_for("waits for server", seconds=60)
-        job.process.terminate()
-        job.finish(60, status=128 + signal.SIGTERM)
-        (left,) = job.processes()
-    assert f"Left running, as a server that it waits for: {left.pid}." in job.log
-
-
-def test_run_ends_the_job_and_not_the_server_that_its_script_started(tmp_path):
-    with beside_a_stuck_server(tmp_path, "--stall", 4, "--report", "report.json") as job:
+    script = f'{server} & server=$!; sleep 999 & until [ -s address ]; do sleep 0.05; done; "$@"{rest}'
+    piped = ["bash", "-c", 'set -o pipefail; "$@" 2>&1 | tee', "-"]
+    options = ["--stall", 4, "--report", "report.json"]
+    with under_run(
+        tmp_path, *asking("by_urllib"), options=options, prefix=piped, wrapper=["sh", "-c", script, "sh"]
+    ) as job:
         job.finish(60, status=124)
-        (left,) = job.processes()
-        assert "reward_server.py" in left.cmdline()
+        assert job.processes() == []
     report = json.loads((tmp_path / "report.json").read_text())
     assert [rank["rank"] for rank in report["ranks"]] == [0, 1, 2, 3]
-    assert f"server {left.pid} (reward_server.py) waits for `model_lock`" in chain_of(report)
-    assert f"Left running, as a server that it waits for: {left.pid}." in job.log
+    assert "(reward_server.py) waits for `model_lock`" in chain_of(report) and says in job.log
 
 
-def test_watch_ends_the_job_and_not_the_server_that_a_rank_started(tmp_path):
+def test_server_that_was_started_apart_outlives_the_job(tmp_path):
+    with reward_server(tmp_path, "threads", "stuck") as server:
+        with under_run(tmp_path, *asking("by_urllib"), options=["--stall", 4]) as job:
+            job.finish(60, status=124)
+        assert f"server {server.pid} " in job.log and server.process.poll() is None
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_watch_ends_a_server_that_a_rank_started_unless_it_is_named(is_named, tmp_path):
     servers.copy_to(tmp_path)
     code = f"""
         import multiprocessing, reward_client, subprocess
@@ -112,11 +105,12 @@ def test_watch_ends_the_job_and_not_the_server_that_a_rank_started(tmp_path):
         reward_client.ask("by_unix")
     """
     with standin(tmp_path, *at_step_3(code)) as job:
-        done = hangdoc("watch", job.pid, "--stall", 4, "--kill")
+        (server,) = wait_until(lambda: [each for each in job.processes() if "reward_server.py" in each.cmdline()])
+        done = hangdoc("watch", job.pid, "--stall", 4, "--kill", *["--also", server.pid] * is_named)
         assert done.returncode == 3, done.stderr
         wait_until(lambda: job.process.poll() is not None)
-        assert programs_left(job) == {"reward_server.py"}
-    assert "Left running" in done.stderr
+        assert job.processes() == [server] * is_named
+    assert ("Left running" in done.stderr) == is_named
 
 
 def test_also_counts_the_work_of_a_process_that_no_socket_leads_to(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 
 import psutil
@@ -103,16 +104,26 @@ def test_no_kill_leaves_the_hang_to_the_timeout(tmp_path):
     assert outcome(tmp_path) == ("hung", "timeout", None)
 
 
-def test_cancel_has_the_stacks_written_before_the_job_hears_of_it(tmp_path):
-    """The shell dies of the signal, and leaves the job behind."""
-    shell = ["sh", "-c", "trap 'cp report.json seen.json; exit 9' TERM; exec 3<&0; \"$@\" <&3 & wait", "sh"]
+def test_cancel_is_passed_on_before_the_report_is_written(tmp_path):
+    """The shell ends at the signal, and leaves the job behind."""
+    shell = ["sh", "-c", "trap 'echo cancelled; exit 9' TERM; exec 3<&0; \"$@\" <&3 & wait", "sh"]
     with under_run(tmp_path, *SLEEPS, options=REPORT, wrapper=shell) as job:
         job.process.terminate()
         job.finish(status=9)
-        assert job.processes() == []
-    seen = json.loads((tmp_path / "seen.json").read_text())
-    assert (seen["ended_by"], seen["findings"][0]["suspect_ranks"]) == ("signal", [1])
+        assert len(job.processes()) == 5
+    assert job.log.index("cancelled") < job.log.index("WAITING")
+    assert report_in(tmp_path)["findings"][0]["suspect_ranks"] == [1]
     assert outcome(tmp_path) == ("waiting", "signal", 9)
+
+
+def test_cancelled_job_is_not_ended_for_a_slow_save(tmp_path):
+    stays = ["sh", "-c", "trap 'echo saving' TERM; exec 3<&0; \"$@\" <&3 & wait; wait", "sh"]
+    waits = at_step_3("import time\nwhile not os.path.exists('go'): time.sleep(0.1)")
+    with under_run(tmp_path, *waits, options=["--stall", 3], wrapper=stays) as job:
+        job.process.terminate()
+        job.wait_for("since it was cancelled and may be saving")
+        (tmp_path / "go").touch()
+        job.finish()
 
 
 def test_cancel_of_the_whole_group_still_leaves_stacks(tmp_path):
@@ -181,6 +192,36 @@ def test_closed_standard_error_costs_neither_the_file_nor_the_kill(tmp_path):
         job.finish(status=124)
         assert job.processes() == []
     assert outcome(tmp_path) == ("hung", "hang", None)
+
+
+@pytest.mark.parametrize("is_a_pipe", [True, False], ids=["pipe", "socket"])
+def test_report_arrives_through_a_full_output_and_the_evidence_is_kept(is_a_pipe, tmp_path):
+    """The pipe is read only after hangdoc's end, and the socket after the job's."""
+    prepare(tmp_path)
+    unread, output = os.pipe() if is_a_pipe else (end.detach() for end in socket.socketpair())
+    command = [*HANGDOC, "run", "--", "sh", "-c", 'yes >&2 & exec "$@"', "sh", sys.executable, "torchrun", 4]
+    env = {"XDG_STATE_HOME": str(tmp_path / "state")}
+    with open(unread, "rb") as reader, started([*command, "train.py"], tmp_path, env, stderr=output) as job:
+        os.close(output)
+        job.wait_for("step 2 done")
+        wait_until(lambda: all("torchrun" not in each.cmdline()[:2] for each in job.processes()), 60)
+        if is_a_pipe:
+            job.finish(20, status=124)
+        said = reader.read().decode()
+        job.finish(status=124)
+    (kept,) = (tmp_path / "state" / "hangdoc").iterdir()
+    assert "HUNG at step" in said and "Ended the job" in said and f"hangdoc analyze {kept}\n" in said
+    assert kept.stat().st_mode & 0o777 == 0o600
+    assert DIAGNOSIS in hangdoc("analyze", kept).stdout
+
+
+def test_timeout_keeps_the_evidence_even_without_a_home(tmp_path):
+    env = {"XDG_STATE_HOME": "/dev/null", "TMPDIR": str(tmp_path)}
+    with under_run(tmp_path, *ENDLESS, options=["--timeout", 3], env=env) as job:
+        job.finish(status=124)
+    (kept,) = tmp_path.glob("hangdoc-*.json")
+    assert f"hangdoc analyze {kept}\n" in job.log
+    assert len(json.loads(hangdoc("analyze", "--json", kept).stdout)["ranks"]) == 4
 
 
 @machine.needs_root
@@ -259,7 +300,13 @@ def test_then_takes_its_time():
 
 def test_hangs_beside_a_healthy_job():
     healthy = launch("healthy")
-    launch("hangs", env={}).wait()
+    status = launch("hangs", env={}).wait()
+    assert healthy.poll() is None
+    healthy.communicate()
+    assert status == -15
+
+def test_still_runs():
+    pass
 """
 
 
@@ -275,7 +322,7 @@ def test_around_pytest_the_test_that_hung_is_named(tmp_path):
         job.finish(status=124)
         assert job.processes() == []
     name = "test_suite.py::test_hangs_beside_a_healthy_job"
-    assert report_in(tmp_path)["test"] == name and f"In the test {name}" in job.log
+    assert report_in(tmp_path)["test"] == name and f"In the test {name}" in job.log and "4 passed" in job.log
     assert report_in(tmp_path)["findings"][0]["location"]["file"] == f"{tmp_path}/hangs/train.py"
 
 

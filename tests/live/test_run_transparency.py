@@ -7,10 +7,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
-from tests.support.jobs import HANGDOC, hangdoc, started
+from tests.support import innocent, machine
+from tests.support.innocent import Program, counted, to_each, to_each_backwards
+from tests.support.jobs import BIN, HANGDOC, hangdoc, started, wait_until
 from tests.support.terminal import terminal
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
@@ -22,6 +26,100 @@ print("ready", sys.stdin.isatty(), sys.stdout.isatty(), os.isatty(2), flush=True
 while (number := signal.sigwait(numbers)) != 12:
     print("got", int(number), flush=True)
 """
+COUNTS, SAVES = [sys.executable, "counts.py"], [sys.executable, "saves.py"]
+TERM, USR1, REAL_TIME = signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN + 3
+JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
+CATCHABLE = signal.valid_signals() - JOB_CONTROL - {signal.SIGKILL, signal.SIGCHLD, innocent.LAST}
+
+
+def send_every_signal(job):
+    for send in (os.kill, os.killpg):
+        had = job.log.count("got one")
+        for number in [*CATCHABLE, REAL_TIME, REAL_TIME]:
+            send(job.pid, number)
+        job.wait_for("got one", had + len(CATCHABLE) + 2, 30)
+    os.kill(job.pid, innocent.LAST)
+
+
+def outlast_the_command(send):
+    """The save goes on until well after the shell, and hangdoc, have gone."""
+
+    def meanwhile(job):
+        (slow := job.log_file.with_name("slow")).touch()
+        send(job.pid, TERM)
+        wait_until(lambda: job.process.poll() is not None)
+        slow.with_name("go").touch()
+        slow.unlink()
+
+    return meanwhile
+
+
+def stop_and_continue(job):
+    command = psutil.Process(job.pid).children()[0]
+    os.kill(command.pid, signal.SIGTSTP)
+    wait_until(lambda: command.status() == psutil.STATUS_STOPPED)
+    os.kill(command.pid, signal.SIGCONT)
+    job.log_file.with_name("go").touch()
+
+
+def shell(script):
+    return ["bash", "-c", f"echo ready; {script}"]
+
+
+INNOCENT = {
+    "filter": Program(shell("head -1; echo warning >&2; exit 3")),
+    "files": Program(shell("echo a > one; umask 077; echo b > two")),
+    "crash": Program(shell("ulimit -c 0; kill -SEGV $$")),
+    "daemon": Program(shell("(setsid sh -c 'sleep 1; echo late > file; echo late' &)")),
+    "closed-pipe": Program(["yes", "ready"], caller=["bash", "-c", '"$@" | head -1; echo ${PIPESTATUS[0]}', "-"]),
+    "signals-its-group": Program(shell("trap 'echo got' USR1; kill -USR1 0; sleep 1")),
+    "every-signal": Program(COUNTS, send_every_signal, is_cancelled=True),
+    "every-address": Program(
+        COUNTS,
+        counted(*((send, USR1) for send in (os.kill, os.killpg, os.kill, to_each, os.kill, to_each_backwards))),
+    ),
+    "pkill": Program(COUNTS, counted((innocent.by_command_line, USR1), (innocent.by_name, signal.SIGUSR2))),
+    "in-its-own-group": Program([*COUNTS, "alone"], counted((os.killpg, USR1), (to_each, USR1), (os.kill, USR1))),
+    "handles-ctrl-z": Program(COUNTS, counted((os.kill, signal.SIGTSTP), (os.kill, signal.SIGCONT))),
+    "stopped": Program(SAVES, stop_and_continue, ["bash", "-c", 'set -m; "$@" & set +m; wait', "-"]),
+    "nohup": Program(SAVES, lambda job: [os.killpg(job.pid, each) for each in (signal.SIGHUP, USR1)], ["nohup"]),
+    "warned": Program(SAVES, lambda job: to_each(job.pid, USR1)),
+    "preempted": Program(SAVES, lambda job: os.kill(job.pid, TERM), is_cancelled=True),
+    "preempted-script": Program(["bash", "train.sh"], outlast_the_command(os.killpg), is_cancelled=True),
+    "only-its-shell-preempted": Program(["bash", "train.sh"], outlast_the_command(os.kill), is_cancelled=True),
+}
+
+
+@pytest.mark.parametrize("name", INNOCENT)
+def test_innocent_program_fares_as_without_hangdoc(name, tmp_path):
+    plain = innocent.observed(INNOCENT[name], [], tmp_path / "plain")
+    assert innocent.observed(INNOCENT[name], RUN, tmp_path / "watched") == plain
+
+
+def test_signal_to_hangdoc_and_then_its_group_is_one(tmp_path):
+    """So `timeout` sends it."""
+    innocent.write_scripts(tmp_path)
+    with started([*RUN, *SAVES], tmp_path) as job:
+        job.wait_for("ready")
+        os.kill(job.pid, TERM)
+        time.sleep(0.002)
+        os.killpg(job.pid, TERM)
+        job.finish()
+
+
+@machine.needs_root
+def test_container_lasts_as_long_as_without_hangdoc(tmp_path):
+    """As its first process, the shell would not die of the signal. When that process ends, all others are killed."""
+    innocent.write_scripts(tmp_path)
+    container = [machine.program("unshare"), "--pid", "--fork", "--mount-proc"]
+    with started([*container, *RUN, "bash", "train.sh"], tmp_path) as job:
+        job.wait_for("ready")
+        (first,) = psutil.Process(job.pid).children()
+        first.terminate()
+        job.wait_for("hangdoc got SIGTERM")
+        (tmp_path / "go").touch()
+        job.finish(status=143)
+    assert (tmp_path / "checkpoint").read_text() == "[]\nwhole\n"
 
 
 @pytest.mark.parametrize(
@@ -38,6 +136,7 @@ def test_exit_status_passes_and_the_report_is_written(script, status, verdict, t
     ("arguments", "status", "words"),
     [
         (["--", "absent-program"], 127, "command not found"),
+        (["--", "KEY=value python train.py"], 127, "no command"),
         (["--", "./no-interpreter"], 127, "interpreter is missing"),
         (["--", "./not-executable"], 126, "Permission denied"),
         (["--", "./binary"], 126, "Exec format error"),
@@ -98,33 +197,19 @@ def test_job_inherits_what_it_would(before):
     assert re.sub(rb"(?m)^(PYTHONPATH|HANGDOC_RUN)=.*\n", b"", watched[0]) == plain[0]
 
 
-def test_reader_that_goes_away_ends_the_job_as_usual():
-    done = subprocess.run(
-        ["bash", "-c", '"$@" | head -1; echo ${PIPESTATUS[0]}', "-", *RUN, "yes"], capture_output=True
-    )
-    assert (done.stdout, done.stderr) == (b"y\n141\n", b"")
-
-
 def test_what_a_finished_job_leaves_running_is_its_own_affair(tmp_path):
     with started([*RUN, "sh", "-c", "sleep 999 &"], tmp_path) as job:
         job.finish()
         assert len(job.processes()) == 1
 
 
-def test_each_signal_reaches_the_job_once_however_it_was_addressed(tmp_path):
-    sent = [(os.kill, 10), (os.killpg, 10), (os.kill, 10), (os.killpg, 2), (os.kill, 2), (os.kill, 1), (os.kill, 3)]
-    with started([*RUN, sys.executable, "-c", COUNTS_SIGNALS], tmp_path) as job:
-        job.wait_for("ready")
-        for count, (send, number) in enumerate(sent, 1):
-            send(job.pid, number)
-            # One that only hangdoc can pass on, after which it has dealt with the one before.
-            job.wait_for("\ngot ", 2 * count - 1)
-            os.kill(job.pid, signal.SIGWINCH)
-            job.wait_for("\ngot 28", count)
-        os.kill(job.pid, signal.SIGUSR2)
-        job.finish()
-    got = [int(line[4:]) for line in job.log.splitlines() if line.startswith("got ") and line != "got 28"]
-    assert got == [number for _, number in sent]
+def test_variables_before_the_command_are_set_as_by_env(tmp_path):
+    (tmp_path / "show").write_text('echo "$A|$B|$1"; python -c "import mine"')
+    (tmp_path / "show").chmod(0o755)
+    (tmp_path / "mine.py").write_text("print('imported')")
+    words = ["A=1", "B=x=y z", "A=", f"PATH={tmp_path}:{BIN}", f"PYTHONPATH={tmp_path}", "show", "C=3"]
+    done = hangdoc("run", "--", *words)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "|x=y z|C=3\nimported\n", "")
 
 
 def test_job_has_the_terminal_with_its_keys(tmp_path):

@@ -49,6 +49,7 @@ def _slurm(folder, spool, cluster):
         "SlurmdPidFile": folder / "slurmd.pid",
         "ProctrackType": "proctrack/linuxproc",
         "SlurmdParameters": "config_overrides",
+        "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "MailProg": "/bin/true",
         "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
         "PartitionName": "all Nodes=ALL Default=YES",

@@ -67,15 +67,15 @@ def keep(pid: int, stat: procfs.Stat, ranks: Container[int], above: Container[in
         pid, stat = stat.parent, parent
 
 
-def kept() -> dict[int, int]:
-    """Those that no end of a job may touch."""
-    return _living(_named) | _living(_kept)
+def met() -> dict[int, int]:
+    """The topmost process of each that a rank was seen to wait for."""
+    return _living(_kept)
 
 
 def spared(job: list[Process]) -> set[int]:
-    """The same, with all beneath them that is not the job."""
+    """Those named with --also, which no end of a job may touch, and all beneath them that is not the job."""
     own = {process.pid for process in job}
-    tops = kept().keys() - own
+    tops = _living(_named).keys() - own
     return {*tops, *procfs.descendants(tops, stop_at=own)} - own
 
 

@@ -18,7 +18,7 @@ from hangdoc.supervise.watcher import Watcher
 _WORST_FIRST = ("hung", "waiting", "inconclusive", "progressing")
 _SECONDS = 30.0
 _MOST_PLAIN_PROCESSES = 4
-# A signal to the whole group may end the ranks a moment before the supervisor tells of it.
+# A signal may end the ranks a moment before the supervisor tells of it.
 _SLACK_SECONDS = 2.0
 
 Evidence = tuple[Diagnosis, Snapshot | None]

@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection
 from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
 from hangdoc.collect.discovery.follow import Follower
-from hangdoc.collect.discovery.ray_processes import serves_other_drivers
-from hangdoc.collect.host import companions
 from hangdoc.diagnose.diagnosis import diagnose, without_ranks
 from hangdoc.diagnose.result import Diagnosis, Ending
 from hangdoc.evidence import fileformat
@@ -21,11 +19,21 @@ from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal
 from hangdoc.supervise import kill
 from hangdoc.supervise.cluster.pool import Pool
-from hangdoc.supervise.run import handoff
+from hangdoc.supervise.run import handoff, keepsake
 from hangdoc.supervise.run.agents import Agents
 from hangdoc.supervise.run.last_look import last_look
-from hangdoc.supervise.run.processes import adopt_orphans
-from hangdoc.supervise.run.protocol import Close, Report, Settings, Spare, Started, Word
+from hangdoc.supervise.run.processes import adopt_orphans, without_variables
+from hangdoc.supervise.run.protocol import (
+    CANCELLED_SECONDS,
+    READER_SECONDS,
+    Close,
+    Ended,
+    Report,
+    Settings,
+    Started,
+    Word,
+)
+from hangdoc.supervise.run.scope import Scope, scope_of, takes_a_ray_cluster_along
 from hangdoc.supervise.streams import STDERR, tell
 from hangdoc.supervise.watcher import TICK_SECONDS, Hang, Watcher
 
@@ -36,6 +44,9 @@ _START_SECONDS = 8.0
 _ALL_NODES_SECONDS = 3.0
 _POOLED_REPORT = "report.txt"
 _NO_RANKS = "No rank of a distributed job is in sight, so only --timeout ends this command."
+_CANCELLED = (
+    f"The job runs on, since it was cancelled and may be saving. It has {CANCELLED_SECONDS / 60:g} min for that."
+)
 
 
 def say(message: str) -> None:
@@ -53,13 +64,16 @@ class Observer:
         self._watcher.announces_each_job = False
         self._pool = settings.share and Pool(settings.share, self._watcher, settings.stall, say)
         self._began = time.monotonic()
-        self._looks = False  # not before the job starts, nor once it is being ended
+        self._looks = False  # not before the job starts, nor while it is being ended
         self._files_are_final = False
         self._hung_at = -math.inf  # when a hang was last seen to last
         self._notes: list[str] = []  # said once, and repeated in the report files
         self._reported: tuple[Diagnosis, Snapshot | None] | None = None
         self._hang: Hang | None = None
-        self._companions: dict[int, int] = {}  # as the supervisor knows them
+        self._ended: list[tuple[Diagnosis, Snapshot]] = []  # the hung jobs that were ended
+        self._kept: list[str] = []  # where the evidence of each is, in words, and then that of a timeout
+        self._cancelled_until = -math.inf
+        self._has_put_off_an_end = False
 
     def run(self) -> None:
         adopt_orphans()  # what the hook leaves behind must not be taken for the job's
@@ -70,9 +84,13 @@ class Observer:
             request = self._supervisor.recv() if asked else None
             if isinstance(request, Close):
                 self._close(request.ending)
-                return self._send("written")
+                self._send("written")
+                return STDERR.finish(READER_SECONDS if request.ending.by in ("hang", "timeout") else TICK_SECONDS)
             if isinstance(request, Started):
                 self._follower.command, self._looks = request.pid, True
+                continue
+            if isinstance(request, Ended):
+                self._looks, self._hang, self._hung_at = True, None, -math.inf
                 continue
             try:
                 if request:
@@ -81,19 +99,11 @@ class Observer:
                     self._poll()
             except Exception as error:
                 self._give_up(error)
-            self._tell_of_companions()
             if request:
                 self._send("reported")
 
-    def _send(self, word: Word) -> None:
-        self._tell_of_companions()
-        self._supervisor.send(word)
-
-    def _tell_of_companions(self) -> None:
-        """As soon as they are known: --timeout does not wait for an observer that is stuck."""
-        if (known := companions.kept()) != self._companions:
-            self._companions = known
-            self._supervisor.send(Spare(known))
+    def _send(self, message: Word | Scope) -> None:
+        self._supervisor.send(message)
 
     def _give_up(self, error: Exception) -> None:
         self._looks = False
@@ -116,6 +126,10 @@ class Observer:
         elif self._pool and (pooled := self._pool.serve()) and (watch := self._watcher.latest):
             watch.mark_reported()
             self._report_hang(Hang(watch, pooled), self._pool)
+        elif self._has_put_off_an_end and time.monotonic() > self._cancelled_until:
+            self._has_put_off_an_end = False
+            if self._hang and self._is_still_hung() and self._hang.watch in self._watcher.watches:
+                self._report_hang(self._hang)
         if self._is_still_hung():
             self._hung_at = time.monotonic()
         self._warn_if_blind()
@@ -137,16 +151,29 @@ class Observer:
                     self._note(f"Cannot read the job's stacks: {rank.problem}.", *rank.remedy.split("\n"))
                     self._note("Without them, only --stall or --timeout ends a hang.")
 
+    def _why_it_runs_on(self, hang: Hang) -> str | None:
+        """None if this hang ends its job."""
+        if not self._settings.kills:
+            return "The job runs on, because of --no-kill."
+        if self._settings.timeout is None and kill.is_forbidden(hang.snapshot):
+            return kill.SPARED
+        if takes_a_ray_cluster_along(hang.watch.capture.job):
+            return kill.SPARED_FOR_RAY
+        return _CANCELLED if time.monotonic() <= self._cancelled_until else None
+
     def _report_hang(self, hang: Hang, pool: Pool | None = None) -> None:
         """With `pool`, every node comes here with the same evidence."""
-        is_spared = self._settings.timeout is None and kill.is_forbidden(hang.snapshot)
-        why_not = kill.SPARED if is_spared else kill.SPARED_FOR_RAY if serves_other_drivers([os.getppid()]) else None
-        kills = self._settings.kills and not why_not
-        diagnosis = self._output.diagnose(hang.snapshot, job_runs_on=not kills)
-        diagnosis = replace(diagnosis, ending=Ending("hang" if kills else None))
-        if kills:
+        why_not = self._why_it_runs_on(hang)
+        self._has_put_off_an_end, self._files_are_final = why_not == _CANCELLED, False
+        diagnosis = self._output.diagnose(hang.snapshot, job_runs_on=bool(why_not))
+        diagnosis = replace(diagnosis, ending=Ending(None), notes=[*diagnosis.notes, *self._earlier_ends()])
+        if not why_not:
+            scope = scope_of(hang.watch.capture.job, self._watcher)
             self._looks = False
-            self._send("hung")
+            self._send(scope)
+            diagnosis.notes += self._keep(hang.snapshot)
+            diagnosis.ending = Ending(None if scope.restarts else "hang")
+            self._ended.append((diagnosis, hang.snapshot))
         self._hang, began = hang, time.monotonic()
         if pool and not pool.leads:
             self._reported = diagnosis, hang.snapshot
@@ -158,23 +185,30 @@ class Observer:
                 pool.keep(_POOLED_REPORT, terminal.render(diagnosis).encode(errors="replace"))
                 pool.keep("snapshot.json", fileformat.encode(hang.snapshot))
             self._deliver(diagnosis, hang.snapshot)
-        if kills:
+        if why_not:
+            say(why_not)
+        else:
             time.sleep(max(0.0, began + _ALL_NODES_SECONDS - time.monotonic()) if pool else 0)
             self._send("reported")
-        else:
-            say(why_not if why_not and self._settings.kills else "The job runs on, because of --no-kill.")
 
     def _report(self, request: Report) -> None:
-        self._looks &= request.ending.by != "timeout"
+        self._files_are_final = False
+        if is_ended := request.ending.by == "timeout":
+            self._looks = False
+        else:
+            self._cancelled_until = request.asked_at + CANCELLED_SECONDS
         if self._is_still_hung() and self._reported:
-            self._reported = replace(self._reported[0], ending=request.ending), self._reported[1]
+            diagnosis, snapshot = self._reported
+            notes = [*diagnosis.notes, *(self._keep(snapshot) if is_ended else [])]
+            self._reported = replace(diagnosis, ending=request.ending, notes=notes), snapshot
             self._output.write_files(*self._reported)
             self._note_written(request.ending)
             return
         diagnosis, snapshot = last_look(self._watcher, request, self._settings)
+        notes = [*diagnosis.notes, *self._earlier_hangs(), *(self._keep(snapshot) if is_ended else [])]
         if self._pool and snapshot:  # `hangdoc analyze` merges those of all nodes
             self._pool.keep_own(fileformat.encode(snapshot))
-        diagnosis = replace(diagnosis, ending=request.ending, notes=[*diagnosis.notes, *self._earlier_hang()])
+        diagnosis = replace(diagnosis, ending=request.ending, notes=notes)
         if request.by_keyboard and not diagnosis.findings:  # whoever stops a healthy job by hand wants no report
             self._reported = diagnosis, snapshot
         else:
@@ -197,10 +231,19 @@ class Observer:
     def _is_still_hung(self) -> bool:
         return self._hang is not None and self._hang.watch.reported
 
-    def _earlier_hang(self) -> list[str]:
-        if self._hang is None:
-            return []
-        return ["Earlier, hangdoc reported a hang, and the job then moved again."]
+    def _earlier_hangs(self) -> list[str]:
+        moved = ["Earlier, hangdoc reported a hang, and the job then moved again."] if self._hang else []
+        return [*self._earlier_ends(), *moved]
+
+    def _earlier_ends(self) -> list[str]:
+        ends = zip(self._ended, self._kept, strict=False)
+        return [f"Earlier, hangdoc ended a job. {terminal.gist(each)} {kept}" for (each, _), kept in ends]
+
+    def _keep(self, snapshot: Snapshot | None) -> list[str]:
+        """Before the report, whose files may block until the job has gone."""
+        said = [keepsake.keep(snapshot)] if snapshot else []
+        self._kept += said
+        return said
 
     def _where_the_ranks_parted(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
         """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
@@ -221,13 +264,15 @@ class Observer:
     def _close(self, ending: Ending) -> None:
         if self._pool:
             self._pool.leave()
-        if self._watcher.latest is None and (program := handoff.carrier(self._settings.command[:1])):
+        if self._watcher.latest is None and (program := handoff.carrier(without_variables(self._settings.command)[:1])):
             self._note(*handoff.advice(program))
         died_of_it = ending.status and time.monotonic() - self._hung_at < _DYING_SECONDS
-        if self._reported and (ending.by != "job" or died_of_it):
-            diagnosis, snapshot = self._reported
-            if ending.by == "hang":
-                say(terminal.gist(diagnosis))  # once more, below all that the dying job has printed
+        # Once more, below all that the dying job has printed.
+        for sentence in [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]:
+            say(sentence)
+        reported = self._ended[-1] if ending.by == "hang" and self._ended else self._reported
+        if reported and (ending.by != "job" or died_of_it):
+            diagnosis, snapshot = reported
             if self._files_are_final:
                 return
         elif parted := self._where_the_ranks_parted(ending):
@@ -235,7 +280,6 @@ class Observer:
         else:
             diagnosis, snapshot = without_ranks(ending, self._settings.stall), None
             diagnosis.world_size = self._watcher.latest.capture.job.world_size if self._watcher.latest else None
-            diagnosis.notes += self._earlier_hang() if self._watcher.latest else ["No rank was seen."]
+            diagnosis.notes += self._earlier_hangs() if self._watcher.latest else ["No rank was seen."]
         notes = list(dict.fromkeys([*diagnosis.notes, *self._notes]))
         self._output.write_files(replace(diagnosis, ending=ending, notes=notes), snapshot)
-        STDERR.drain(TICK_SECONDS)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 
 from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
@@ -18,6 +20,7 @@ from hangdoc.errors import CannotStart
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_ASSIGNMENT = re.compile(r"[^=/\s]+=")
 
 
 def adopt_orphans() -> None:
@@ -32,7 +35,6 @@ def start_helper(work: Callable[[], object]) -> int:
         return pid
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        signal.set_wakeup_fd(-1)
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1):
             os.dup2(nothing, descriptor)
@@ -42,13 +44,14 @@ def start_helper(work: Callable[[], object]) -> int:
         os._exit(0)
 
 
-def rename(name: bytes) -> None:
+def rename(name: bytes, arguments: list[bytes] | None = None) -> None:
     """As ps and pkill see this process: its name, and its command line, which has to be overwritten in place."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name, 0, 0, 0)
     fields = (procfs.read(os.getpid(), "stat") or "").rpartition(")")[2].split()
     start, end = map(int, fields[45:47]) if len(fields) >= 47 else (0, 0)
-    if start and end - start > len(name):
-        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+    if start and arguments is not None:
+        line = b"\0".join([name, *arguments])[: end - start - 1]
+        ctypes.memmove(start, line.ljust(end - start, b"\0"), end - start)
 
 
 def hold_standard_descriptors() -> None:
@@ -58,8 +61,19 @@ def hold_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def start_job(command: list[str], restore_signals: Callable[[], None], hub: Hub | None) -> subprocess.Popen[bytes]:
+def without_variables(words: list[str]) -> list[str]:
+    """As for `env`, NAME=value may come before the command."""
+    return words[len(list(takewhile(_ASSIGNMENT.match, words))) :]
+
+
+def start_job(words: list[str], restore_signals: Callable[[], None], hub: Hub | None) -> subprocess.Popen[bytes]:
+    if not (command := without_variables(words)):
+        raise CannotStart("There are variables, and no command.", "Put it after them, and not in the same quotes.", 127)
     environment = _environment()
+    for assignment in words[: -len(command)]:
+        name, _, value = os.fsencode(assignment).partition(b"=")
+        environment[name] = value
+    path = os.fsdecode(environment.get(b"PATH", os.defpath))
     if hub:
         hub.add_to(environment)
 
@@ -70,15 +84,17 @@ def start_job(command: list[str], restore_signals: Callable[[], None], hub: Hub 
         try:
             return start(command)
         except OSError as error:
-            if error.errno != errno.ENOEXEC or not _is_text(script := shutil.which(command[0]) or command[0]):
+            if error.errno != errno.ENOEXEC or not _is_text(
+                script := shutil.which(command[0], path=path) or command[0]
+            ):
                 raise
             return start(["/bin/sh", script, *command[1:]])  # a script without a #! line
     except FileNotFoundError:
-        if os.path.exists(command[0]) or shutil.which(command[0]):
+        if os.path.exists(command[0]) or shutil.which(command[0], path=path):
             raise CannotStart(
                 f"Cannot run {command[0]}: its interpreter is missing.", "Check its #! line.", 127
             ) from None
-        remedy = "Check its name and PATH. For a pipeline or variables: hangdoc run -- sh -c '...'"
+        remedy = "Check its name and PATH. For a pipeline: hangdoc run -- sh -c '...'"
         raise CannotStart(f"{command[0]}: command not found.", remedy, 127) from None
     except OSError as error:
         remedy = "Check that it is a program, and executable."

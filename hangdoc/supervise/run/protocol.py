@@ -10,6 +10,11 @@ from hangdoc.diagnose.result import Ending
 from hangdoc.supervise.hook import Hook
 from hangdoc.supervise.output import Output
 
+# Time enough for a last checkpoint. A job that runs on for longer has taken a signal in its stride.
+CANCELLED_SECONDS = 300.0
+# For so long, a reader that has stopped reading may come back for the report on a job that was ended.
+READER_SECONDS = 30.0
+
 
 @dataclass
 class Settings:
@@ -47,11 +52,11 @@ class Close:
 
 
 @dataclass(frozen=True)
-class Spare:
-    """From the observer: the job's companions, with their start times."""
-
-    processes: dict[int, int]
+class Ended:
+    """To the observer: the hung job has been ended, and the command may go on."""
 
 
-# From the observer. "hung" comes before a report that may block, "written" after its files, "reported" after its hook.
-Word = Literal["hung", "written", "reported"]
+Request = Started | Report | Ended | Close
+# From the observer: "written" after a report's files, "reported" after its hook. Before a report on a job that is to
+# be ended, since that may block, it sends a `Scope`.
+Word = Literal["written", "reported"]

@@ -18,21 +18,26 @@ from hangdoc.diagnose.diagnosis import without_ranks
 from hangdoc.diagnose.result import Ending
 from hangdoc.errors import CannotStart
 from hangdoc.supervise import hook, kill
-from hangdoc.supervise.run import processes
+from hangdoc.supervise.run import aftermath, processes, signals
 from hangdoc.supervise.run.observer import Observer, say
-from hangdoc.supervise.run.protocol import Close, Report, Settings, Spare, Started, Word
+from hangdoc.supervise.run.protocol import (
+    CANCELLED_SECONDS,
+    READER_SECONDS,
+    Close,
+    Ended,
+    Report,
+    Request,
+    Settings,
+    Started,
+    Word,
+)
+from hangdoc.supervise.run.scope import Scope
 from hangdoc.supervise.run.signals import Arrival, Signals
 from hangdoc.supervise.streams import STDERR, complain
 
 EXIT_HUNG = 124
-# Runners follow SIGTERM with SIGKILL within seconds, and the job may need the rest of them.
-_CANCEL_SECONDS = 5.0
 # Signals so close together are one cancellation, and get one report.
 _ONE_CANCEL_SECONDS = 30.0
-# Time enough for a last checkpoint. A job that runs on for longer has taken the signal in its stride.
-_SURVIVED_SECONDS = 300.0
-# As long as torchrun gives its ranks.
-_LEFTOVER_SECONDS = 30.0
 _FILES_SECONDS = 15.0
 
 
@@ -42,8 +47,7 @@ def run(settings: Settings) -> NoReturn:
     status = supervisor.run()
     if status == 128 + signal.SIGINT and supervisor.died_of_ctrl_c:
         # A shell leaves its loop only if the command itself died of the signal.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGINT)
+        signals.take_effect(signal.SIGINT)
     os._exit(status)
 
 
@@ -55,36 +59,52 @@ def _open_hub() -> Hub | None:
         return None
 
 
+def _is_ctrl_c(arrival: Arrival) -> bool:
+    return arrival.number == signal.SIGINT and arrival.to != "hangdoc"
+
+
 class _Supervisor:
     def __init__(self, settings: Settings) -> None:
-        self.died_of_ctrl_c = False
         self._settings = settings
+        processes.rename(b"hangdoc")  # also after `python -m`, or we would pass on a `pkill python`
         processes.hold_standard_descriptors()
         processes.adopt_orphans()
         # Children from before our exec, such as the tee of `> >(tee log)`, are not the job's.
         self._inherited = set(procfs.descendants([os.getpid()]))
-        self._signals = Signals()
+        self._signals = Signals(processes.without_variables(settings.command))
         self._to_observer, ours = Pipe()
         self._hub = _open_hub() if settings.with_agent else None
 
         def observe() -> None:
-            self._signals.let_in()
-            Observer(settings, ours, {self._signals.witness, *self._inherited}, self._hub).run()
+            self._signals.disregard()
+            Observer(settings, ours, {*self._signals.helpers, *self._inherited}, self._hub).run()
 
         self._observer = processes.start_helper(observe)
         ours.close()
         if self._hub:
             self._hub.close()
-        self._helpers = {self._observer, self._signals.witness}  # those that have not been reaped
+        self._helpers = {self._observer, *self._signals.helpers}  # those that have not been reaped
         self._job: int | None = None
         self._status: int | None = None
         self._heard: list[Word] = []
-        self._companions: dict[int, int] = {}
-        self._arrivals: list[Arrival] = []
+        self._died_of: int | None = None
+        self._to_end: list[Scope] = []
+        self._ended: list[Scope] = []  # and not started again
+        self._stops_with_the_job = False
         self._cancel: Arrival | None = None
         self._cancelled_at = self._next_cancel_report_at = 0.0
 
+    @property
+    def died_of_ctrl_c(self) -> bool:
+        cancel = self._cancel
+        return cancel is not None and self._is_cancelled and self._died_of == cancel.number and _is_ctrl_c(cancel)
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return self._cancel is not None and time.monotonic() - self._cancelled_at <= CANCELLED_SECONDS
+
     def run(self) -> int:
+        self._signals.before_the_job()
         try:
             job = processes.start_job(self._settings.command, self._signals.restore, self._hub)
         except CannotStart as error:
@@ -93,7 +113,6 @@ class _Supervisor:
             return error.status
         self._job = job.pid
         job.returncode = 0  # we reap it ourselves
-        self._signals.let_in()
         self._ask(Started(job.pid))
         try:
             ending = self._supervise()
@@ -108,88 +127,116 @@ class _Supervisor:
     def _supervise(self) -> Ending:
         limit = time.monotonic() + (self._settings.timeout or math.inf)
         while True:
-            self._wait(lambda: self._status is not None or "hung" in self._heard or bool(self._arrivals), limit)
-            while self._arrivals:
-                self._pass_on(self._arrivals.pop(0))
-            if "hung" in self._heard:
+            self._wait(lambda: self._status is not None or bool(self._to_end), limit)
+            if self._to_end:
                 self._await_report(min(kill.AFTER_THE_REPORT_SECONDS, max(1.0, limit - time.monotonic())))
-                return self._end_the_job(Ending("hang"))
-            if self._status is not None:
-                return self._after_the_job()
-            if time.monotonic() >= limit:
+                if not (scope := self._to_end.pop(0)).job:
+                    return self._end_the_command(Ending("hang"))
+                self._end_one_job(scope)
+            elif self._status is not None:
+                return self._after_the_command(limit)
+            elif time.monotonic() >= limit:
                 ending = Ending("timeout", detail=f"It reached --timeout {self._settings.timeout:g}.")
                 self._ask(Report(ending, time.monotonic()))
                 self._await_report(kill.AFTER_THE_REPORT_SECONDS)
-                return self._end_the_job(ending)
+                return self._end_the_command(ending)
 
-    def _pass_on(self, arrival: Arrival) -> None:
-        if arrival.cancels:
-            self._cancel, self._cancelled_at = arrival, time.monotonic()
-        if arrival.cancels and time.monotonic() > self._next_cancel_report_at:
-            self._next_cancel_report_at = time.monotonic() + _ONE_CANCEL_SECONDS
-            by_keyboard = arrival.number == signal.SIGINT and arrival.reached_the_job
-            self._ask(Report(self._cancelled(arrival), time.monotonic(), by_keyboard))
-            if not arrival.reached_the_job:
-                self._await_report(_CANCEL_SECONDS)
-        # Until we reap the job, its PID cannot go to another process.
-        if self._job and self._status is None:
-            with suppress(OSError):
-                if not arrival.reached_the_job or os.getpgid(self._job) != os.getpgrp():
-                    os.kill(self._job, arrival.number)
+    def _take_signals(self) -> None:
+        job = self._job if self._status is None else None  # until we reap it, its PID cannot go to another process
+        for arrival in self._signals.take(job):
+            if job:
+                signals.pass_on(arrival, job)
+            if arrival.number in (signal.SIGTSTP, signal.SIGCONT):
+                self._stops_with_the_job = arrival.number == signal.SIGTSTP
+            if arrival.cancels:
+                self._note_cancel(arrival)
+
+    def _note_cancel(self, arrival: Arrival) -> None:
+        self._cancel, self._cancelled_at = arrival, time.monotonic()
+        if self._job and self._cancelled_at > self._next_cancel_report_at:
+            self._next_cancel_report_at = self._cancelled_at + _ONE_CANCEL_SECONDS
+            self._ask(Report(self._cancelled(arrival), self._cancelled_at, _is_ctrl_c(arrival)))
 
     def _cancelled(self, arrival: Arrival) -> Ending:
         return Ending("signal", self._status, f"hangdoc got {signal.Signals(arrival.number).name}.")
 
-    def _after_the_job(self) -> Ending:
-        self._arrivals += self._signals.take()  # a signal to the group may have ended the job first
-        while self._arrivals:
-            self._pass_on(self._arrivals.pop(0))
-        if self._cancel is None or time.monotonic() - self._cancelled_at > _SURVIVED_SECONDS:
-            self.died_of_ctrl_c = False
-            return Ending("job", self._status)
-        if self._cancel.number == signal.SIGTERM:
-            # A shell, or the deepspeed command, dies of it and leaves the ranks behind.
-            kill.end({}, [os.getpid()], self._spared(), _LEFTOVER_SECONDS)
-            if servers := self._servers_left():
-                say(f"The job was cancelled. {kill.left_running(servers)}")
-        self.died_of_ctrl_c &= self._cancel.number == signal.SIGINT and self._cancel.reached_the_job
-        return self._cancelled(self._cancel)
+    def _stop_with_the_job(self) -> None:
+        """After Ctrl-Z, the shell takes the terminal back when we stop. A job that handles the key runs on."""
+        if self._stops_with_the_job and self._job and (stat := procfs.read_stat(self._job)) and stat.state == "T":
+            self._stops_with_the_job = False
+            signals.take_effect(signal.SIGTSTP)
 
-    def _end_the_job(self, ending: Ending) -> Ending:
+    def _after_the_command(self, limit: float) -> Ending:
+        self._take_signals()  # one to the group may have ended the job first
+        if self._cancel and self._is_cancelled:
+            if os.getpid() == 1 and self._died_of:
+                # In our place the command would have been immune. Our end is the container's, and so a SIGKILL to all.
+                self._wait(lambda: not self._rest(), limit)
+            return self._cancelled(self._cancel)
+        if not self._ended:
+            return Ending("job", self._status)
+        if abandoned := aftermath.abandoned(self._ended, self._sleep):
+            say(self._end(abandoned, "Ended what the command left behind").sentence)
+        return Ending("hang")
+
+    def _end_the_command(self, ending: Ending) -> Ending:
         outcome = kill.end({}, [os.getpid()], self._spared())
-        outcome.servers = self._servers_left()
         say(" ".join(filter(None, [ending.detail, outcome.sentence])))
         return ending
 
-    def _servers_left(self) -> list[int]:
-        return sorted(self._spared().intersection(self._companions, procfs.descendants([os.getpid()])))
+    def _end_one_job(self, scope: Scope) -> None:
+        if scope.restarts:
+            # Ranks that all take SIGTERM for a request to finish would leave their launcher nothing to restart.
+            kill.send(*list(scope.job.items())[-1], signal.SIGKILL)
+            say(f"{self._end(scope.job, 'Ended the ranks').sentence} Their launcher has a restart left.")
+        else:
+            self._ended.append(scope)
+            say(self._end(scope.job, "Ended the job").sentence)
+            if awaited := aftermath.awaited_in_vain(scope, self._rest, self._sleep, lambda: self._status is not None):
+                say(self._end(awaited, "Ended what still waited for the job").sentence)
+        self._ask(Ended())
+
+    def _end(self, victims: dict[int, int], words: str) -> kill.Outcome:
+        outcome = kill.end(victims, spared=self._spared(), sleep=self._sleep)
+        outcome.remark = f"{words} ({outcome.processes})."
+        return outcome
 
     def _spared(self) -> set[int]:
-        servers = {pid for pid, ticks in self._companions.items() if procfs.is_alive(pid, ticks)}
-        return self._helpers | self._inherited | servers - {os.getpid(), self._job}
+        return self._helpers | self._inherited
 
-    def _ask(self, request: Started | Report | Close) -> None:
-        self._heard = [word for word in self._heard if word != "reported"]
+    def _rest(self) -> set[int]:
+        """Of the command."""
+        found = procfs.descendants([os.getpid()], stop_at=self._spared())
+        return {pid for pid, stat in found.items() if not stat.ended} - self._spared()
+
+    def _ask(self, request: Request) -> None:
+        self._forget_the_last_report()
         with suppress(OSError):
             self._to_observer.send(request)
 
-    def _await_report(self, seconds: float) -> None:
-        """A second signal is not kept waiting."""
-        self._wait(
-            lambda: "reported" in self._heard or self._observer not in self._helpers or self._is_hurried(),
-            time.monotonic() + seconds,
-        )
+    def _forget_the_last_report(self) -> None:
+        self._heard = [word for word in self._heard if word != "reported"]
 
-    def _is_hurried(self) -> bool:
-        return any(arrival.cancels for arrival in self._arrivals)
+    def _await_report(self, seconds: float) -> None:
+        self._wait(lambda: "reported" in self._heard or self._observer not in self._helpers, time.monotonic() + seconds)
+
+    def _sleep(self, seconds: float) -> None:
+        """Signals are passed on meanwhile."""
+        self._wait(lambda: False, time.monotonic() + seconds)
 
     def _close(self, ending: Ending) -> None:
-        self._job = None
-        self._arrivals.clear()
+        self._job, began = None, time.monotonic()
         self._ask(Close(ending))
         output = self._settings.output
-        seconds = _FILES_SECONDS + (hook.SECONDS if self._settings.hook else 0)
-        self._wait(lambda: self._observer not in self._helpers or self._is_hurried(), time.monotonic() + seconds)
+        limit = began + _FILES_SECONDS + (hook.SECONDS if self._settings.hook else 0)
+
+        def is_over() -> bool:
+            """A further signal is not kept waiting."""
+            return self._observer not in self._helpers or self._cancelled_at > began
+
+        self._wait(is_over, limit)
+        if "written" in self._heard and ending.status is None:
+            self._wait(is_over, limit + READER_SECONDS)
         if "written" not in self._heard and output.reports:
             # It is dead or stuck, and a pipeline counts on the files.
             self._end_helpers()
@@ -198,7 +245,7 @@ class _Supervisor:
             self._helpers.add(writer := processes.start_helper(lambda: output.write_files(diagnosis, None)))
             self._wait(lambda: writer not in self._helpers, time.monotonic() + _FILES_SECONDS)
         self._end_helpers()
-        STDERR.drain(1)
+        STDERR.finish(1)
 
     def _end_helpers(self) -> None:
         for pid in self._helpers:
@@ -208,23 +255,25 @@ class _Supervisor:
     def _wait(self, is_over: Callable[[], bool], until: float) -> None:
         seconds = 0.0
         while True:
-            sources = [self._signals.fileno(), *([] if self._to_observer.closed else [self._to_observer.fileno()])]
+            observer = [] if self._to_observer.closed else [self._to_observer.fileno()]
             ready = select.poll()
-            for source in sources:
+            for source in (*self._signals.descriptors(self._helpers), *observer):
                 ready.register(source, select.POLLIN)
-            ready.poll(1000 * seconds)
-            # In this order: emptying the pipe after the reaping could swallow the news of a child's end.
-            self._arrivals += self._signals.take()
+            ready.poll(1000 * min(seconds, self._signals.seconds_to_next))
+            # In this order: taking the signals after the reaping could swallow the news of a child's end.
+            self._take_signals()
             self._reap()
             self._listen()
+            self._stop_with_the_job()
             if is_over() or (seconds := min(until - time.monotonic(), 60.0)) <= 0:
                 return
 
     def _listen(self) -> None:
         try:
             while not self._to_observer.closed and self._to_observer.poll():
-                if isinstance(message := self._to_observer.recv(), Spare):
-                    self._companions = message.processes
+                if isinstance(message := self._to_observer.recv(), Scope):
+                    self._to_end.append(message)
+                    self._forget_the_last_report()
                 else:
                     self._heard.append(message)
         except (EOFError, OSError):
@@ -243,4 +292,4 @@ class _Supervisor:
     def _note_status(self, raw: int) -> None:
         code = os.waitstatus_to_exitcode(raw)
         self._status = code if code >= 0 else 128 - code
-        self.died_of_ctrl_c = code == -signal.SIGINT
+        self._died_of = -code if code < 0 else None
