@@ -11,7 +11,7 @@ import pytest
 from junitparser import JUnitXml
 
 from tests.support import machine
-from tests.support.jobs import HANGDOC, hangdoc, started, wait_until
+from tests.support.jobs import HANGDOC, hangdoc, is_alive, started, wait_until
 from tests.support.standin import ENDLESS, HANGS, at_step_3, at_the_start, prepare, rank_processes, under_run
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
@@ -199,12 +199,13 @@ def test_report_arrives_through_a_full_output_and_the_evidence_is_kept(is_a_pipe
     """The pipe is read only after hangdoc's end, and the socket after the job's."""
     prepare(tmp_path)
     unread, output = os.pipe() if is_a_pipe else (end.detach() for end in socket.socketpair())
-    command = [*HANGDOC, "run", "--", "sh", "-c", 'yes >&2 & exec "$@"', "sh", sys.executable, "torchrun", 4]
+    floods = 'yes >&2 & echo $$ > launcher; exec "$@"'
+    command = [*HANGDOC, "run", "--", "sh", "-c", floods, "sh", sys.executable, "torchrun", 4]
     env = {"XDG_STATE_HOME": str(tmp_path / "state")}
     with open(unread, "rb") as reader, started([*command, "train.py"], tmp_path, env, stderr=output) as job:
         os.close(output)
         job.wait_for("step 2 done")
-        wait_until(lambda: all("torchrun" not in each.cmdline()[:2] for each in job.processes()), 60)
+        wait_until(lambda: not is_alive(int((tmp_path / "launcher").read_text())), 60)
         if is_a_pipe:
             job.finish(20, status=124)
         said = reader.read().decode()

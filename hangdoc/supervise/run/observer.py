@@ -171,7 +171,7 @@ class Observer:
             scope = scope_of(hang.watch.capture.job, self._watcher)
             self._looks = False
             self._send(scope)
-            diagnosis.notes += self._keep(hang.snapshot)
+            diagnosis = self._keep(diagnosis, hang.snapshot)
             diagnosis.ending = Ending(None if scope.restarts else "hang")
             self._ended.append((diagnosis, hang.snapshot))
         self._hang, began = hang, time.monotonic()
@@ -199,16 +199,16 @@ class Observer:
             self._cancelled_until = request.asked_at + CANCELLED_SECONDS
         if self._is_still_hung() and self._reported:
             diagnosis, snapshot = self._reported
-            notes = [*diagnosis.notes, *(self._keep(snapshot) if is_ended else [])]
-            self._reported = replace(diagnosis, ending=request.ending, notes=notes), snapshot
+            diagnosis = self._keep(diagnosis, snapshot) if is_ended else diagnosis
+            self._reported = replace(diagnosis, ending=request.ending), snapshot
             self._output.write_files(*self._reported)
             self._note_written(request.ending)
             return
         diagnosis, snapshot = last_look(self._watcher, request, self._settings)
-        notes = [*diagnosis.notes, *self._earlier_hangs(), *(self._keep(snapshot) if is_ended else [])]
+        diagnosis = self._keep(diagnosis, snapshot) if is_ended else diagnosis
         if self._pool and snapshot:  # `hangdoc analyze` merges those of all nodes
             self._pool.keep_own(fileformat.encode(snapshot))
-        diagnosis = replace(diagnosis, ending=request.ending, notes=notes)
+        diagnosis = replace(diagnosis, ending=request.ending, notes=[*diagnosis.notes, *self._earlier_hangs()])
         if request.by_keyboard and not diagnosis.findings:  # whoever stops a healthy job by hand wants no report
             self._reported = diagnosis, snapshot
         else:
@@ -239,11 +239,11 @@ class Observer:
         ends = zip(self._ended, self._kept, strict=False)
         return [f"Earlier, hangdoc ended a job. {terminal.gist(each)} {kept}" for (each, _), kept in ends]
 
-    def _keep(self, snapshot: Snapshot | None) -> list[str]:
+    def _keep(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> Diagnosis:
         """Before the report, whose files may block until the job has gone."""
         said = [keepsake.keep(snapshot)] if snapshot else []
         self._kept += said
-        return said
+        return replace(diagnosis, next_steps=[*said, *diagnosis.next_steps])
 
     def _where_the_ranks_parted(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
         """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
@@ -268,7 +268,11 @@ class Observer:
             self._note(*handoff.advice(program))
         died_of_it = ending.status and time.monotonic() - self._hung_at < _DYING_SECONDS
         # Once more, below all that the dying job has printed.
-        for sentence in [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]:
+        if ending.by == "hang":
+            said = [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]
+        else:
+            said = [*self._earlier_ends(), *self._kept[len(self._ended) :]]
+        for sentence in said:
             say(sentence)
         reported = self._ended[-1] if ending.by == "hang" and self._ended else self._reported
         if reported and (ending.by != "job" or died_of_it):
