@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.gpu import tools
 from tests.gpu.cases import CASES, grade
 from tests.support import machine
-from tests.support.jobs import free_port, hangdoc, started
+from tests.support.jobs import HANGDOC, free_port, hangdoc, started
 from tests.support.scenarios import copy_jobs
 from tests.support.scrub import scrubbed_flight_record, scrubbed_snapshot, scrubbed_text
 
@@ -33,13 +33,16 @@ _LOOKS = 3
 def environment(device, folder):
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3") if device == "cuda" else ""
     given = {"JOB_DEVICE": device, "DS_ACCELERATOR": device, "CUDA_VISIBLE_DEVICES": cards}
-    return {**given, "JOB_GATE": f"{folder}/gate", **tools.recorder_settings(folder)}
+    given["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "2000"  # after a timeout the watchdog waits four times as long
+    return {**given, "XDG_STATE_HOME": str(folder), "JOB_GATE": f"{folder}/gate", **tools.recorder_settings(folder)}
 
 
-def torchrun(scenario):
+def command(case):
+    scenario, watched = case.scenario, case.run_status is not None
+    run = [*HANGDOC, "run", "--report", "report.json", "--save", "snapshot.json", "--"] * watched
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", scenario.ranks, *meeting]
-    return [*launcher, *scenario.command.split()]
+    return [*run, *launcher, *scenario.command.split()]
 
 
 def look(job, folder, name, prefix=()):
@@ -71,6 +74,13 @@ def observe(case, job, folder, device):
     return report, kept
 
 
+def see_through(case, job, folder):
+    (folder / "gate").touch()
+    job.finish(150, case.run_status)
+    left = (path for pattern in ("snapshot.json", "trace_*") for path in folder.glob(pattern))
+    return json.loads((folder / "report.json").read_text()), {path.name: path.read_bytes() for path in left}
+
+
 def keep(files, folder, destination):
     destination.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
@@ -86,10 +96,13 @@ def keep(files, folder, destination):
 def run(case, options):
     with tempfile.TemporaryDirectory() as name, ExitStack() as held:
         copy_jobs(folder := Path(name))
-        with started(torchrun(case.scenario), folder, environment(options.device, folder)) as job:
+        with started(command(case), folder, environment(options.device, folder)) as job:
             held.enter_context(_THE_CARD)  # until the job's processes are gone
             try:
-                report, files = observe(case, job, folder, options.device)
+                watched = case.run_status is not None
+                report, files = (
+                    see_through(case, job, folder) if watched else observe(case, job, folder, options.device)
+                )
                 found = [f"{each['id']} {each['confidence']} {each['suspect_ranks']}" for each in report["findings"]]
                 result, detail = grade(case.scenario, report), f"{report['verdict']:13} {'; '.join(found)}"
             except Exception:

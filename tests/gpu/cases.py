@@ -12,6 +12,7 @@ class Case:
     scenario: Scenario
     with_tools: bool = False  # also keep what NCCL, torch and py-spy themselves say of it
     also_blind: bool = False  # look without ptrace too, which leaves RAS and the Flight Recorder
+    run_status: int | None = None  # it is started by `hangdoc run`, which has to end with this
     with_a_neighbour: bool = False  # another process computes on the card
 
     @property
@@ -22,6 +23,10 @@ class Case:
 def _ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
     command = f"run_ahead.py --way {way} {options}"
     return Scenario(f"ahead-{way}", command, ranks, finding, suspects, marker=marker, imports="torch", **more)
+
+
+def _under_run(name, scenario, status):
+    return Case(replace(scenario, name=name), run_status=status)
 
 
 _HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
@@ -46,6 +51,9 @@ CASES = [
     Case(_ahead("ahead", None, [], **_HEALTHY)),
     Case(_ahead("checkpoint", "busy-rank", [1], "saves", **_HEALTHY)),
     Case(replace(BY_NAME["speech-one-of-two"], name="speech-neighbour"), with_tools=True, with_a_neighbour=True),
+    _under_run("run-speech", BY_NAME["speech"], 124),
+    _under_run("run-kernel", _ahead("kernel", None, [], options="--seconds 12", verdict="finished"), 0),
+    _under_run("run-timeout", _ahead("absent", "busy-rank", [1], "sleeps", options="--timeout 25"), 1),
     *(Case(BY_NAME[name]) for name in _OTHERS.split()),
 ]
 

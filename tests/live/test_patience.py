@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support import machine
 from tests.support.jobs import HANGDOC, launcher_command, started
 from tests.support.scenarios import copy_jobs
 from tests.support.standin import at_step_3, under_run
@@ -39,7 +40,8 @@ def test_work_that_the_wait_may_lead_to_is_progress(code, beside, tmp_path):
     (tmp_path / "beside.py").write_text(beside)
     ready = "until [ -e server.socket ]; do sleep 0.1; done;" * ("socket" in beside)
     script = ["sh", "-c", f'{sys.executable} beside.py & {ready} "$@"', "sh"]
-    with under_run(tmp_path, *at_step_3(code), options=["--stall", 3], wrapper=script) as job:
+    prefix = machine.WITHOUT_PTRACE * machine.IS_ROOT  # or the server could not hide
+    with under_run(tmp_path, *at_step_3(code), options=["--stall", 3], wrapper=script, prefix=prefix) as job:
         job.finish(60)
     assert "HUNG" not in job.log
 
@@ -58,15 +60,15 @@ def test_idle_server_with_the_variables_of_srun_is_never_hung(tmp_path):
     (tmp_path / "saved.json").write_text(json.dumps(saved))
     with started([*HANGDOC, "analyze", "saved.json"], tmp_path) as later:
         later.finish()
-    assert "WAITING" in later.log and "no progress for at least 1 h" in later.log
+    assert "WAITING" in later.log and "no progress for at least 60 min" in later.log
 
 
 @pytest.mark.patient
-@pytest.mark.parametrize(("way", "told"), [("bare", "made by hand"), ("poll", "The job runs on")])
+@pytest.mark.parametrize(("way", "told"), [("bare", "made by hand"), ("poll", "The job runs on")], ids=["sync", "poll"])
 def test_job_that_waits_on_purpose_is_told_of_and_finishes(way, told, tmp_path):
-    """Its timeout makes the stall time 35 s."""
+    """Its timeout makes the stall time 25 s."""
     copy_jobs(tmp_path)
-    command = [*RUN, "--", *launcher_command("torchrun", 2), "on_purpose.py", "--way", way, "--timeout", 50]
+    command = [*RUN, "--", *launcher_command("torchrun", 2), "on_purpose.py", "--way", way, "--timeout", 40]
     with started(command, tmp_path) as job:
         job.wait_for(told)
         (tmp_path / "go").touch()

@@ -53,8 +53,10 @@ class Follower:
 
     def beside(self, apart: Collection[int]) -> dict[int, procfs.Stat]:
         """All beneath the roots but these, the spared, any other hangdoc, and what is beneath those."""
-        left_out = {*apart, *self._spared, *(each.pid for each in self.family if each.program == "hangdoc")}
-        found = procfs.descendants(self.living_roots(), stop_at=left_out)
+        roots = self.living_roots()
+        ours = (each.pid for each in self.family if each.program == "hangdoc" and each.pid not in roots)
+        left_out = {*apart, *self._spared, *ours}
+        found = procfs.descendants(roots, stop_at=left_out)
         return {pid: stat for pid, stat in found.items() if pid not in left_out}
 
     def search(self) -> list[Job]:

@@ -13,6 +13,7 @@ from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
 from hangdoc.collect.discovery.follow import Follower
 from hangdoc.diagnose.diagnosis import diagnose, without_ranks
+from hangdoc.diagnose.ending import allowed_in
 from hangdoc.diagnose.result import Diagnosis, Ending
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
@@ -44,6 +45,10 @@ _START_SECONDS = 8.0
 _ALL_NODES_SECONDS = 3.0
 _POOLED_REPORT = "report.txt"
 _NO_RANKS = "No rank of a distributed job is in sight, so only --timeout ends this command."
+_NOT_PROVEN = (
+    "The job runs on: the hang is not proven, and its own timeout acts first. "
+    "To have a job ended after so long without progress, give --stall SECONDS."
+)
 _CANCELLED = (
     f"The job runs on, since it was cancelled and may be saving. It has {CANCELLED_SECONDS / 60:g} min for that."
 )
@@ -124,8 +129,9 @@ class Observer:
         if not (self._pool and self._pool.collector.is_held) and (hang := self._watcher.poll()):
             self._report_hang(hang)
         elif self._pool and (pooled := self._pool.serve()) and (watch := self._watcher.latest):
+            hang = Hang(watch, pooled, may_end=not allowed_in(pooled), is_repeated=watch.reported)
             watch.mark_reported()
-            self._report_hang(Hang(watch, pooled), self._pool)
+            self._report_hang(hang, self._pool)
         elif self._has_put_off_an_end and time.monotonic() > self._cancelled_until:
             self._has_put_off_an_end = False
             if self._hang and self._is_still_hung() and self._hang.watch in self._watcher.watches:
@@ -155,8 +161,11 @@ class Observer:
         """None if this hang ends its job."""
         if not self._settings.kills:
             return "The job runs on, because of --no-kill."
-        if self._settings.timeout is None and kill.is_forbidden(hang.snapshot):
-            return kill.SPARED
+        if kill.is_forbidden(hang.snapshot):
+            if self._settings.timeout is None:
+                return kill.SPARED
+        elif not hang.may_end:
+            return _NOT_PROVEN
         if takes_a_ray_cluster_along(hang.watch.capture.job):
             return kill.SPARED_FOR_RAY
         return _CANCELLED if time.monotonic() <= self._cancelled_until else None
@@ -165,6 +174,9 @@ class Observer:
         """With `pool`, every node comes here with the same evidence."""
         why_not = self._why_it_runs_on(hang)
         self._has_put_off_an_end, self._files_are_final = why_not == _CANCELLED, False
+        if why_not and hang.is_repeated:
+            self._hang = hang
+            return
         diagnosis = self._output.diagnose(hang.snapshot, job_runs_on=bool(why_not))
         diagnosis = replace(diagnosis, ending=Ending(None), notes=[*diagnosis.notes, *self._earlier_ends()])
         if not why_not:
@@ -219,6 +231,10 @@ class Observer:
         STDERR.write("\n")  # the job may be in the middle of a line
         self._output.deliver_diagnosis(diagnosis, snapshot)
         self._note_written(diagnosis.ending)
+        if not (self._hang and self._hang.is_repeated and self._hang.snapshot is snapshot):
+            self._run_the_hook(diagnosis)
+
+    def _run_the_hook(self, diagnosis: Diagnosis) -> None:
         if diagnosis.verdict == "hung" and (hook := self._settings.hook):
             hook.start(self._output.plain(diagnosis))
             hook.finish()
@@ -230,6 +246,11 @@ class Observer:
 
     def _is_still_hung(self) -> bool:
         return self._hang is not None and self._hang.watch.reported
+
+    def _has_not_recovered(self) -> bool:
+        if self._pool:  # the leader holds the evidence of the stall
+            return time.monotonic() - self._hung_at < _DYING_SECONDS
+        return self._hang is not None and (self._hang.watch.reported or self._hang.watch.held is not None)
 
     def _earlier_hangs(self) -> list[str]:
         moved = ["Earlier, hangdoc reported a hang, and the job then moved again."] if self._hang else []
@@ -245,33 +266,41 @@ class Observer:
         self._kept += said
         return replace(diagnosis, next_steps=[*said, *diagnosis.next_steps])
 
-    def _where_the_ranks_parted(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
-        """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
-        if self._agents is None or ending.by != "job" or ending.status is None:
+    def _post_mortem(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
+        """Of a job that has ended by itself: the stall that it died in, or else where its ranks parted."""
+        if ending.by != "job" or ending.status is None:
             return None
         try:
-            snapshot = self._agents.remains(ending.status, self._watcher.latest)
-            diagnosis = diagnose(snapshot) if snapshot else None
+            found = self._watcher.epitaph(ending.status)
+            if not (found and found[0].verdict == "hung"):
+                found = self._where_the_ranks_parted(ending.status) or found
         except Exception as error:
             self._give_up(error)
             return None
-        if not (snapshot and diagnosis and diagnosis.findings):
-            return None
-        STDERR.write("\n")
-        self._output.show(diagnosis)
-        return diagnosis, snapshot
+        if found:
+            STDERR.write("\n")
+            self._output.show(found[0])
+            self._run_the_hook(found[0])
+        return found
+
+    def _where_the_ranks_parted(self, status: int) -> tuple[Diagnosis, Snapshot] | None:
+        """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
+        snapshot = self._agents.remains(status, self._watcher.latest) if self._agents else None
+        diagnosis = diagnose(snapshot) if snapshot else None
+        return (diagnosis, snapshot) if snapshot and diagnosis and diagnosis.findings else None
 
     def _close(self, ending: Ending) -> None:
         if self._pool:
             self._pool.leave()
         if self._watcher.latest is None and (program := handoff.carrier(without_variables(self._settings.command)[:1])):
             self._note(*handoff.advice(program))
-        died_of_it = ending.status and time.monotonic() - self._hung_at < _DYING_SECONDS
+        died_of_it = bool(ending.status) and self._has_not_recovered()
         # Once more, below all that the dying job has printed.
         if ending.by == "hang":
             said = [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]
         else:
             said = [*self._earlier_ends(), *self._kept[len(self._ended) :]]
+            said += [terminal.gist(self._reported[0])] if self._reported and died_of_it and ending.by == "job" else []
         for sentence in said:
             say(sentence)
         reported = self._ended[-1] if ending.by == "hang" and self._ended else self._reported
@@ -279,8 +308,8 @@ class Observer:
             diagnosis, snapshot = reported
             if self._files_are_final:
                 return
-        elif parted := self._where_the_ranks_parted(ending):
-            diagnosis, snapshot = parted
+        elif found := self._post_mortem(ending):
+            diagnosis, snapshot = found
         else:
             diagnosis, snapshot = without_ranks(ending, self._settings.stall), None
             diagnosis.world_size = self._watcher.latest.capture.job.world_size if self._watcher.latest else None
