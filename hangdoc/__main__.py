@@ -8,6 +8,11 @@ import sys
 def main() -> None:
     if sys.argv[1:] == ["collect"]:
         _collect()
+    if sys.argv[1:2] == ["deputy"] and len(sys.argv) == 3 and sys.argv[2].isdecimal():
+        from hangdoc.supervise import deputy
+
+        deputy.serve(int(sys.argv[2]))
+        os._exit(0)
     from hangdoc import cli
 
     cli.main()

@@ -11,15 +11,18 @@ _MARK = "_hangdoc_agent"
 
 def install() -> None:
     """Starts the agent in this process. It prints nothing, raises nothing, and does nothing the second time."""
-    _start(listens=True)
+    _start(is_chosen=True, listens=True)
 
 
-def _start(listens: bool) -> None:
+def _start(is_chosen: bool, listens: bool = False) -> None:
+    """`is_chosen`: by the job itself, and not just brought in by `hangdoc run`."""
     try:
         if not hasattr(sys, _MARK) and sys.platform == "linux":
             from .process import Agent
 
             setattr(sys, _MARK, Agent())
+        if is_chosen:
+            getattr(sys, _MARK).open_to_its_user()
         if listens:
             getattr(sys, _MARK).listen()
     except Exception:  # the job comes first, and `hangdoc run` says when a rank has no agent

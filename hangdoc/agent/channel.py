@@ -1,4 +1,7 @@
-"""The agent's socket. It has no file, answers its own user alone, and takes five fixed requests."""
+"""The agent's socket. It has no file, answers its own user alone, and takes five fixed requests.
+
+Unless the job chose the agent, they are for one who can read the memory already, and sends a descriptor to show it.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,10 @@ import _socket
 import os
 import struct
 import sys
-from _thread import LockType, allocate_lock, get_native_id, start_new_thread
+from _thread import LockType, allocate_lock, get_ident, get_native_id, start_new_thread
 from select import POLLIN, poll
 
-from . import wire
+from . import unseen, wire
 from .descriptors import Descriptor
 
 TYPE_CHECKING = False
@@ -39,7 +42,7 @@ def listen(agent: Agent) -> Descriptor:
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     try:
         # Not `threading`: the job would find it in threading.enumerate(), and might join it.
-        start_new_thread(_serve, (agent, listener, started))
+        unseen.threads.add(start_new_thread(_serve, (agent, listener, started)))
     except RuntimeError:
         listener.close()  # or hangdoc would wait for its answer
         raise
@@ -50,6 +53,7 @@ def listen(agent: Agent) -> Descriptor:
 
 
 def _serve(agent: Agent, listener: Descriptor, started: LockType) -> None:
+    unseen.threads.add(get_ident())
     agent.thread_id = get_native_id()
     try:
         with open("/proc/thread-self/comm", "wb", buffering=0) as name:
@@ -77,21 +81,63 @@ def _serve(agent: Agent, listener: Descriptor, started: LockType) -> None:
             pass
         finally:
             client.close()
+    unseen.threads.discard(get_ident())  # a thread of the job's may get that number next
 
 
 def _answer(agent: Agent, client: _socket.socket) -> None:
     if not _is_own_user(client):
         return
     client.settimeout(_SECONDS)
-    request, _, path = client.recv(256).partition(b" ")
-    if request == wire.HELLO:
+    text, has_proof = _receive(client)
+    request, _, path = text.partition(b" ")
+    is_trusted = has_proof or agent.is_open
+    if request == wire.HELLO and is_trusted:
         _send(client, *agent.greeting())
         return
+    if request == wire.HELLO and not agent.is_announced:  # it may be `run` that asks
+        agent.announce()
     try:
-        reply = wire.DONE + (_flight_record() if request == wire.FLIGHT else _from_proc(request, path.decode()))
+        if not is_trusted:
+            reply = wire.DONE + _for_finding_it(request, path.decode())
+        else:
+            reply = wire.DONE + (_flight_record() if request == wire.FLIGHT else _from_proc(request, path.decode()))
     except Exception:
         reply = wire.FAILED
     client.sendall(reply, _socket.MSG_NOSIGNAL)
+
+
+def _receive(client: _socket.socket) -> tuple[bytes, bool]:
+    """The request, and whether a descriptor of our memory came with it."""
+    text, extras, _, _ = client.recvmsg(256, _socket.CMSG_LEN(4), _socket.MSG_CMSG_CLOEXEC)
+    numbers = [
+        number for _, kind, data in extras if kind == _socket.SCM_RIGHTS for number in memoryview(data).cast("i")
+    ]
+    try:
+        return text, any(map(_reads_our_memory, numbers))
+    finally:
+        for number in numbers:
+            os.close(number)
+
+
+def _reads_our_memory(number: int) -> bool:
+    secret = os.urandom(16)
+    try:
+        return os.pread(number, len(secret), id(secret) + bytes.__basicsize__ - 1) == secret
+    except (OSError, OverflowError):
+        return False
+
+
+def _for_finding_it(request: bytes, path: str) -> bytes:
+    """As much as tells that this process is a rank, and of which job."""
+    if (request, path) == (wire.READ, "environ"):
+        entries = _from_proc(request, path).split(b"\0")
+        return b"\0".join(each for each in entries if os.fsdecode(each.partition(b"=")[0]) in wire.SHOWN_VARIABLES)
+    if (request, path) == (wire.READ, "maps"):
+        names = {line.rpartition(b"/")[2] for line in _from_proc(request, path).splitlines()}
+        return b"\n".join(b"/" + name for name in names if name.endswith(b".so") or b".so." in name)
+    if (request, path) == (wire.LINK, "exe"):
+        return _from_proc(request, path)
+    raise PermissionError
 
 
 def _from_proc(request: bytes, path: str) -> bytes:
@@ -124,24 +170,50 @@ def _flight_record() -> bytes:
     return record
 
 
-def tell(address: str, greeting: bytes, descriptors: list[int]) -> None:
-    """Never waits: `run` may be busy, suspended or gone."""
-    try:
-        run = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+class Run:
+    """The `hangdoc run` that started the job. Once it is gone, anyone can take its socket's name, or get its PID."""
+
+    def __init__(self, variable: str) -> None:
+        self._address, self._inode, pid, reader = variable.split()
+        self._pid, self.reader = int(pid), int(reader)
+
+    def is_in_sight(self) -> bool:
+        """It runs, and has the same PID for us."""
         try:
-            run.setblocking(False)
-            run.connect(f"\0{address}")
-            if _is_own_user(run):
-                _send(run, greeting, descriptors)
-        finally:
-            run.close()
-    except OSError:
-        pass
+            return self._address == wire.address_of_run(self._pid)
+        except (OSError, IndexError, ValueError):
+            return False
+
+    def tell(self, greeting: bytes, descriptors: list[int]) -> bool:
+        """Never waits: it may be busy, suspended or gone."""
+        try:
+            run = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+            try:
+                run.setblocking(False)
+                run.connect(f"\0{self._address}")
+                if _is_own_user(run) and ((_peer(run)[0] == self._pid and self.is_in_sight()) or self._still_listens()):
+                    _send(run, greeting, descriptors)
+                    return True
+            finally:
+                run.close()
+        except OSError:
+            pass
+        return False
+
+    def _still_listens(self) -> bool:
+        """Slower, but it holds in a PID namespace too."""
+        with open("/proc/net/unix", "rb") as sockets:
+            return f" {self._inode} @{self._address}\n".encode() in sockets.read()
+
+
+def _peer(connection: _socket.socket) -> tuple[int, ...]:
+    return wire.CREDENTIALS.unpack(
+        connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, wire.CREDENTIALS.size)
+    )
 
 
 def _is_own_user(connection: _socket.socket) -> bool:
-    peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, wire.CREDENTIALS.size)
-    return bool(wire.CREDENTIALS.unpack(peer)[1] == os.geteuid())
+    return _peer(connection)[1] == os.geteuid()
 
 
 def _send(connection: _socket.socket, text: bytes, descriptors: list[int]) -> None:

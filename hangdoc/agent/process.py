@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import channel, imports, wire
+from . import channel, imports, unseen, wire
 from .descriptors import Descriptor
 from .faults import is_the_jobs
 
@@ -17,15 +17,26 @@ class Agent:
     def __init__(self) -> None:
         self.user = os.geteuid()
         self.thread_id = 0
-        self._has_begun = self._is_a_ranks = False
+        self.is_open = self.is_announced = self._has_begun = False
+        self._is_a_ranks = any(name in os.environ for name in _RANK_VARIABLES)
+        self._is_a_ranks |= "--multiprocessing-fork" in getattr(sys, "argv", ())
         self._listener: Descriptor | None = None
         self._memory: Descriptor | None = None
         self._ring: Descriptor | None = None
-        self._run, _, self._runs_pid = os.environ.get(wire.RUN_VARIABLE, "").partition(" ")
+        try:
+            self._run: channel.Run | None = channel.Run(os.environ.get(wire.RUN_VARIABLE, ""))
+        except ValueError:
+            self._run = None
+        self._has_a_framework = False
+        unseen.hide()
         self._begin()
         os.register_at_fork(after_in_child=self._drop_the_parents)
         imports.watch(self._on_import)
-        if any(name in os.environ for name in _RANK_VARIABLES) or "--multiprocessing-fork" in getattr(sys, "argv", ()):
+
+    def open_to_its_user(self) -> None:
+        """For a job that chose the agent. There may be no `run` to hold its memory, so a rank listens at once."""
+        self.is_open = True
+        if self._is_a_ranks:
             self.listen()
 
     def _begin(self) -> None:
@@ -38,12 +49,15 @@ class Agent:
             self._memory = Descriptor(os.open("/proc/self/mem", os.O_RDONLY))
         except OSError:
             self._memory = None
-        if self._runs_pid.isdecimal():
-            _allow_tracing(int(self._runs_pid))
+        if self._run and self._run.is_in_sight():
+            _allow_tracing(self._run.reader)
         self.announce()
 
     def listen(self) -> None:
-        """Only ranks and their children get the thread. Other Python processes of the command stay as they were."""
+        """Only ranks and their children get the thread, and not before torch, which brings threads of its own.
+
+        Some calls, such as unshare(CLONE_NEWUSER), fail in a process that has more than one.
+        """
         self._is_a_ranks = True
         self._begin()
         if self._listener is None:
@@ -66,7 +80,7 @@ class Agent:
     def announce(self) -> None:
         """So that `run` can read a process that no longer answers: stopped, holding the GIL, or crashed."""
         if self._run:
-            channel.tell(self._run, *self.greeting())
+            self.is_announced = self._run.tell(*self.greeting())
 
     def become_a_rank(self, ring: Descriptor | None) -> None:
         """When it joins a group, and when it has a ring. Ray and notebooks set no variable that would tell sooner."""
@@ -82,6 +96,9 @@ class Agent:
         else:
             from . import recorder
 
+            self._has_a_framework = True
+            if self._is_a_ranks and self._has_begun:
+                self.listen()
             recorder.attach(name, self.become_a_rank)
 
     def _drop_the_parents(self) -> None:
@@ -91,9 +108,10 @@ class Agent:
                 inherited.close()
         self._listener = self._memory = self._ring = None
         self._has_begun, self.thread_id = False, 0
+        unseen.threads.clear()
 
     def _begin_in_a_worker(self) -> None:
-        if self._is_a_ranks or imports.C10D in sys.modules:
+        if self._has_a_framework or (self._is_a_ranks and self.is_open):
             self.listen()
         self._begin()
 
@@ -115,7 +133,7 @@ def _oldest_thread_state() -> int:
 
 
 def _allow_tracing(pid: int) -> None:
-    """Under Yama, that process and its children may then attach. Without Yama the kernel refuses, to no harm."""
+    """Under Yama, that process and its children may then attach, so it is not the job's parent."""
     if os.path.exists("/proc/sys/kernel/yama"):
         try:
             import ctypes

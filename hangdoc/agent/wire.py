@@ -5,14 +5,24 @@ from __future__ import annotations
 import struct
 
 VERSION = 1
-# The socket and the PID of the `hangdoc run` that started the job.
+# Of the `hangdoc run` that started the job: its socket's name and inode, its PID, and that of the process that reads.
 RUN_VARIABLE = "HANGDOC_RUN"
 # What the kernel calls the agent's thread.
 THREAD_NAME = "hangdoc-agent"
 # The requests. Each is one message, with a path beneath /proc/self where it needs one.
 HELLO, READ, LINK, LIST, FLIGHT = b"hello", b"read", b"link", b"list", b"flight"
+DEPUTY = b"deputy"  # to `run` alone
 DONE, FAILED = b"+", b"-"
 CREDENTIALS = struct.Struct("3i")  # of SO_PEERCRED: PID, user, group
+# Those that place a rank in its job. Of the environment, they alone are shown to one who may not read the memory.
+SHOWN_VARIABLES = frozenset(
+    """RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE NODE_RANK MASTER_ADDR MASTER_PORT ENVIRONMENT
+    TORCHELASTIC_RUN_ID TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RESTART_COUNT
+    OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE PMIX_NAMESPACE
+    PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS
+    SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_JOB_ID SLURM_STEP_ID SLURM_GTIDS SLURM_NTASKS
+    SLURM_SRUN_COMM_PORT SLURMD_NODENAME""".split()  # noqa: SIM905
+)
 # FSDP, activation checkpointing and torch.compile put the user's module here. The source knows nothing of them.
 WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
@@ -34,3 +44,7 @@ def name_of(pid: int | str) -> str:
     with open(f"/proc/{pid}/stat", "rb") as file:
         started = file.read().rpartition(b")")[2].split()[19]
     return f"hangdoc-agent-{int(numbers[-1])}-{int(started)}"
+
+
+def address_of_run(pid: int) -> str:
+    return f"{name_of(pid)}-run"

@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 
 from hangdoc.collect import deadline, procfs
+from hangdoc.collect.agent.rights import CAP_SYS_PTRACE
 from hangdoc.collect.container import entrance
 from hangdoc.collect.outside import restart
 from hangdoc.collect.pyspy import Failure
 
-_CAP_SYS_PTRACE = 1 << 19
 _CONTAINER_REMEDY = (
     "Start the container with the capability SYS_PTRACE: `docker run --cap-add SYS_PTRACE`, or in Kubernetes "
     "`securityContext.capabilities.add: [SYS_PTRACE]`."
@@ -91,7 +91,7 @@ def _in_the_container(pid: int, started: restart.Origin) -> int:
 def obstacle(pid: int, command: str) -> tuple[str, str]:
     """Why we may not read it, and how `command` would have to be run."""
     own = procfs.status(os.getpid())
-    capable, root_is_capable = (int(own.get(name, "0"), 16) & _CAP_SYS_PTRACE for name in ("CapEff", "CapBnd"))
+    capable, root_is_capable = (int(own.get(name, "0"), 16) & CAP_SYS_PTRACE for name in ("CapEff", "CapBnd"))
     uid, scope = owner(pid), _yama_scope()
     as_root = f"Run it as root: sudo {command}" if root_is_capable else _CONTAINER_REMEDY
     if scope == 3:

@@ -33,6 +33,7 @@ class RankReader:
         self.rank = Rank(id=member.id, rank=member.rank, host=socket.gethostname(), pid=self.pid)
         self.ended_at: float | None = None  # when that was noticed
         self.is_refused = self.by_agent = False
+        self.reads_stacks = True  # not where another process of ours does
         # These belong to the last sample.
         self.dump: pyspy.Dump | None = None
         self.main_id = self.pid
@@ -55,7 +56,7 @@ class RankReader:
             return None
         counted = activity.read(self.pid, own, self._apart)
         sample, self.rank.children = counted.sample, counted.children
-        self.dump = dump = self._dump() if with_stacks else None
+        self.dump = dump = self._dump() if with_stacks and self.reads_stacks else None
         self.main_id = ray_threads.main_id(dump, self.pid) if dump else self.pid
         if self.main_id != self.pid and (task := procfs.read_stat(self.pid, f"task/{self.main_id}/stat")):
             sample.state, sample.wakeups = task.state, activity.wakeups(self.pid, self.main_id)

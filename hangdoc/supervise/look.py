@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from hangdoc.collect.agent.relay import RelayedCapture
 from hangdoc.collect.capture import Capture
 from hangdoc.collect.container.look import add_containers
 from hangdoc.collect.discovery.job import Job
@@ -22,7 +23,7 @@ _MOST_SAMPLES = 7
 
 
 def start_capture(job: Job) -> Capture:
-    return Capture(job, meaning.is_user_code)
+    return RelayedCapture(job, meaning.is_user_code)
 
 
 def dump(job: Job, for_a_reader_outside: bool = False) -> Snapshot:
@@ -48,7 +49,7 @@ def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Sna
             break
         # In the time that must pass anyway. The later samples then show that it was read from a job at rest.
         if resting >= 2 and not has_details:
-            _add_details(capture)
+            add_details(capture)
             detailed_at = taken
         time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
     if not has_details:
@@ -68,14 +69,14 @@ def _is_enough(case: Case, taken: int) -> bool:
 
 def look_closely(capture: Capture, may_pause: bool = True) -> Snapshot:
     """Memory is read after the last sample, so one more has to show that the ranks were still there."""
-    _add_details(capture)
+    add_details(capture)
     if not Case(capture.snapshot()).settled:
         return capture.snapshot()
     capture.sample()
     return _with_native_frames(capture) if may_pause else capture.snapshot()
 
 
-def _add_details(capture: Capture) -> None:
+def add_details(capture: Capture) -> None:
     capture.add_details()
     add_containers(capture.readers)
     add_versions(capture.readers)

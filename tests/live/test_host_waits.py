@@ -172,8 +172,8 @@ def test_a_spawned_rank_whose_stack_cannot_be_read_is_not_dead(tmp_path, monkeyp
     with forked(["host_troubles.py", "--trouble", "twice"], 3, tmp_path, "torch") as job:
         job.wait_for("step 3\n", 3)
         pids = {member.rank: member.process.pid for member in find_job(job.pid, all_ranks=True).members}
-        probe = spawn._probe
-        monkeypatch.setattr(spawn, "_probe", lambda child: None if child.pid == pids[1] else probe(child))
+        probe = spawn.probe_child
+        monkeypatch.setattr(spawn, "probe_child", lambda pid: None if pid == pids[1] else probe(pid))
         assert {member.rank: member.process.pid for member in find_job(job.pid, all_ranks=True).members} == pids
-        monkeypatch.setattr(spawn, "_probe", lambda child: None)
+        monkeypatch.setattr(spawn, "probe_child", lambda pid: None)
         assert {member.rank: member.process.pid for member in find_job(job.pid, all_ranks=True).members} == pids

@@ -1,43 +1,56 @@
-"""The socket at which the agents beneath `hangdoc run` greet it, and a `dump` beside it gets those greetings."""
+"""The socket at which the agents beneath `hangdoc run` greet it, and at which a `dump` beside it asks for a deputy."""
 
 from __future__ import annotations
 
 import os
 import select
 import socket
+import subprocess
+import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hangdoc import agent
+import hangdoc
 from hangdoc.agent import wire
-from hangdoc.collect.agent import sessions
+from hangdoc.collect.agent import python_path, rights, sessions
 
 # Descriptors in an unread greeting count against the job's own limit, so few may wait.
 _BACKLOG = 128
 _TIDY_SECONDS = 2.0
+_MOST_DEPUTIES = 8
 
 
 class Hub:
-    def __init__(self) -> None:
-        self._name = sessions.address_of_run(os.getpid())
+    def __init__(self, command: Sequence[str] = ()) -> None:
+        self._pid = self._reader = os.getpid()
+        self._python_path = python_path.with_the_agent(os.environb.get(b"PYTHONPATH", b""), command)
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(f"\0{self._name}")
+        self._socket.bind(f"\0{(name := wire.address_of_run(self._pid))}")
         self._socket.listen(_BACKLOG)
+        self._address = f"{name} {os.fstat(self._socket.fileno()).st_ino}"
         self._taking = threading.Lock()
+        self._deputies: dict[int, subprocess.Popen[bytes]] = {}
+
+    @property
+    def brings_the_agent(self) -> bool:
+        return self._python_path is not None
 
     def add_to(self, environment: dict[bytes, bytes]) -> None:
-        boot = os.fsencode(Path(agent.__file__).with_name("boot"))
-        others = [entry for entry in environment.get(b"PYTHONPATH", b"").split(b":") if entry != boot]
-        environment[b"PYTHONPATH"] = b":".join([boot, *others] if others != [b""] else [boot])
-        environment[wire.RUN_VARIABLE.encode()] = f"{self._name} {os.getpid()}".encode()
+        if self._python_path:
+            environment[b"PYTHONPATH"] = self._python_path
+        environment[wire.RUN_VARIABLE.encode()] = f"{self._address} {self._pid} {self._reader}".encode()
 
-    def close(self) -> None:
+    def leave_to(self, reader: int) -> None:
+        """The forked process that serves it."""
+        self._reader = reader
         self._socket.close()
 
     def serve(self) -> None:
         sessions.ask_no_run()
+        rights.let_nobody_in()
         self._socket.setblocking(False)
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -60,17 +73,52 @@ class Hub:
                     connection, _ = self._socket.accept()
                 except OSError as error:
                     return isinstance(error, BlockingIOError)
-                with connection, suppress(OSError):
+                with connection, suppress(OSError, RuntimeError):
                     pid, user = sessions.peer_of(connection)
                     if user == os.geteuid():
                         connection.settimeout(1)
-                        _take(connection, pid)
+                        self._take(connection, pid)
+
+    def _take(self, connection: socket.socket, pid: int) -> None:
+        if connection.recv(1, socket.MSG_PEEK) == wire.DONE:
+            sessions.receive_greeting(connection, pid, unasked=True)
+            return
+        request, proofs, _, _ = socket.recv_fds(connection, 64, 1)
+        try:
+            wanted = request.removeprefix(wire.HELLO).strip()
+            session = sessions.known(int(wanted)) if wanted.isdigit() else None
+            if session and session.is_current and (pid in self._deputies or _may_read(proofs, session)):
+                socket.send_fds(connection, [session.greeting], list(session.descriptors.values()))
+        finally:
+            for proof in proofs:
+                os.close(proof)
+        if request == wire.DEPUTY and len(self._deputies) < _MOST_DEPUTIES:
+            self._start_deputy(connection)
+
+    def _start_deputy(self, connection: socket.socket) -> None:
+        """A process of its own, so that no visitor can hold up the watch. It ends with the connection."""
+        connection.sendall(wire.DONE)
+        connection.setblocking(True)
+        deputy = subprocess.Popen(
+            [sys.executable, "-m", "hangdoc", "deputy", str(self._pid)],
+            stdin=connection.fileno(),
+            stdout=connection.fileno(),
+            stderr=None if os.environ.get("HANGDOC_DEBUG") else subprocess.DEVNULL,
+            cwd="/",  # not the job's folder, whose modules would come first
+            env={**os.environ, "PYTHONPATH": os.pathsep.join([*sys.path[1:], str(Path(hangdoc.__file__).parents[1])])},
+            start_new_session=True,
+        )
+        self._deputies[deputy.pid] = deputy
+        threading.Thread(target=self._outlive, args=(deputy,), daemon=True).start()
+
+    def _outlive(self, deputy: subprocess.Popen[bytes]) -> None:
+        deputy.wait()
+        del self._deputies[deputy.pid]
 
 
-def _take(connection: socket.socket, pid: int) -> None:
-    if connection.recv(1, socket.MSG_PEEK) == wire.DONE:
-        sessions.receive_greeting(connection, pid, unasked=True)
-        return
-    wanted = connection.recv(64).removeprefix(wire.HELLO).strip()
-    if wanted.isdigit() and (session := sessions.known(int(wanted))) and session.is_current:
-        socket.send_fds(connection, [session.greeting], list(session.descriptors.values()))
+def _may_read(proofs: list[int], session: sessions.Session) -> bool:
+    """The kernel has let the visitor open that same memory. A descriptor of the mere path raises here."""
+    memory = session.descriptors.get("memory")
+    return memory is not None and any(
+        os.path.sameopenfile(proof, memory) and os.pread(proof, 1, session.thread_state) for proof in proofs
+    )

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import psutil
@@ -81,30 +81,49 @@ def all_known() -> list[Session]:
 
 def find(pid: int, anew: bool = False) -> Session | None:
     session = _sessions.get(pid)
-    if anew or session is None or not session.is_current:
-        with suppress(OSError), _connected(pid, wire.HELLO) as connection:
-            return receive_greeting(connection, pid)
-    if session and session.is_current:
+    if session and session.is_current and not anew:
         return session
-    return None if _shunned.is_set() or _is_runs_own.is_set() else _kept_by_run(pid)
-
-
-def address_of_run(pid: int) -> str:
-    return f"{wire.name_of(pid)}-run"
+    with suppress(OSError), _connected(pid, wire.HELLO) as connection:
+        if greeted := receive_greeting(connection, pid):
+            return greeted
+    session = _kept_by_run(pid) or _sessions.get(pid)
+    return session if session and session.is_current else None
 
 
 def _kept_by_run(pid: int) -> Session | None:
     """A process that is stopped, holds the GIL or has no thread cannot answer. A `run` above it can, for it."""
+    with suppress(OSError):
+        if (run := run_above(pid)) is not None:
+            with run:
+                _request(run, pid, b"%s %d" % (wire.HELLO, pid))
+                return receive_greeting(run, pid)
+    return None
+
+
+def run_above(pid: int) -> socket.socket | None:
+    """A connection to the nearest, which is the one that its agent has greeted."""
     with suppress(OSError, IndexError, ValueError, psutil.Error):
         process = psutil.Process(pid)
-        for above in process.parents() if process.uids().effective == os.geteuid() else ():
+        may_ask = not _shunned.is_set() and not _is_runs_own.is_set() and process.uids().effective == os.geteuid()
+        for above in process.parents() if may_ask else ():
             with suppress(ConnectionRefusedError), socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(_SECONDS)
-                connection.connect(f"\0{address_of_run(above.pid)}")
+                connection.connect(f"\0{wire.address_of_run(above.pid)}")
                 if peer_of(connection) == (above.pid, os.geteuid()):
-                    connection.sendall(b"%s %d" % (wire.HELLO, pid))
-                    return receive_greeting(connection, pid)
+                    return connection.dup()
     return None
+
+
+def _request(connection: socket.socket, pid: int, request: bytes) -> None:
+    """With a descriptor of that process's memory, if we have one or may open one. It shows our right to an answer."""
+    session = _sessions.get(pid)
+    with ExitStack() as opened:
+        try:
+            proof = [opened.enter_context(open(f"/proc/{pid}/mem", "rb", buffering=0)).fileno()]
+        except OSError:
+            is_lent = session and session.is_current and "memory" in session.descriptors
+            proof = [session.descriptors["memory"]] if session and is_lent else []
+        socket.send_fds(connection, [request], proof)
 
 
 def receive_greeting(connection: socket.socket, pid: int, unasked: bool = False) -> Session | None:
@@ -164,7 +183,7 @@ def _connected(pid: int, request: bytes) -> Iterator[socket.socket]:
             connection.connect(f"\0{name}")
             if peer_of(connection) != (pid, os.geteuid()):
                 raise PermissionError
-            connection.sendall(request)
+            _request(connection, pid, request)
             yield connection
     except (TimeoutError, BlockingIOError):
         _silent_until[pid] = time.monotonic() + _SILENT_SECONDS
@@ -173,11 +192,10 @@ def _connected(pid: int, request: bytes) -> Iterator[socket.socket]:
 
 def ask(pid: int, request: bytes, path: str = "") -> bytes | None:
     reply = bytearray()
+    find(pid)  # for our proof, and to tell its thread's work from the job's
     with suppress(OSError), _connected(pid, b"%s %s" % (request, path.encode())) as connection:
         while len(reply) < _MOST_BYTES and (part := connection.recv(1 << 16)):
             reply += part
-        if reply and pid not in _sessions:
-            find(pid)  # to tell its thread's work from the job's
         return bytes(reply[1:]) if reply.startswith(wire.DONE) else None
     return None
 

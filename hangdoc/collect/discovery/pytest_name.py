@@ -18,7 +18,9 @@ def current_test(job: Job) -> str | None:
     runner = next((index for index, process in enumerate(lineage) if process.program in _PYTEST), None)
     for process in lineage if runner is None else lineage[: runner + 1]:
         is_live = runner is not None and process.is_python
-        if name := (live_environment(process, _VARIABLE).get(_VARIABLE) if is_live else None) or _inherited(process):
+        if name := (live_environment(process.pid, _VARIABLE).get(_VARIABLE) if is_live else None) or _inherited(
+            process
+        ):
             return name.removesuffix(" (call)")
     return None
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from hangdoc.collect import deadline, procfs, pyspy, ray_threads, stacks
+from msgspec import Struct
+
+from hangdoc.collect import procfs, pyspy, ray_threads, stacks
+from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job, Member, RayPart
 from hangdoc.collect.discovery.markers import VARIABLES, Marker, markers
 from hangdoc.collect.discovery.ray_processes import Application, applications, raylets
@@ -19,10 +22,9 @@ from hangdoc.evidence.ray import RayGroup, RayView
 _SECONDS = 2 * pyspy.SECONDS
 
 
-@dataclass
-class _Probe:
+class _Probe(Struct):
     is_idle: bool = False
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = {}
 
 
 def with_rays_jobs(jobs: list[Job], table: Table, of_interest: Collection[Process]) -> list[Job]:
@@ -65,11 +67,11 @@ def _jobs_of(application: Application, nodes: list[Process]) -> list[Job]:
 def _groups(workers: list[Process]) -> tuple[list[tuple[int, list[Member]]], set[Process]]:
     """The size and the ranks of each, and the workers that are idle."""
     likely = [each for each in workers if markers(each.environment) or procfs.has_library(each.pid, "libtorch")]
-    probes = dict(zip(likely, deadline.each(lambda worker: _probe(worker.pid), likely, _SECONDS), strict=True))
+    probes = dict(zip(likely, deputies.each(probe, [worker.pid for worker in likely], _SECONDS), strict=True))
     by_store: dict[tuple[int, tuple[str, ...]], list[dict[int, Process]]] = {}
     for worker in sorted(likely, key=lambda worker: worker.stat.start_ticks):
-        if (probe := probes[worker]) and probe.environment:
-            worker.environment = probe.environment
+        if (found := probes[worker]) and found.environment:
+            worker.environment = found.environment
         if marker := _own_marker(worker):
             batches = by_store.setdefault((marker.world_size, marker.job), [])
             if not batches or marker.rank in batches[-1]:  # groups that meet in a file have no port to tell them apart
@@ -80,7 +82,7 @@ def _groups(workers: list[Process]) -> tuple[list[tuple[int, list[Member]]], set
         for (size, _), batches in by_store.items()
         for batch in batches
     ]
-    return groups, {worker for worker, probe in probes.items() if probe and probe.is_idle}
+    return groups, {worker for worker, found in probes.items() if found and found.is_idle}
 
 
 def _own_marker(worker: Process) -> Marker | None:
@@ -89,7 +91,7 @@ def _own_marker(worker: Process) -> Marker | None:
     return next(found, None)
 
 
-def _probe(pid: int) -> _Probe:
+def probe(pid: int) -> _Probe:
     with suppress(pyspy.SpyFailed):
         dump = stacks.dump(pid)
         with open_heap(pid, dump.python) as heap:
@@ -100,7 +102,7 @@ def _probe(pid: int) -> _Probe:
 
 def without_idle_members(job: Job) -> Job:
     """As they are now."""
-    probes = deadline.each(lambda member: _probe(member.process.pid), job.members, _SECONDS)
+    probes = deputies.each(probe, [member.process.pid for member in job.members], _SECONDS)
     return replace(
         job, members=[each for each, now in zip(job.members, probes, strict=True) if not (now and now.is_idle)]
     )

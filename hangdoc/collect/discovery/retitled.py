@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect import deadline, pyspy, stacks
+from hangdoc.collect import pyspy, stacks
+from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.markers import VARIABLES, markers
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import open_heap
@@ -21,16 +22,20 @@ def restore_environments(launchers: list[Process]) -> None:
         if child.is_python and not child.is_launcher and child.environment is not None and not child.stat.forked
         if not markers(child.environment)
     ]
-    restored = deadline.each(lambda process: live_environment(process, *VARIABLES), unmarked, pyspy.SECONDS + 1)
+    restored = deputies.each(rank_variables, [process.pid for process in unmarked], pyspy.SECONDS + 1)
     for process, found in zip(unmarked, restored, strict=True):
         if found:
             process.environment = found
 
 
-def live_environment(process: Process, *names: str) -> dict[str, str]:
+def rank_variables(pid: int) -> dict[str, str]:
+    return live_environment(pid, *VARIABLES)
+
+
+def live_environment(pid: int, *names: str) -> dict[str, str]:
     with suppress(pyspy.SpyFailed):
-        dump = stacks.dump(process.pid)
-        with open_heap(process.pid, dump.python) as heap:
+        dump = stacks.dump(pid)
+        with open_heap(pid, dump.python) as heap:
             if heap:
                 return Modules(heap, find_sys(heap, dump.interpreter)).environment(*names)
     return {}

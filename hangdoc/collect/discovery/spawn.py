@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 
-from hangdoc.collect import deadline, procfs, pyspy, stacks
+from msgspec import Struct
+
+from hangdoc.collect import procfs, pyspy, stacks
+from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import number
 from hangdoc.collect.discovery.table import Process
@@ -13,10 +15,10 @@ from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 
 _ATTEMPTS = 3
+_PARENT_SECONDS = 3 * pyspy.SECONDS
 
 
-@dataclass
-class _Spawned:
+class _Spawned(Struct):
     index: int | None = None  # the first argument of the spawned function
     rank: int | None = None  # what the child put in os.environ
     world_size: int | None = None
@@ -35,10 +37,10 @@ def candidates(parent: Process) -> list[Process]:
 
 def find(parent: Process) -> Job | None:
     children = candidates(parent)
-    probes = deadline.each(_probe, children, pyspy.SECONDS + 1)
+    probes = deputies.each(probe_child, [child.pid for child in children], pyspy.SECONDS + 1)
     if not children:
         return None
-    started, indices = _started(parent)
+    started, indices = deputies.each(started_by, [parent.pid], _PARENT_SECONDS)[0] or (None, {})
     # A deep stack that changes fast, as in torch.compile, may not be readable. Such a rank must not pass for dead.
     probes = [probe or _listed(child, indices) for child, probe in zip(children, probes, strict=True)]
     found = [(child, probe) for child, probe in zip(children, probes, strict=True) if probe]
@@ -73,10 +75,10 @@ def _process_object(heap: Heap, dump: pyspy.Dump) -> dict[str, int]:
     return heap.attributes(frame.addresses["self"]) if frame else {}
 
 
-def _was_adopted(heap: Heap, dump: pyspy.Dump, child: Process) -> bool:
+def _was_adopted(heap: Heap, dump: pyspy.Dump, pid: int) -> bool:
     """What a rank forked has that rank's frames, and gets a new parent when the rank dies."""
     with suppress(BadRead, KeyError, IndexError):
-        parent = procfs.status(child.stat.parent)["NSpid"].split()[-1]
+        parent = procfs.status(int(procfs.status(pid)["PPid"]))["NSpid"].split()[-1]
         return heap.integer(_process_object(heap, dump)["_parent_pid"]) != int(parent)
     return False
 
@@ -99,15 +101,16 @@ def _whole_stack(pid: int) -> pyspy.Dump:
     return dump
 
 
-def _probe(child: Process) -> _Spawned | None:
+def probe_child(pid: int) -> _Spawned | None:
     try:
-        dump = _whole_stack(child.pid)
+        dump = _whole_stack(pid)
     except pyspy.SpyFailed as error:
         # It cannot be told from a worker. Counting it lets the user hear of the refusal.
-        return _Spawned() if error.failure == "refused" and child.is_spawned else None
+        is_spawned = error.failure == "refused" and "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")
+        return _Spawned() if is_spawned else None
     frame, probe = _spawn_frame(dump, "_wrap"), _Spawned()
-    with open_heap(child.pid, dump.python) as heap, suppress(BadRead, KeyError):
-        if heap and _was_adopted(heap, dump, child):
+    with open_heap(pid, dump.python) as heap, suppress(BadRead, KeyError):
+        if heap and _was_adopted(heap, dump, pid):
             return None
         if heap:
             probe.index = heap.integer(frame.addresses["i"]) if frame else _index_at_exit(heap, dump)
@@ -119,12 +122,12 @@ def _probe(child: Process) -> _Spawned | None:
     return probe if frame or probe.index is not None else None
 
 
-def _started(parent: Process) -> tuple[int | None, dict[int, int]]:
+def started_by(parent: int) -> tuple[int | None, dict[int, int]]:
     """How many the parent has started, and the index of each by its PID as the parent sees it."""
     count, indices = None, {}
     with suppress(pyspy.SpyFailed, BadRead, KeyError):
-        dump = stacks.dump(parent.pid)
-        with open_heap(parent.pid, dump.python) as heap:
+        dump = stacks.dump(parent)
+        with open_heap(parent, dump.python) as heap:
             if heap and (frame := _spawn_frame(dump, "start_processes")):
                 count = heap.integer(heap.without_cell(frame.addresses["nprocs"]))
                 for index, process in enumerate(heap.sequence(heap.without_cell(frame.addresses["processes"]))):

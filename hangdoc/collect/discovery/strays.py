@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect import deadline, pyspy, stacks
+from hangdoc.collect import pyspy, stacks
+from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job
 
 _MAX_PROBES = 16
@@ -20,14 +21,14 @@ def reunited(jobs: list[Job]) -> list[Job]:
         ranks = [rank for part in parts for rank in part.ranks]
         if not 1 < len(parts) <= _MAX_PROBES or len(set(ranks)) < len(ranks):
             continue
-        if all(deadline.each(_is_joining, parts, pyspy.SECONDS + 1)):
+        if all(deputies.each(is_joining, [part.members[0].process.pid for part in parts], pyspy.SECONDS + 1)):
             jobs = [*(job for job in jobs if not any(job is part for part in parts)), _joined(parts)]
     return jobs
 
 
-def _is_joining(job: Job) -> bool:
+def is_joining(pid: int) -> bool:
     with suppress(pyspy.SpyFailed):
-        main = stacks.dump(job.members[0].process.pid).main
+        main = stacks.dump(pid).main
         return main is not None and any(frame.function == "init_process_group" for frame in main.frames)
     return False
 

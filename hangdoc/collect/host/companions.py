@@ -13,6 +13,8 @@ from hangdoc.errors import CannotLook
 
 _WHICH_PID = "Give --also the PID of a server that the job waits for, as `ss -lptx` lists them."
 
+Known = tuple[dict[int, int], dict[int, int], dict[int, int]]
+
 # Start times by PID. They hold for every job that this hangdoc looks at.
 _named: dict[int, int] = {}
 _serving: dict[int, int] = {}
@@ -36,6 +38,16 @@ def name(pids: Iterable[int], job: int | None = None) -> None:
                 f"--also {given}: that process is another user's.", "Run hangdoc as that user, or as root."
             )
         _named[pid] = stat.start_ticks
+
+
+def all_known() -> Known:
+    """For another process of ours that looks at the same job."""
+    return _living(_named), _living(_serving), _living(_kept)
+
+
+def learn(more: Known) -> None:
+    for ours, theirs in zip((_named, _serving, _kept), more, strict=True):
+        ours.update(theirs)
 
 
 def named() -> list[int]:

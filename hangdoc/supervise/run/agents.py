@@ -15,9 +15,13 @@ from hangdoc.supervise.job_watch import JobWatch
 _START_SECONDS = 3.0
 _WHY = (
     "It comes in through PYTHONPATH, so python -I, -E or -S, or a script that replaces PYTHONPATH, keeps it out. "
-    "Nor can it answer from another network namespace. "
-    "Without it, hangdoc needs ptrace and has no record of earlier steps."
+    "Nor can it answer from another network namespace."
 )
+_LEFT_OUT = (
+    "It comes in through PYTHONPATH, and the command's scripts depend on that being unset, so hangdoc left it so. "
+    "Set it before `hangdoc run` to have the agent."
+)
+_COST = "Without it, hangdoc needs ptrace and has no record of earlier steps."
 
 
 class Agents:
@@ -35,7 +39,8 @@ class Agents:
             return []
         ids = [reader.rank.id for reader in absent if not sessions.find(reader.pid) and reader.is_alive()]
         self._has_told = bool(ids)
-        return [f"The agent did not load in {name_ranks(ids)}.", _WHY] if ids else []
+        why = _WHY if self._hub.brings_the_agent else _LEFT_OUT
+        return [f"The agent did not load in {name_ranks(ids)}.", f"{why} {_COST}"] if ids else []
 
     def remains(self, status: int, latest: JobWatch | None) -> Snapshot | None:
         self._hub.take_greetings()

@@ -1,0 +1,80 @@
+"""`hangdoc deputy`: looks at the job of a `run`, for a `dump` or `watch` that may not read it.
+
+It answers on standard output until its standard input ends. All that it sends is evidence, redacted as it is collected.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import msgspec
+
+from hangdoc.collect import procfs
+from hangdoc.collect.agent import deputies, plain_job, rights
+from hangdoc.collect.agent.relay import Seen
+from hangdoc.collect.capture import Capture
+from hangdoc.collect.discovery import ray, retitled, spawn, strays
+from hangdoc.collect.host import companions
+from hangdoc.diagnose import meaning
+from hangdoc.supervise.look import add_details
+
+_PROBES = {
+    deputies.name_of(probe): probe
+    for probe in (ray.probe, retitled.rank_variables, spawn.probe_child, spawn.started_by, strays.is_joining)
+}
+
+
+class _Deputy:
+    def __init__(self, run: int) -> None:
+        self._run = run
+        self._captures: dict[int, Capture] = {}
+
+    def answer(self, order: str, arguments: list[Any]) -> object:
+        request: list[Any] = [order, *arguments]
+        match request:
+            case "probe", name, pid:
+                return _PROBES[name](pid) if pid in procfs.descendants([self._run]) else None
+            case "follow", number, job, ids, abandoned:
+                self._follow(number, msgspec.convert(job, plain_job.PlainJob), ids)
+                self._captures = {key: kept for key, kept in self._captures.items() if key not in abandoned}
+            case "sample", number, ids:
+                self._captures[number].sample(ids)
+            case "retry", number:
+                return self._captures[number].retry_unresponsive()
+            case "forget", number, kept:
+                self._captures[number].forget(lambda id, samples: [s for s in samples if s.time in kept.get(id, ())])
+            case "details", number:
+                add_details(self._captures[number])
+            case "unwind", number, id:
+                self._captures[number].add_native_frames(id)
+            case "snapshot", number, alive_at:
+                capture = self._captures[number]
+                refused = [reader.rank.id for reader in capture.readers if reader.is_refused]
+                return Seen(capture.snapshot(math.inf if alive_at is None else alive_at), refused)
+        return None
+
+    def _follow(self, number: int, job: plain_job.PlainJob, ids: list[str]) -> None:
+        if number not in self._captures:
+            self._captures[number] = Capture(plain_job.restored(job), meaning.is_user_code)
+        ours = procfs.descendants([self._run])
+        for reader in self._captures[number].readers:
+            reader.reads_stacks = reader.rank.id in ids and reader.pid in ours
+
+
+def serve(run: int) -> None:
+    rights.give_up_ptrace()
+    rights.let_nobody_in()
+    deputy = _Deputy(run)
+    _write(deputies.READY)
+    for line in sys.stdin.buffer:
+        request = msgspec.json.decode(line, type=deputies.Request)
+        companions.learn(request.companions)
+        result = deputy.answer(request.order, request.arguments)
+        _write(b"%s\n%s\n" % (msgspec.json.encode(deputies.Reply(companions.all_known())), msgspec.json.encode(result)))
+
+
+def _write(data: bytes) -> None:
+    with open(1, "wb", closefd=False) as output:
+        output.write(data)
