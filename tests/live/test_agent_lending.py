@@ -16,7 +16,7 @@ from hangdoc.agent import wire
 from hangdoc.collect.discovery.markers import VARIABLES
 from tests.support import machine
 from tests.support.agent import closed_to_ptrace, with_agent
-from tests.support.jobs import HANGDOC, dump_at_rest, is_alive, started, wait_until
+from tests.support.jobs import HANGDOC, dump_at_rest, hangdoc, is_alive, started, wait_until
 from tests.support.standin import prepare, rank_processes, under_run
 
 pytestmark = [pytest.mark.live, pytest.mark.light, machine.needs_root]
@@ -144,3 +144,17 @@ def test_a_job_in_a_pid_namespace_of_its_own_still_greets_its_run():
     script = "import sys; print(sys._hangdoc_agent.is_announced)"
     command = [*RUN, "unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True) == "True\n"
+
+
+def test_the_one_file_asks_run_too(hung, tmp_path):
+    assert hangdoc("portable", tmp_path / "look.py").returncode == 0
+    command = [*machine.WITHOUT_PTRACE, sys.executable, "-I", "-S", "look.py", str(hung.pid), "--save", "saved.json"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
+    report = json.loads(hangdoc("analyze", tmp_path / "saved.json", "--json").stdout)
+    assert report["findings"][0]["suspect_ranks"] == [2] and report["findings"][0]["values"]
+
+
+def test_a_dump_beside_run_as_a_user_who_is_not_root(tmp_path):
+    with under_run(tmp_path, options=["--no-kill"], prefix=machine.AS_NOBODY, env=closed_to_ptrace(tmp_path)) as job:
+        report = dump_at_rest(job.pid, prefix=machine.AS_NOBODY)
+    assert {rank["source"] for rank in report["ranks"]} == {"agent"} and report["findings"][0]["suspect_ranks"] == [2]
