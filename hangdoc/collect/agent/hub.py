@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,9 +24,9 @@ _MOST_DEPUTIES = 8
 
 
 class Hub:
-    def __init__(self, command: Sequence[str] = ()) -> None:
+    def __init__(self, command: Sequence[str] = (), environment: Mapping[bytes, bytes] = os.environb) -> None:
         self._pid = self._reader = os.getpid()
-        self._python_path = python_path.with_the_agent(os.environb.get(b"PYTHONPATH", b""), command)
+        self._python_path = python_path.with_the_agent(environment.get(b"PYTHONPATH", b""), command)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(f"\0{(name := wire.address_of_run(self._pid))}")
         self._socket.listen(_BACKLOG)

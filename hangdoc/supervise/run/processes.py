@@ -69,10 +69,7 @@ def without_variables(words: list[str]) -> list[str]:
 def start_job(words: list[str], restore_signals: Callable[[], None], hub: Hub | None) -> subprocess.Popen[bytes]:
     if not (command := without_variables(words)):
         raise CannotStart("There are variables, and no command.", "Put it after them, and not in the same quotes.", 127)
-    environment = _environment()
-    for assignment in words[: -len(command)]:
-        name, _, value = os.fsencode(assignment).partition(b"=")
-        environment[name] = value
+    environment = environment_of(words)
     path = os.fsdecode(environment.get(b"PATH", os.defpath))
     if hub:
         hub.add_to(environment)
@@ -107,11 +104,14 @@ def _is_text(path: str) -> bool:
     return False
 
 
-def _environment() -> dict[bytes, bytes]:
-    """As we were given it. In the C locale, Python sets LC_CTYPE for itself."""
+def environment_of(words: list[str]) -> dict[bytes, bytes]:
+    """As we were given it, with the variables before the command. In the C locale, Python sets LC_CTYPE for itself."""
     environment = dict(os.environb)
     if given := procfs.environment(os.getpid()):
         environment.pop(b"LC_CTYPE", None)
         if "LC_CTYPE" in given:
             environment[b"LC_CTYPE"] = given["LC_CTYPE"].encode()
+    for assignment in takewhile(_ASSIGNMENT.match, words):
+        name, _, value = os.fsencode(assignment).partition(b"=")
+        environment[name] = value
     return environment

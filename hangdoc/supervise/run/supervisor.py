@@ -51,9 +51,9 @@ def run(settings: Settings) -> NoReturn:
     os._exit(status)
 
 
-def _open_hub() -> Hub | None:
+def _open_hub(words: list[str]) -> Hub | None:
     try:
-        return Hub()
+        return Hub(processes.without_variables(words), processes.environment_of(words))
     except OSError as error:
         say(f"The job runs without the agent, which needs a Unix socket: {error.strerror}.")
         return None
@@ -73,7 +73,7 @@ class _Supervisor:
         self._inherited = set(procfs.descendants([os.getpid()]))
         self._signals = Signals(processes.without_variables(settings.command))
         self._to_observer, ours = Pipe()
-        self._hub = _open_hub() if settings.with_agent else None
+        self._hub = _open_hub(settings.command) if settings.with_agent else None
 
         def observe() -> None:
             self._signals.disregard()
@@ -82,7 +82,7 @@ class _Supervisor:
         self._observer = processes.start_helper(observe)
         ours.close()
         if self._hub:
-            self._hub.close()
+            self._hub.leave_to(self._observer)
         self._helpers = {self._observer, *self._signals.helpers}  # those that have not been reaped
         self._job: int | None = None
         self._status: int | None = None
