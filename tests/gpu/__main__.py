@@ -99,10 +99,10 @@ def run(case, options):
         with started(command(case), folder, environment(options.device, folder)) as job:
             held.enter_context(_THE_CARD)  # until the job's processes are gone
             try:
-                watched = case.run_status is not None
-                report, files = (
-                    see_through(case, job, folder) if watched else observe(case, job, folder, options.device)
-                )
+                if case.run_status is None:
+                    report, files = observe(case, job, folder, options.device)
+                else:
+                    report, files = see_through(case, job, folder)
                 found = [f"{each['id']} {each['confidence']} {each['suspect_ranks']}" for each in report["findings"]]
                 result, detail = grade(case.scenario, report), f"{report['verdict']:13} {'; '.join(found)}"
             except Exception:
