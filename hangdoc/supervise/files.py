@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,13 +84,23 @@ def _is_replaced(path: Path) -> bool:
 
 
 def _write(content: Content) -> None:
-    """An earlier file of that name survives a failed write."""
-    if content.appends or not _is_replaced(content.path):
+    if content.appends or not (_is_replaced(content.path) and _replace(content.path.resolve(), content.data)):
         with content.path.open("ab" if content.appends else "wb") as file:
             file.write(content.data)
-        return
-    path = content.path.resolve()
+
+
+def _replace(path: Path, data: bytes) -> bool:
+    """An earlier file of that name survives a failed write. False if a new one cannot get the same readers."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hangdoc-") as folder:
         draft = Path(folder, "draft")
-        draft.write_bytes(content.data)
+        draft.touch()
+        if path.exists():
+            try:
+                earlier = path.stat()
+                os.chown(draft, earlier.st_uid, earlier.st_gid)
+                shutil.copystat(path, draft)  # the mode and the ACL
+            except OSError:
+                return False
+        draft.write_bytes(data)
         draft.replace(path)
+    return True
