@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoc.collect import deadline, helpers, procfs
+from hangdoc.collect import deadline, helpers, literals, procfs
 from hangdoc.collect.redact import Vocabulary, mask_line, mask_statements
 from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.zero3 import Method
@@ -41,6 +41,10 @@ class _Text:
                 return ast.parse("\n".join(self.lines))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
+
+    @cached_property
+    def switches(self) -> set[str]:
+        return literals.switches("\n".join(self.lines))
 
     @cached_property
     def functions(self) -> list[Function]:
@@ -155,7 +159,7 @@ class SourceLibrary:
     def _add_block(self, file: str, text: _Text, statements: list[ast.stmt]) -> set[str]:
         first = _first_line(statements[0])
         if (file, first) not in self._block_names:
-            block = self.files[file].blocks[first] = mask_statements(statements, text.lines, first)
+            block = self.files[file].blocks[first] = mask_statements(statements, text.lines, first, text.switches)
             words = Vocabulary()
             try:
                 words.learn(ast.parse(f"if 1:\n{block}" if block[:1].isspace() else block))

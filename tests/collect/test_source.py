@@ -34,6 +34,14 @@ def kept(tmp_path, data, function, line, is_users=True):
         'x = os.environ.get("NAME", "sesame")',
         'x = password == "sesame"',
         'x = settings["api_key"] in ("sesame", "other")',
+        'x = pw == "sesame"',
+        'x = "sesame" != given',
+        'x = typed.strip() in ["sesame", "sesame2"]',
+        'x = os.environ["DB"] == "sesame"',
+        'x = user_input == "sesame" or model_login == "sesame"',
+        'x = config.login == "sesame"',
+        'x = read(mode) == "sesame"',
+        'x = dbPass.kind == "sesame"',
         'x = table["sesame-0123456789"]',
         'x = 1; y = "sesame"',
         'x = "#"; y = "sesame"',
@@ -52,6 +60,34 @@ def test_strings_and_comments_are_masked(tmp_path, statement, top_level):
 def test_words_that_steer_are_kept(tmp_path):
     line = '    if "image" in batch and batch["kind"] == "video" and batch.get("mask") and hasattr(self, "tower"):'
     assert line in kept(tmp_path, f"def f():\n{line}\n        pass\n", "f", 2)[1]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        'mode == "eval"',
+        'args.task_type.lower() in ("asr", "ocr")',
+        'os.environ["TRAIN_STAGE"] != "anneal"',
+        '"LOCAL_DEBUGGER" in os.environ',
+        '"depth_map" in batch',
+        'm == "eval"',
+        'training_args.balancer == "sinkhorn"',
+        'trouble == "nap" or trouble == "crunch"',
+        '"pixel_values" in x',
+        'which == "lidar" and self.lidar_tower',
+        '"lidar" in x and x["lidar"].any()',
+        'x == ""',
+        "token == 50256",
+    ],
+)
+def test_a_choice_is_known_by_its_variable_or_by_its_word(tmp_path, test):
+    assert test in kept(tmp_path, f"def f():\n    return {test}\n", "f", 2)[1]
+
+
+@pytest.mark.parametrize("code", ["pin == 271828", "self.passcode = 271828", 'f"{pin == 271828}" + x', 'pw == "test"'])
+def test_a_password_is_masked_even_as_a_number_or_a_usual_word(tmp_path, code):
+    block = kept(tmp_path, f"def f():\n    {code}\n", "f", 2)[1]
+    assert "…" in block and "271828" not in block and "test" not in block
 
 
 @pytest.mark.parametrize(
@@ -81,5 +117,5 @@ def test_file_that_no_longer_fits_the_frame_is_left_out(tmp_path):
 
 
 def test_secret_names():
-    assert all(map(is_secret_name, ["api_key", "HF_TOKEN", "password", "db_pwd", "client_secret_id"]))
+    assert all(map(is_secret_name, ["api_key", "HF_TOKEN", "password", "db_pwd", "client_secret_id", "myToken", "pw"]))
     assert not any(map(is_secret_name, ["max_new_tokens", "next_tokens", "keyword", "step", "image"]))
