@@ -2,14 +2,16 @@
 
 import math
 import os
+import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from hangdoc import __version__
-from hangdoc.errors import CannotLook
+from hangdoc.errors import CannotLook, without_arguments
 
 if TYPE_CHECKING:
     from hangdoc.supervise.cluster.commands import HostOptions
@@ -19,7 +21,23 @@ _EXIT_BEFORE_THE_JOB = 125
 _HOST_SECONDS = 20.0
 _LEAST_HOST_SECONDS = 5.0
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """The parser quotes the argument that it refuses, which may be the job's command in the wrong place."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                from hangdoc.report.printable import printable
+
+                message = re.sub(r"(extra argument\S* \(\S+) .*", r"\1 …)", without_arguments(message))
+                vars(error)["message"] = printable(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -389,7 +407,7 @@ def _call() -> int | str | None:
         if os.environ.get("HANGDOC_DEBUG"):
             raise
         fault = CannotLook(
-            f"A fault in hangdoc itself ({type(error).__name__}: {error}).",
+            f"A fault in hangdoc itself ({type(error).__name__}: {without_arguments(str(error))}).",
             "The job was not touched. Please report it, with the traceback that HANGDOC_DEBUG=1 gives.",
         )
         complain(error if isinstance(error, CannotLook) else fault)

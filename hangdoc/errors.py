@@ -1,5 +1,18 @@
 """The one error that users see."""
 
+import os
+import re
+import sys
+
+
+def without_arguments(text: str) -> str:
+    """Cuts each of our arguments at its first space or `=`: it may be a whole command, or a variable with its value."""
+    for word in sorted(sys.argv[1:], key=len, reverse=True):
+        cut = re.sub(r"(?s)(?<=\S)([\s=]).+", r"\1…", word)
+        if cut != word and not os.path.exists(word):
+            text = text.replace(repr(word), repr(cut)).replace(word, cut)
+    return text
+
 
 class CannotLook(Exception):
     """hangdoc could not do what was asked. Shown as the cause and its remedy, with exit status 2."""
@@ -22,5 +35,5 @@ class CannotStart(CannotLook):
     """`hangdoc run` could not start its command. The status is a shell's."""
 
     def __init__(self, cause: str, remedy: str, status: int) -> None:
-        super().__init__(cause, remedy)
+        super().__init__(without_arguments(cause), remedy)
         self.status = status

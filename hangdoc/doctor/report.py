@@ -13,6 +13,7 @@ from rich.text import Text
 from hangdoc.doctor.gpus import Card
 from hangdoc.doctor.probe.run import Probe
 from hangdoc.doctor.result import WORST_FIRST, Check, Remedy, Status
+from hangdoc.evidence.redaction import json_without_secrets
 from hangdoc.report.page import Page, coloured, styled
 
 _SCHEMA = 1
@@ -55,7 +56,7 @@ def as_json(report: Report) -> str:
         "probe": probe,
         "notes": report.notes,
     }
-    return json.dumps(found, indent=2) + "\n"
+    return json_without_secrets(json.dumps(found, indent=2)) + "\n"
 
 
 def render_for(stream: TextIO | None, report: Report) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from hangdoc.evidence.redaction import json_without_secrets
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.evidence.zero3 import Model, Zero3State
 
@@ -34,7 +35,8 @@ class _File(_Header):
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    return msgspec.json.encode(_File(FORMAT, VERSION, snapshot)) + b"\n"
+    document = msgspec.json.encode(_File(FORMAT, VERSION, snapshot)).decode()
+    return json_without_secrets(document).encode() + b"\n"
 
 
 def decode(data: bytes) -> Snapshot:

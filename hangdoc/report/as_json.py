@@ -9,6 +9,7 @@ from hangdoc.diagnose.result import Diagnosis, Finding, Fix, Group, RankSummary
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.mesh import shared_place
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.redaction import json_without_secrets
 from hangdoc.evidence.snapshot import Rank
 from hangdoc.report.fixes import edit_heading
 
@@ -18,7 +19,8 @@ _MOST_INDENTED = 10_000
 
 def render(diagnosis: Diagnosis) -> str:
     """Indenting takes Python's slow encoder, and nobody reads so many ranks by eye."""
-    return json.dumps(as_dict(diagnosis), indent=2 if len(diagnosis.ranks) <= _MOST_INDENTED else None) + "\n"
+    indent = 2 if len(diagnosis.ranks) <= _MOST_INDENTED else None
+    return json_without_secrets(json.dumps(as_dict(diagnosis), indent=indent)) + "\n"
 
 
 def as_dict(diagnosis: Diagnosis) -> dict[str, object]:

@@ -11,7 +11,7 @@ from hangdoc.diagnose.result import Diagnosis, Finding, Fix
 from hangdoc.report import stacks, terminal
 from hangdoc.report.fixes import edit_heading, introduction
 from hangdoc.report.page import Page
-from hangdoc.report.shareable import shareable
+from hangdoc.report.printable import printable
 from hangdoc.report.versions import versions
 
 # GitHub refuses an issue of more than 65,536 characters. The rest is for the user's own words.
@@ -49,12 +49,12 @@ class _Writer:
     most: int
 
     def _text(self, text: str) -> str:
-        text = shareable(text).strip()
+        text = printable(text).strip()
         parts = _QUOTED.split(text if len(text) <= self.most else text[: self.most] + _CUT)
         return "".join(f"`{part}`" if at % 2 else _escaped(part) for at, part in enumerate(parts))
 
     def _fenced(self, lines: Iterable[str], language: str = "text") -> str:
-        body = "\n".join(shareable(line).rstrip() for line in lines).strip("\n")
+        body = "\n".join(printable(line).rstrip() for line in lines).strip("\n")
         body = body if len(body) <= self.most else f"{body[: self.most]}\n{_CUT}"
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", body))])
         return f"{fence}{language}\n{body}\n{fence}" if body else ""

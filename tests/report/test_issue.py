@@ -7,13 +7,10 @@ from hangdoc import __version__
 from hangdoc.diagnose.diagnosis import diagnose
 from hangdoc.diagnose.result import Finding
 from hangdoc.report import markdown
-from hangdoc.report.shareable import shareable
 from tests.support import pastes
 from tests.support.constructed import c10d, job, own
-from tests.support.pages import page_of
 
 GITHUBS_LIMIT = 65_536
-SECRET = "Zq7" * 12
 
 
 def two_ranks():
@@ -76,38 +73,3 @@ def test_it_mentions_nobody_and_refers_to_no_other_issue():
     snapshot.test = "@someone #12 GH-13 `<b>`"
     shown = MarkdownIt().render(markdown.render(diagnose(snapshot)))
     assert "@\u200bsomeone #\u200b12 G\u200bH-13 <code>&lt;b&gt;</code>" in shown
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        f"/cache/hf_{SECRET}/train.py",
-        f"/cache/github_pat_11_{SECRET}",
-        f"https://ci:{SECRET}@host.invalid/repo",
-        f"/cache/https:/ci:{SECRET}@host.invalid/train.py",
-        f"/cache/clip.wav?X-Amz-Signature={SECRET}",
-        "test_a.py::test_login[ddp-password=Zq7Zq7Zq7]",
-        f"/runs/api_key={SECRET}/train.py",
-        f"test_a.py::test_upload[zero3-{SECRET}]",
-    ],
-)
-def test_credentials_in_what_must_be_kept_are_masked(text):
-    snapshot = two_ranks()
-    snapshot.test = snapshot.ranks[0].problem = text
-    reports = markdown.render(diagnose(snapshot)) + page_of(snapshot)
-    assert SECRET[:9] not in reports and text[:6] in reports.replace("&#8203;", "")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "for name in sorted(metrics, key=len): call(token=token)",
-        "config = hf_deepspeed_config_weak_ref.isZero3",
-        "/home/me/sk-learn-experiments-2024/train.py:7",
-        "/cache/modules/0a1b2c3d4e5f0a1b2c3d4e5f0a1b2c3d4e5f0a1b/modeling.py",
-        "test_a.py::test_train[zero3-bf16-4]",
-        "ssh me@node01",
-    ],
-)
-def test_code_paths_and_commands_are_left_alone(text):
-    assert shareable(text) == text

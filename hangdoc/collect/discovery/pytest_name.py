@@ -6,6 +6,7 @@ from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.retitled import live_environment
 from hangdoc.collect.discovery.table import Process
+from hangdoc.evidence import redaction
 
 _VARIABLE = "PYTEST_CURRENT_TEST"
 _PYTEST = ("pytest", "py.test")
@@ -18,10 +19,9 @@ def current_test(job: Job) -> str | None:
     runner = next((index for index, process in enumerate(lineage) if process.program in _PYTEST), None)
     for process in lineage if runner is None else lineage[: runner + 1]:
         is_live = runner is not None and process.is_python
-        if name := (live_environment(process.pid, _VARIABLE).get(_VARIABLE) if is_live else None) or _inherited(
-            process
-        ):
-            return name.removesuffix(" (call)")
+        live = live_environment(process.pid, _VARIABLE) if is_live else {}
+        if name := live.get(_VARIABLE) or _inherited(process):
+            return redaction.pytest_name(name.removesuffix(" (call)"))
     return None
 
 

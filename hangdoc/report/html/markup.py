@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import TypeAlias
 
-from hangdoc.report.shareable import shareable
+from hangdoc.report.printable import printable
 
 _VOID = {"input", "meta", "link"}
 _QUOTED = re.compile(r"`([^`]+)`")
@@ -28,14 +28,14 @@ def joined(*parts: Content) -> Markup:
 def _html(part: Content) -> str:
     if part is None or isinstance(part, Markup):
         return part or ""
-    return escape(shareable(part), quote=False) if isinstance(part, str) else joined(*part)
+    return escape(printable(part), quote=False) if isinstance(part, str) else joined(*part)
 
 
 def tag(name: str, classes: str = "", /, *content: Content, **attributes: str | float | None) -> Markup:
     """`aria_label` is aria-label. An attribute that is None or False is left out."""
     given = {"class": classes or None} | {key.strip("_").replace("_", "-"): each for key, each in attributes.items()}
     written = "".join(
-        f" {key}" if value is True else f' {key}="{escape(shareable(str(value)))}"'
+        f" {key}" if value is True else f' {key}="{escape(printable(str(value)))}"'
         for key, value in given.items()
         if value is not None and value is not False
     )

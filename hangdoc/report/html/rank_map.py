@@ -12,7 +12,7 @@ from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.html import overview, parts
 from hangdoc.report.html.markup import Content, Markup, data, tag
 from hangdoc.report.html.parts import Labels
-from hangdoc.report.shareable import shareable
+from hangdoc.report.printable import printable
 from hangdoc.report.stacks import short_place
 
 _MOST_CELLS = 256
@@ -146,18 +146,18 @@ def _for_the_script(layout: overview.Layout, hosts: Hosts, labels: Labels) -> ob
         place = ", ".join(f"{axis} {at}" for axis, at in shared_place([own.mesh]).items()) if own.mesh else ""
         doing = f"{summary.doing}: {own.problem}" if own.problem else summary.doing
         kind = labels.of_rank[own.id], own.id in labels.suspects, doing, summary.step, place
-        return own.id if own.id.isdecimal() else shareable(own.id), own.pid, kinds.setdefault(kind, len(kinds))
+        return own.id if own.id.isdecimal() else printable(own.id), own.pid, kinds.setdefault(kind, len(kinds))
 
-    listed = [(shareable(host), layout.starts[host], list(map(rank, ranks))) for host, ranks in hosts.items()]
+    listed = [(printable(host), layout.starts[host], list(map(rank, ranks))) for host, ranks in hosts.items()]
     told = [
         {
             "label": label,
             "colour": labels.colour(label),
             "stack": labels.stack_of(labels.cohorts[label]),
             "suspect": is_suspect,
-            "doing": shareable(doing),
+            "doing": printable(doing),
             "step": step,
-            "place": shareable(place),
+            "place": printable(place),
         }
         for label, is_suspect, doing, step, place in kinds
     ]
