@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from hangdoc.evidence.values import MASK
@@ -18,7 +19,8 @@ _NOT_SECRET = re.compile(r"tokens$", re.IGNORECASE)
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _THREAD_NAME = re.compile(r"MainThread|QueueFeederThread|(?:Thread|Dummy|ThreadPoolExecutor)-[\d_]+(?: \(\w+\))?")
 
-_TOKEN_PREFIX = r"hf_|gh[pousr]_|github_pat_|sk-|xox.-|glpat-|eyJ"
+_PREFIXES = "hf_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ sk- xoxa- xoxb- xoxc- xoxd- xoxe- xoxp- xoxr- xoxs- xapp- glpat- eyJ"
+_TOKEN_PREFIX = "|".join(_PREFIXES.split())
 # A cache may name its files after a URL: its query, its password, or a token that is known by its prefix.
 _SECRET_IN_PATH = re.compile(rf"\?.*|[^/:]+:[^/]+(?=@)|(?<![a-z0-9])(?:{_TOKEN_PREFIX}|AKIA|ASIA)[A-Za-z0-9-]{{16,}}")
 
@@ -41,6 +43,8 @@ _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d{1,6}")
 _LONG_WORD = re.compile(r"[a-z]{1,16}|(?:[A-Z][a-z]{2,11}){1,6}[A-Z]{0,3}")
 _SURELY_A_WORD = re.compile(r"(?=.*[g-z])[a-z]{2,12}\d{0,2}|bf16|True|False|None")
 
+# Text without any of these passes `without_secrets` as it is. In JSON they stand only within strings.
+_SIGNS = {*(prefix[:3] for prefix in _PREFIXES.split()), "AKIA", "ASIA", "@", "=", "::"}
 _ESCAPES = {0: "\\\\", 1: '\\"'}
 
 
@@ -110,12 +114,21 @@ def _without_known_secrets(text: str) -> str:
 
 
 def json_without_secrets(document: str) -> str:
-    """Each distinct string is checked once: a large job repeats a few of them a million times."""
+    """Only strings with a sign of one are decoded: the evidence of a large job holds millions."""
     # JSON cannot hold these two characters as they are, so they can stand in for the escapes that hide a string's end.
-    pieces = document.replace("\\\\", "\0").replace('\\"', "\1").split('"')
+    plain = document.replace("\\\\", "\0").replace('\\"', "\1")
     masked = {}
-    for piece in set(pieces[1::2]):
-        text = json.loads(f'"{piece.translate(_ESCAPES)}"')
+    for piece in {piece for sign in _SIGNS for piece in _strings_with(sign, plain)}:
+        text = json.loads(piece.translate(_ESCAPES))
         if (kept := without_secrets(text)) != text:
-            masked[piece] = json.dumps(kept)[1:-1]
-    return '"'.join(masked.get(piece, piece) for piece in pieces).translate(_ESCAPES) if masked else document
+            masked[piece] = json.dumps(kept)
+    if not masked:
+        return document
+    return re.sub(r'"[^"]*"', lambda found: masked.get(found[0], found[0]), plain).translate(_ESCAPES)
+
+
+def _strings_with(sign: str, plain: str) -> Iterator[str]:
+    end = 0
+    while (at := plain.find(sign, end)) >= 0:
+        end = plain.index('"', at) + 1
+        yield plain[plain.rindex('"', 0, at) : end]
