@@ -18,10 +18,10 @@ SUITE = """
 import subprocess, sys, pytest
 
 @pytest.mark.parametrize(
-    ("stage", "token", "key", "url"),
-    [("zero3", "hf_" + "Sesame7" * 5, "5e5a3e" * 6, "https://ci:open-sesame@db.invalid/runs")],
+    ("stage", "key", "mode", "url", "split", "token"),
+    [("zero3", "5e5a3e" * 6, "eval", "https://ci:open-sesame@db.invalid/runs", "val", "hf_" + "Sesame7" * 5)],
 )
-def test_train(stage, token, key, url):
+def test_train(stage, key, mode, url, split, token):
     subprocess.Popen([sys.executable, "torchrun", "4", "train.py"], stdin=subprocess.PIPE).wait()
 """
 
@@ -80,8 +80,9 @@ def test_hang_in_a_test_shows_no_secret_of_the_command_the_parameters_or_the_sou
     outputs = outputs_of_run(tmp_path, command, 124, more=("saved.json", "summary", "hook"))
     assert holding("sesame", outputs) == holding("5e5a3e", outputs) == []
     assert "::error " in outputs["terminal"]
-    assert json.loads(outputs["report.json"])["test"] == "test_suite.py::test_train[zero3-…-https://…@db.invalid/runs]"
-    assert holding("zero3-", outputs) == list(outputs)
+    name = "test_suite.py::test_train[zero3-…-eval-https://…@db.invalid/runs-val-…]"
+    assert json.loads(outputs["report.json"])["test"] == name
+    assert holding("runs-val", outputs) == list(outputs)
     assert 'mode == "eval"' in outputs["hook"] and "given in" in outputs["saved.json"]
 
 
