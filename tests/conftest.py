@@ -1,9 +1,36 @@
+import compileall
+import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
+from tests import exhaustive
+
+TESTS = Path(__file__).parent
+
 # Where the tests themselves run on GitHub, their hangs are not the workflow's.
 os.environ.pop("GITHUB_ACTIONS", None)
+# Images often set PYTHONDONTWRITEBYTECODE. Each worker of each round would then compile every test again.
+sys.dont_write_bytecode = False
+
+
+def pytest_configure(config):
+    """The tests start hangdoc a thousand times, and jobs write no byte code."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(TESTS.parent / "hangdoc", quiet=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    are_whole = not (config.getoption("lf", False) or any("::" in each for each in config.args))
+    exhaustive.mark(items, TESTS, are_whole)
+
+
+def pytest_collection_finish():
+    """The collector need not walk thousands of tests and all their imports again and again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,7 +19,9 @@ _NOT_SECRET = re.compile(r"tokens$", re.IGNORECASE)
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _THREAD_NAME = re.compile(r"MainThread|QueueFeederThread|(?:Thread|Dummy|ThreadPoolExecutor)-[\d_]+(?: \(\w+\))?")
 
-_PREFIXES = "hf_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ sk- xoxa- xoxb- xoxc- xoxd- xoxe- xoxp- xoxr- xoxs- xapp- glpat- eyJ"
+_PREFIXES = (
+    "hf_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ sk- xoxa- xoxb- xoxc- xoxd- xoxe- xoxp- xoxr- xoxs- xapp- glpat- eyJ"
+)
 _TOKEN_PREFIX = "|".join(_PREFIXES.split())
 # A cache may name its files after a URL: its query, its password, or a token that is known by its prefix.
 _SECRET_IN_PATH = re.compile(rf"\?.*|[^/:]+:[^/]+(?=@)|(?<![a-z0-9])(?:{_TOKEN_PREFIX}|AKIA|ASIA)[A-Za-z0-9-]{{16,}}")

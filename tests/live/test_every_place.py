@@ -9,7 +9,7 @@ from hangdoc.diagnose.diagnosis import diagnose
 from tests.support.jobs import JOBS
 from tests.support.places import collect_places, paired
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.exhaustive]
 SETTINGS = ["trained", "frozen", "recomputed", "first-step", "order-lost", "evaluating"]
 SKIPS = {
     "no-picture": ("eye", "picture"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.exhaustive import USUAL_SCENARIOS
 from tests.support import machine
 from tests.support.fixes import apply_first_fix
 from tests.support.jobs import dump_at_rest, hangdoc
@@ -12,7 +13,12 @@ from tests.support.scenarios import SCENARIOS, check, copy_jobs, diagnosed, runn
 
 pytestmark = [pytest.mark.live, pytest.mark.patient]
 RUNS = [
-    pytest.param(each, launcher, id=f"{each.name}-{getattr(launcher, '__name__', launcher)}")
+    pytest.param(
+        each,
+        launcher,
+        id=f"{each.name}-{getattr(launcher, '__name__', launcher)}",
+        marks=[] if each.name in USUAL_SCENARIOS else [pytest.mark.exhaustive],
+    )
     for each in SCENARIOS
     for launcher in each.launchers
 ]

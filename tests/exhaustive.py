@@ -1,0 +1,71 @@
+"""The tests that only `python -m tests --all` runs. Each is slow, and varies a case that a quicker test covers."""
+
+import pytest
+
+# Those that every run starts: one for each signature and framework. The fast tests read the others' recordings.
+USUAL_SCENARIOS = {
+    "speech-one-of-two",
+    "trainer-qwen",
+    "generate",
+    "main-checkpoint-zero2",
+    "trainer-logs",
+    "accelerate-short",
+    "uneven-nan-ddp",
+    "head-fsdp2",
+    "head-zero1",
+    "lightning-unused",
+    "p2p-exchange",
+    "crossed-kind",
+    "host-fetch",
+    "host-held-fsdp",
+    "host-order",
+    "host-build",
+    "rank-crash",
+    "rank-stop-zero3",
+    "rank-inspect",
+    "exit-thread",
+    "join-too-few",
+    "rank-pause",
+    "stages-short",
+    "slices-sleep",
+    "engine-eval",
+    "server-stuck",
+}
+
+# By module: a test, or one case of it. A whole module carries the marker itself.
+TESTS = {
+    "live/test_analyze.py": [
+        "test_dumps_agree_with_the_live_look[router-folders1]",
+        "test_dumps_agree_with_the_live_look[lookalike-loader-folders2]",
+    ],
+    "live/test_host_faults.py": ["test_one_srun_reaches_many_nodes_and_is_split_around_a_frozen_one"],
+    "live/test_hosts.py": ["test_cut_link_and_then_a_dead_host"],
+    "live/test_hung_or_slow.py": [
+        "test_job_that_keeps_moving_survives_dump_watch_and_a_short_stall_time",
+        "test_healthy_job_is_never_hung_and_trains_to_the_same_loss",
+        "test_provable_deadlock_is_ended_with_defaults[mismatch-in-ddp-torchrun]",
+    ],
+    "live/test_install.py": ["test_demo_runs_when_installed[git_url-3.13]"],
+    "live/test_parallelism.py": [
+        "test_job_that_trains_is_progressing_and_each_rank_has_its_place[staged_engine.py-axes1]"
+    ],
+    "live/test_recorder.py": [
+        "test_a_swap_that_crashes_keeps_the_jobs_status",
+        "test_losses_and_graphs_are_the_same_without_the_agent[zero3]",
+    ],
+}
+
+
+def mark(items, folder, modules_are_whole):
+    """An entry that matches nothing is an error: its test was renamed, and would slow every run again."""
+    stale = []
+    for module, names in TESTS.items():
+        own = [item for item in items if item.path == folder / module]
+        for name in names:
+            matches = [item for item in own if name in (item.name, item.originalname)]
+            for item in matches:
+                item.add_marker(pytest.mark.exhaustive)
+            if not matches and ((own and modules_are_whole) or not (folder / module).exists()):
+                stale.append(f"{module}::{name}")
+    if stale:
+        raise pytest.UsageError(f"tests/exhaustive.py lists tests that do not exist: {', '.join(stale)}")

@@ -1,0 +1,28 @@
+"""What is left to `python -m tests --all` takes no signature or framework out of the usual run."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests import exhaustive
+from tests.support.scenarios import BY_NAME, SCENARIOS
+
+# These scripts have a framework of their own: pipeline stages, DeepSpeed's pipeline engine, and a mesh.
+FRAMEWORK = re.compile(r"--(?:strategy|host) \w+|^(?:staged|staged_engine|sliced)\.py")
+
+
+def covered(scenarios):
+    return {word for each in scenarios for word in (each.finding, *FRAMEWORK.findall(each.command))}
+
+
+def test_every_signature_and_framework_has_a_usual_scenario():
+    assert covered(BY_NAME[name] for name in exhaustive.USUAL_SCENARIOS) == covered(SCENARIOS)
+
+
+def test_an_entry_whose_test_is_gone_is_an_error():
+    folder, (module, names) = Path(__file__).parent, next(iter(exhaustive.TESTS.items()))
+    renamed = SimpleNamespace(path=folder / module, name="test_renamed", originalname="test_renamed")
+    with pytest.raises(pytest.UsageError, match=re.escape(names[0])):
+        exhaustive.mark([renamed], folder, modules_are_whole=True)
