@@ -29,8 +29,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """The collector need not walk thousands of tests and all their imports again and again."""
+    """The garbage collector need not walk thousands of tests, or the ranks of a large job, again and again."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

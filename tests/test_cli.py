@@ -5,10 +5,25 @@ import sys
 
 import pytest
 
+from hangdoc import cli
 from tests.support.jobs import HANGDOC, SNAPSHOTS, hangdoc
 
 HUNG = SNAPSHOTS / "speech.json"
 DATA = HUNG.read_bytes()
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capfd):
+    """In this process: starting hangdoc takes far longer than a refusal."""
+
+    def call(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["hangdoc", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return subprocess.CompletedProcess(arguments, ending.value.code, *capfd.readouterr())
+
+    return call
 
 
 def assert_refused(done, words):
@@ -54,9 +69,9 @@ def test_snapshot_as_it_may_arrive(data):
     ],
     ids=range(8),
 )
-def test_bad_snapshot(tmp_path, data, words):
+def test_bad_snapshot(call, tmp_path, data, words):
     (tmp_path / "bad").write_bytes(data)
-    assert_refused(hangdoc("analyze", tmp_path / "bad"), words)
+    assert_refused(call("analyze", tmp_path / "bad"), words)
 
 
 @pytest.mark.parametrize(
@@ -81,8 +96,12 @@ def test_bad_snapshot(tmp_path, data, words):
         (["demo", "--python", "absent"], "no program absent"),
     ],
 )
-def test_wrong_call(tmp_path, arguments, words):
-    assert_refused(hangdoc(*arguments, cwd=tmp_path), words)
+def test_wrong_call(call, arguments, words):
+    assert_refused(call(*arguments), words)
+
+
+def test_refusal_of_the_real_command(tmp_path):
+    assert_refused(hangdoc("analyze", "absent.json", cwd=tmp_path), "No such file")
 
 
 def test_full_disk_does_not_cost_the_diagnosis(tmp_path):
