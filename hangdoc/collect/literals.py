@@ -36,10 +36,10 @@ adam adamw adapter all attention audio auto backward best bf bias box caption ch
 constant cosine cpu cuda ddp debug decode decoder deepspeed default dense disk done dp dpo eager embed embedding empty
 encode encoder end ep epoch error eval evaluate expert failed false fast finetune first fit flash fork forward fp frame
 frozen fsdp full generate gpu grid grpo head id image infer inference input last layer left linear linux load local long
-lora main mask max min mixed moe mps multi n no none norm npu off ok on only pixel pp ppo predict prefill pretrain random
-rank regression resume reward right rl save sdpa sft short single size skip slow sparse spawn speech start step stop
-student success teacher test text thw tp tpu train training true val valid validate validation value video vision visual
-warmup weight world xla xpu y yes zero
+lora main mask max min mixed moe mps multi n no none norm npu off ok on only pixel pp ppo predict prefill pretrain
+random rank regression resume reward right rl save sdpa sft short single size skip slow sparse spawn speech start step
+stop student success teacher test text thw tp tpu train training true val valid validate validation value video
+vision visual warmup weight world xla xpu y yes zero
 """
 _CHOOSING = frozenset(_CHOOSERS.split())
 _HOLDING = frozenset(_HOLDERS.split())
