@@ -16,6 +16,8 @@ USUAL_SCENARIOS = {
     "lightning-unused",
     "p2p-exchange",
     "crossed-kind",
+    "purpose-bare",
+    "purpose-thread",
     "host-fetch",
     "host-held-fsdp",
     "host-order",
