@@ -66,7 +66,7 @@ Stall = Annotated[
     typer.Option(
         metavar="SECONDS",
         help="Time without progress that counts as a hang where none can be proven. "
-        "Default: 10 minutes, or three times the job's longest pause.",
+        "Default: 10 minutes; more after long pauses, less before the job's own timeout.",
     ),
 ]
 OnHang = Annotated[

@@ -22,6 +22,12 @@ def pytest_configure(config):
         compileall.compile_dir(TESTS.parent / "hangdoc", quiet=2)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def state_folder(tmp_path_factory):
+    """Where `run` keeps the evidence of the jobs that it ends."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     are_whole = not (config.getoption("lf", False) or any("::" in each for each in config.args))
