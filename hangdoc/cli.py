@@ -259,7 +259,7 @@ def run(
     report: Reports = None,
     save: Save = None,
 ) -> None:
-    """Run a job. If it hangs, report why and end it."""
+    """Run a job. If it hangs, report why, and end it once the hang is certain."""
     _require_linux()
     from hangdoc.supervise.files import check_folder
     from hangdoc.supervise.hook import Hook

@@ -14,6 +14,7 @@ from hangdoc.diagnose.code.index import Scope, called_name
 from hangdoc.diagnose.describe import named, ranks_are, sentence
 from hangdoc.diagnose.held_up import held_up
 from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.roles import OF_A_SHARDED_MODEL
 from hangdoc.diagnose.motion import working_threads
 from hangdoc.diagnose.result import Finding
 from hangdoc.diagnose.state import RankState
@@ -84,6 +85,11 @@ def _is_harmless(call: ast.Call) -> bool:
     return (first in sys.stdlib_module_names if rest else hasattr(builtins, first)) or called_name(call) in _HARMLESS
 
 
+def _is_in_a_shared_model(rank: RankState) -> bool:
+    """No other thread takes a rank's part in a pass through it."""
+    return bool(rank.roles & OF_A_SHARDED_MODEL or (rank.phase and (rank.rank.zero3 or rank.rank.replicas)))
+
+
 def _differ_in_one_group(case: Case) -> bool:
     """A group takes its calls in order, so no later call can mend that."""
     calls = {call_of(rank) for rank in case.waiting if Role.POINT_TO_POINT not in rank.roles}
@@ -98,9 +104,12 @@ def doubt(case: Case) -> str | None:
         return f"{ranks_are(outside)} waiting in a process group made by hand, whose other members may yet come."
     if ray.may_await_outsiders(case):
         return ray.OUTSIDERS
-    # No other thread takes a rank's part in a pass through a model that the ranks share.
-    in_a_model = any(rank.phase and (rank.rank.zero3 or rank.rank.replicas) for rank in case.readable)
-    if in_a_model or case.dead or _differ_in_one_group(case) or not (free := free_threads(case)):
+    if (
+        any(map(_is_in_a_shared_model, case.readable))
+        or case.dead
+        or _differ_in_one_group(case)
+        or not (free := free_threads(case))
+    ):
         return None
     ranks = list({rank.id: rank for rank, _ in free}.values())
     return f"{sentence(named(ranks))} may yet make the missing call, from another thread."

@@ -12,12 +12,12 @@ from hangdoc.diagnose.leaving import has_returned, is_under_ray_train
 from hangdoc.diagnose.meaning import Role
 from hangdoc.diagnose.meaning.frames import rays_collective
 from hangdoc.diagnose.meaning.ray import AWAITS
+from hangdoc.diagnose.meaning.roles import OF_A_SHARDED_MODEL
 from hangdoc.diagnose.result import Finding, Fix, Verdict
 from hangdoc.diagnose.state import RankState
 from hangdoc.evidence.ray import RayGroup
 
 _MOST_GROUPS_NAMED = 3
-_OF_A_MODEL = {Role.ZERO3_FETCH, Role.ZERO3_REDUCE, Role.FSDP_GATHER, Role.FSDP_REDUCE}
 OUTSIDERS = "A rank waits in a process group of the job's own making, which may hold other Ray workers."
 
 
@@ -58,7 +58,7 @@ def forbids_hung_by_time(case: Case, stall_seconds: float) -> bool:
 
 def may_await_outsiders(case: Case) -> bool:
     """An actor may make a process group with those of another worker group, as to send them its weights."""
-    by_hand = (rank for rank in case.waiting if not rank.phase and not rank.roles & _OF_A_MODEL)
+    by_hand = (rank for rank in case.waiting if not rank.phase and not rank.roles & OF_A_SHARDED_MODEL)
     workers = [rank for rank in by_hand if rank.last and motion.ray_tasks(case.snapshot, rank.last)]
     return any(call_of(rank).group not in (None, WORLD) for rank in workers) and not is_under_ray_train(case)
 

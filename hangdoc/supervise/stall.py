@@ -21,7 +21,6 @@ _RECOVERED_AFTER_SECONDS = 3.0
 _DYING_SECONDS = 120.0
 # A wait begins up to one sample before hangdoc sees it, and later still beside a rank that works.
 _UNSEEN_SECONDS, _UNSEEN_SHARE = 8.0, 0.05
-_CLOCK_SLACK_SECONDS = 1.0
 UNUSUAL_SECONDS = 10.0
 
 
@@ -40,7 +39,7 @@ class Stall:
     def follow(self, now: float, progress_at: Mapping[str, float]) -> None:
         """`progress_at` has the time of each living rank's last progress."""
         latest = max((progress_at[id] for id in self._resting & progress_at.keys()), default=-math.inf)
-        self.has_stirred = latest > self.seen_at + _CLOCK_SLACK_SECONDS
+        self.has_stirred = latest > self.seen_at - SETTLED_SECONDS / 2  # the times of other hosts are not exact
         self._has_lost_a_rank = not self._resting <= progress_at.keys()
         if self.has_stirred or self._has_lost_a_rank:
             self._left_at = min(self._left_at, now)

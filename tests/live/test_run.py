@@ -281,9 +281,10 @@ def test_hang_stays_in_the_report_when_the_job_then_dies_of_it(tmp_path):
     with under_run(tmp_path, *at_step_3(gives_up), options=["--no-kill", "--stall", 3, *REPORT]) as job:
         job.wait_for("The job runs on")
         (tmp_path / "go").touch()
-        job.wait_for("moving again")
+        job.wait_for("The job runs on", 2)
         (tmp_path / "die").touch()
         job.finish(status=1)
+    assert "moving again" not in job.log
     assert outcome(tmp_path) == ("hung", "job", 1)
 
 

@@ -9,12 +9,11 @@ from functools import cached_property
 from hangdoc.diagnose import meaning, waits
 from hangdoc.diagnose.calls import WORLD, Call, call_of
 from hangdoc.diagnose.meaning import Role
+from hangdoc.diagnose.meaning.roles import OF_A_SHARDED_MODEL
 from hangdoc.diagnose.meaning.training import FUNCTIONAL_COLLECTIVES
 from hangdoc.diagnose.mesh.layout import Ids, Layout, in_a_schedule, in_a_transfer, mesh_of, pipeline_of, stage_of
 from hangdoc.diagnose.state import RankState
 from hangdoc.evidence.mesh import Team
-
-_OF_THE_MODEL = {Role.FSDP_GATHER, Role.FSDP_REDUCE, Role.ZERO3_FETCH, Role.ZERO3_REDUCE, Role.ZERO3_NEW_PASS}
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class WaitGraph:
 
 def _awaited_sharers(rank: RankState) -> Team | None:
     in_ddp = _rests_in_backward(rank) and any(replica.kind == "ddp" for replica in rank.rank.replicas)
-    return mesh_of(rank).sharers if rank.state != "device" and (in_ddp or rank.roles & _OF_THE_MODEL) else None
+    return mesh_of(rank).sharers if rank.state != "device" and (in_ddp or rank.roles & OF_A_SHARDED_MODEL) else None
 
 
 def possible_teams(rank: RankState) -> list[Team]:
