@@ -90,6 +90,8 @@ def _leaves_the_work_to_others(snapshot: Snapshot, frames: list[Frame]) -> bool:
 
 def companions(snapshot: Snapshot, sample: Sample, working: list[Thread]) -> list[Thread]:
     """Other threads whose progress is the rank's: the main one, any that train in its place, and an awaited pool."""
+    if len(working) == len(sample.threads):
+        return []
     frames = snapshot.stacks[working[0].stack] if working else []
     trains, awaits_a_pool = _trains(frames), Role.POOL_WAIT in map(role, frames[:3])
     tasks = ray_tasks(snapshot, sample)

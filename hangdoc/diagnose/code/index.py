@@ -102,6 +102,7 @@ class CodeIndex:
         self._sources = sources
         self._lines: dict[str, dict[int, str]] = {}
         self._scopes: dict[str, list[Scope]] = {}
+        self._scope_at: dict[tuple[str, int], Scope | None] = {}
         self._functions: dict[tuple[str, str], Scope | None] = {}
 
     def line(self, file: str, number: int) -> str | None:
@@ -117,6 +118,11 @@ class CodeIndex:
 
     def scope(self, file: str, line: int) -> Scope | None:
         """The innermost function that holds the line, or else the top level."""
+        if (file, line) not in self._scope_at:
+            self._scope_at[file, line] = self._find_scope(file, line)
+        return self._scope_at[file, line]
+
+    def _find_scope(self, file: str, line: int) -> Scope | None:
         for scope in self.scopes(file):
             if isinstance(scope.node, ast.Module):
                 if scope.statements_around(line):

@@ -44,6 +44,7 @@ def _module_path(frame: Frame) -> str:
     return frame.file[found.end() :] if found and is_standard else frame.short_file or frame.file
 
 
+@lru_cache(maxsize=4096)
 def role(frame: Frame) -> Role | None:
     return found.role if (found := meaning(frame)) else None
 
@@ -111,5 +112,6 @@ def is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
+@lru_cache(maxsize=4096)
 def is_user_code(frame: Frame) -> bool:
     return origin(frame) == "user"
