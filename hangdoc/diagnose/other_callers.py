@@ -41,8 +41,9 @@ def _is_in_a_foreign_group(rank: RankState) -> bool:
     frames = zip(rank.frames, rank.variables, strict=True)
     calls = [held for frame, held in frames if meaning.role(frame) in (Role.COLLECTIVE, Role.POINT_TO_POINT)]
     # Without a frame of torch's, it may be `group.broadcast(...).wait()`.
-    in_hand = [value for held in calls or rank.variables[:1] for value in held.values()]
-    in_hand += [item for value in in_hand if not calls for item in (value.items or {}).values()]
+    held = calls or (rank.variables[:1] if rank.state == "collective" else [])
+    in_hand = [value for variables in held for value in variables.values()]
+    in_hand += [item for value in in_hand for item in (value.items or {}).values()]
     return any(value.foreign for value in in_hand)
 
 

@@ -33,18 +33,19 @@ class Stall:
         self._is_quiet = case.quiet_seconds >= SETTLED_SECONDS
         self.timeout, self._times_out_at = timeouts.in_force(case), now + timeouts.seconds_left(case)
         self._left_at = math.inf  # when one of those at rest moved or ended
-        self._has_lost_a_rank = False
         self.has_stirred = self.is_over = not self._resting
 
     def follow(self, now: float, progress_at: Mapping[str, float]) -> None:
         """`progress_at` has the time of each living rank's last progress."""
         latest = max((progress_at[id] for id in self._resting & progress_at.keys()), default=-math.inf)
         self.has_stirred = latest > self.seen_at - SETTLED_SECONDS / 2  # the times of other hosts are not exact
-        self._has_lost_a_rank = not self._resting <= progress_at.keys()
-        if self.has_stirred or self._has_lost_a_rank:
+        has_lost_a_rank = not self._resting <= progress_at.keys()
+        if self.has_stirred or has_lost_a_rank:
             self._left_at = min(self._left_at, now)
-        patience = _DYING_SECONDS if self._has_lost_a_rank else _RECOVERED_AFTER_SECONDS
-        self.is_over = self.is_over or latest > self._left_at + patience
+        if has_lost_a_rank:
+            self.is_over |= max(progress_at.values(), default=-math.inf) > self._left_at + _DYING_SECONDS
+        else:
+            self.is_over |= latest > self._left_at + _RECOVERED_AFTER_SECONDS
 
     @property
     def has_timed_out(self) -> bool:
@@ -55,7 +56,7 @@ class Stall:
         """Of a job that has ended in this stall. `status` is None where hangdoc did not start it."""
         self._left_at = min(self._left_at, now)
         lasted = self._left_at - self._began
-        is_unusual = lasted >= UNUSUAL_SECONDS and (self._is_quiet or status)
+        is_unusual = lasted >= UNUSUAL_SECONDS and (self._is_quiet or status) and now < self._left_at + _DYING_SECONDS
         if status == 0 or self.is_over or not (self.has_timed_out or is_unusual):
             return None
         diagnosis = diagnose(self.snapshot, job_runs_on=False)

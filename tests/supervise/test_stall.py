@@ -81,3 +81,12 @@ def test_end_in_a_stall_long_before_the_timeout_is_no_hang(works, status, verdic
     assert job.watch_until(HOUR) is None
     diagnosis = job.watch.held.epitaph(job.now, status)
     assert (diagnosis and diagnosis.verdict) == verdict
+
+
+def test_stall_is_forgotten_when_a_rank_goes_on_alone():
+    def script(rank, now):
+        return stuck(rank, now) if now < BEGINS + 60 else At(MINE, now) if rank == 0 else None
+
+    job = SimulatedJob(script, timeout=600)
+    assert job.watch_until(BEGINS + 90) is None and job.watch.held
+    assert job.watch_until(BEGINS + 300) is None and not job.watch.held

@@ -98,7 +98,7 @@ class Modules:
             c10d = self.globals_of("torch.distributed.distributed_c10d")
             names = {group: heap.text(name) for group, name in heap.pairs(c10d["_pg_names"])}
             for group, ranks in heap.pairs(c10d["_pg_group_ranks"]):
-                name = names.get(group, "")
+                name = names.get(group, "") if found else "0"
                 members = sorted(heap.integer(rank) for rank, _ in heap.pairs(ranks)) if found else []
                 found[group] = members, name if _COUNT_OR_HASH.fullmatch(name) else None
         return found
