@@ -5,7 +5,7 @@ import pytest
 
 from hangdoc.diagnose import diagnosis
 from hangdoc.diagnose.signatures import OUTSIDE_THE_COLLECTIVES, zero3_divergent_module
-from hangdoc.evidence.snapshot import MissingRanks
+from hangdoc.evidence.snapshot import MissingRanks, SourceFile
 from tests.support.constructed import recorded, report_of
 from tests.support.scenarios import DIVERGENT, RECORDED, check, lifecycle
 
@@ -64,6 +64,12 @@ def test_generate_with_synced_gpus_is_not_blamed():
                 variables["synced_gpus"].scalar = True
     (finding,) = report_of(snapshot)["findings"]
     assert (finding["id"], finding["confidence"]) == ("collective-mismatch", "medium")
+
+
+def test_inherited_method_is_not_taken_for_a_function_of_its_name():
+    snapshot = recorded("lightning-logs")
+    snapshot.sources["/job/harness.py"] = SourceFile({1: "def log(text):\n    os.write(1, text)"})
+    assert report_of(snapshot)["findings"][0]["fixes"][0]["edits"]
 
 
 def test_a_thousand_ranks_give_the_same_finding():

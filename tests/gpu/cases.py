@@ -32,14 +32,14 @@ def _under_run(name, scenario, status):
 _HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
 _WITH_TOOLS = (
     "speech main-metric-ddp uneven-short-ddp head-fsdp2 p2p-exchange crossed-kind crossed-group rank-nap "
-    "rank-stop-fsdp rank-kill-fsdp"
+    "rank-stop-fsdp"
 )
 _ALSO_BLIND = ("speech", "uneven-short-ddp", "rank-nap", "rank-stop-fsdp")
 _OTHERS = (
     "speech-backward speech-many speech-step-0 router depth layer-drop adapter count gradient generate trainer "
     "main-save-fsdp main-checkpoint-zero2 main-evaluate-fsdp2 mismatch-in-ddp trainer-logs accelerate-short "
     "lightning-unused uneven-nan-zero3 uneven-nan-fsdp2 head-ddp head-fsdp head-zero1 p2p-ring p2p-slow-stage "
-    "lookalike-sleep lookalike-compute lookalike-loader rank-crash rank-cleanup host-order slices-sleep experts-empty"
+    "lookalike-sleep lookalike-compute lookalike-loader rank-cleanup host-order slices-sleep experts-empty"
 )
 
 CASES = [

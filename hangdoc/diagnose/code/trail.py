@@ -99,7 +99,9 @@ class Level:
         scope = code.function(called_name(call), self.scope.file)
         if scope is None or isinstance(scope.node, ast.Module) or any(at.scope is scope for at in self.outwards()):
             return None
-        if is_foreign and scope.parameters[:1] != ["self"]:
+        # `self.log()` may be inherited, and is no call of a plain function that shares its name.
+        is_a_method = ast.unparse(call.func) == f"self.{scope.name}" and not scope.node.decorator_list
+        if (is_foreign or is_a_method) and scope.parameters[:1] != ["self"]:
             return None
         defaults = dict(zip(reversed(scope.node.args.args), reversed(scope.node.args.defaults), strict=False))
         spreads = any(isinstance(each, ast.Starred) for each in call.args) or any(
