@@ -23,7 +23,7 @@ from hangdoc.evidence.snapshot import Snapshot
 
 MINIMUM_STALL_SECONDS = 600.0
 _PAUSE_FACTOR = 3
-_SECONDS_TO_REPORT = 15.0  # to notice a rest, and to look at it
+_SECONDS_TO_REPORT = 20.0  # to notice a rest, and to look at it
 # torchrun gives the other ranks 30 seconds to end before it starts them all again.
 _RESTART_SECONDS = 45.0
 _DIFFERENCES = {"group": "groups", "elements": "sizes", "dtype": "dtypes", "root": "roots"}

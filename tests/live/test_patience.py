@@ -66,7 +66,7 @@ def test_idle_server_with_the_variables_of_srun_is_never_hung(tmp_path):
 @pytest.mark.patient
 @pytest.mark.parametrize(("way", "told"), [("bare", "made by hand"), ("poll", "The job runs on")], ids=["sync", "poll"])
 def test_job_that_waits_on_purpose_is_told_of_and_finishes(way, told, tmp_path):
-    """Its timeout makes the stall time 25 s."""
+    """Its timeout makes the stall time 20 s."""
     copy_jobs(tmp_path)
     command = [*RUN, "--", *launcher_command("torchrun", 2), "on_purpose.py", "--way", way, "--timeout", 40]
     with started(command, tmp_path) as job:
