@@ -31,8 +31,7 @@ def _under_run(name, scenario, status):
 
 _HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
 _WITH_TOOLS = (
-    "speech main-metric-ddp uneven-short-ddp head-fsdp2 p2p-exchange crossed-kind crossed-group rank-nap "
-    "rank-stop-fsdp"
+    "speech main-metric-ddp uneven-short-ddp head-fsdp2 p2p-exchange crossed-kind crossed-group rank-nap rank-stop-fsdp"
 )
 _ALSO_BLIND = ("speech", "uneven-short-ddp", "rank-nap", "rank-stop-fsdp")
 _OTHERS = (
