@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from hangdoc.collect import procfs
 from tests.support.jobs import started, wait_until
 
 LAST = signal.SIGRTMAX
@@ -106,6 +107,13 @@ def by_name(pid, number):
     subprocess.run(["pkill", f"-{int(number)}", "--session", str(pid), "python"], check=True)
 
 
+def _all_have_taken_theirs(pid):
+    """A process makes one signal of two that come before it has acted on the first. Children first: they wake it."""
+    top = psutil.Process(pid)
+    states = (procfs.status(each.pid) for each in (*top.children(), top))
+    return all(not each or (each["State"][0] in "ST" and not int(each["ShdPnd"], 16)) for each in states)
+
+
 def counted(*sends):
     """Each is a way to send and a signal, and waits for the one before it."""
 
@@ -113,6 +121,7 @@ def counted(*sends):
         for count, (send, number) in enumerate(sends, 1):
             send(job.pid, number)
             job.wait_for("got one", count, 30)
+            wait_until(lambda: _all_have_taken_theirs(job.pid), what="every process to take the signal")
         os.kill(job.pid, LAST)
 
     return send_all
