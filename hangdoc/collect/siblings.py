@@ -31,8 +31,9 @@ class Siblings:
             for pid, stat in self._find(apart).items()
         }
         self._counted_at = now
-        for pid, (cpu, moved) in self._counts.items() if seconds else ():
+        if seconds is None:
+            return
+        for pid, (cpu, moved) in self._counts.items():
             cpu_before, moved_before = earlier.get(pid, (0.0, 0))
-            assert seconds
             if cpu - cpu_before > _BUSY_SHARE * seconds or moved - moved_before > _BUSY_IO_RATE * seconds:
                 self.last_at_work = pid, now

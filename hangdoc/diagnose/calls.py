@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangdoc.diagnose.code.evaluate import integer
 from hangdoc.diagnose.meaning import Role, role
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.state import RankState, Variables
 from hangdoc.evidence.history import OF_ONE_SIZE
 
 WORLD = "world"
@@ -37,9 +37,14 @@ class Call:
 _COMPARED = ("operation", "group", "elements", "dtype", "root")
 
 
-def call_of(rank: RankState) -> Call:
+def arguments_of(rank: RankState) -> list[Variables]:
+    """The variables of each frame of the call that it is in, innermost first."""
     frames = zip(rank.frames, rank.variables, strict=True)
-    inside = [variables for frame, variables in frames if role(frame) in (Role.COLLECTIVE, Role.POINT_TO_POINT)]
+    return [variables for frame, variables in frames if role(frame) in (Role.COLLECTIVE, Role.POINT_TO_POINT)]
+
+
+def call_of(rank: RankState) -> Call:
+    inside = arguments_of(rank)
     if rank.state != "collective" or not inside or not inside[0]:
         return Call(rank.operation)
     given = inside[0]

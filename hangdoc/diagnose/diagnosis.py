@@ -133,8 +133,8 @@ def _findings(case: Case, decided: Verdict, notes: list[str]) -> list[Finding]:
     # Nothing says that the other ranks belong in a call to outsiders.
     signatures = OUTSIDE_THE_COLLECTIVES if other_callers.with_outsiders(case) else SIGNATURES
     findings = _by_signatures(case, signatures, notes)
-    if all_held(case) and not verdict.proof(case):
-        other_callers.add_doubt(case, findings)
+    if findings and all_held(case) and (doubt := other_callers.doubt(case)) and not verdict.proof(case):
+        other_callers.add_doubt(findings, doubt)
     fallback = None if findings else outside.explain(case) or ray.explain(case, decided, unknown.ID)
     fallback = None if findings else fallback or unknown.explain(case, decided)
     return absence.add_finding(case, [fallback] if fallback else findings)

@@ -8,7 +8,7 @@ import re
 import sys
 
 from hangdoc.diagnose import meaning, ray
-from hangdoc.diagnose.calls import call_of
+from hangdoc.diagnose.calls import arguments_of, call_of
 from hangdoc.diagnose.case import Case, once_per_case
 from hangdoc.diagnose.code.index import Scope, called_name
 from hangdoc.diagnose.describe import named, ranks_are, sentence
@@ -38,10 +38,8 @@ def with_outsiders(case: Case) -> list[RankState]:
 def _is_in_a_foreign_group(rank: RankState) -> bool:
     if any(group.is_foreign and group.has_an_open_call for group in rank.rank.process_groups):
         return True
-    frames = zip(rank.frames, rank.variables, strict=True)
-    calls = [held for frame, held in frames if meaning.role(frame) in (Role.COLLECTIVE, Role.POINT_TO_POINT)]
     # Without a frame of torch's, it may be `group.broadcast(...).wait()`.
-    held = calls or (rank.variables[:1] if rank.state == "collective" else [])
+    held = arguments_of(rank) or (rank.variables[:1] if rank.state == "collective" else [])
     in_hand = [value for variables in held for value in variables.values()]
     in_hand += [item for value in in_hand for item in (value.items or {}).values()]
     return any(value.foreign for value in in_hand)
@@ -117,7 +115,7 @@ def doubt(case: Case) -> str | None:
     return f"{sentence(named(ranks))} may yet make the missing call, from another thread."
 
 
-def add_doubt(case: Case, findings: list[Finding]) -> None:
-    for finding in findings if doubt(case) else ():
+def add_doubt(findings: list[Finding], why: str) -> None:
+    for finding in findings:
         finding.confidence = "medium" if finding.confidence == "high" else finding.confidence
-        finding.evidence.append(doubt(case) or "")
+        finding.evidence.append(why)

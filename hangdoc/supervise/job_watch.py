@@ -55,7 +55,7 @@ class JobWatch:
     def poll(self, judges: bool = True) -> Snapshot | None:
         """Samples what is due. Gives the evidence if the job is hung."""
         ids = self.capture.living_ids()
-        if self.held and (not ids or len(ids) < len(self.case.ranks if self.case else ids)):
+        if self.case and len(ids) < len(self.case.ranks):
             self._follow_the_stall(ids)
         if not ids or self._clock() < self.next_at:
             return None

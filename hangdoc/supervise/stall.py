@@ -18,7 +18,7 @@ from hangdoc.report.durations import duration
 # Longer than an exception takes to end a rank.
 _RECOVERED_AFTER_SECONDS = 3.0
 # For the launcher to end the other ranks, and for the script above it to exit.
-_DYING_SECONDS = 120.0
+DYING_SECONDS = 120.0
 # A wait begins up to one sample before hangdoc sees it, and later still beside a rank that works.
 _UNSEEN_SECONDS, _UNSEEN_SHARE = 8.0, 0.05
 UNUSUAL_SECONDS = 10.0
@@ -43,7 +43,7 @@ class Stall:
         if self.has_stirred or has_lost_a_rank:
             self._left_at = min(self._left_at, now)
         if has_lost_a_rank:
-            self.is_over |= max(progress_at.values(), default=-math.inf) > self._left_at + _DYING_SECONDS
+            self.is_over |= max(progress_at.values(), default=-math.inf) > self._left_at + DYING_SECONDS
         else:
             self.is_over |= latest > self._left_at + _RECOVERED_AFTER_SECONDS
 
@@ -56,7 +56,7 @@ class Stall:
         """Of a job that has ended in this stall. `status` is None where hangdoc did not start it."""
         self._left_at = min(self._left_at, now)
         lasted = self._left_at - self._began
-        is_unusual = lasted >= UNUSUAL_SECONDS and (self._is_quiet or status) and now < self._left_at + _DYING_SECONDS
+        is_unusual = lasted >= UNUSUAL_SECONDS and (self._is_quiet or status) and now < self._left_at + DYING_SECONDS
         if status == 0 or self.is_over or not (self.has_timed_out or is_unusual):
             return None
         diagnosis = diagnose(self.snapshot, job_runs_on=False)

@@ -35,11 +35,10 @@ from hangdoc.supervise.run.protocol import (
     Word,
 )
 from hangdoc.supervise.run.scope import Scope, scope_of, takes_a_ray_cluster_along
+from hangdoc.supervise.stall import DYING_SECONDS
 from hangdoc.supervise.streams import STDERR, tell
 from hangdoc.supervise.watcher import TICK_SECONDS, Hang, Watcher
 
-# A job that dies of its hang, by a collective's timeout, moves once more as it does.
-_DYING_SECONDS = 120.0
 _START_SECONDS = 8.0
 # Until all nodes have heard of the hang. One that ended its ranks sooner would make the others' crash.
 _ALL_NODES_SECONDS = 3.0
@@ -249,7 +248,7 @@ class Observer:
 
     def _has_not_recovered(self) -> bool:
         if self._pool:  # the leader holds the evidence of the stall
-            return time.monotonic() - self._hung_at < _DYING_SECONDS
+            return time.monotonic() - self._hung_at < DYING_SECONDS
         return self._hang is not None and (self._hang.watch.reported or self._hang.watch.held is not None)
 
     def _earlier_hangs(self) -> list[str]:
