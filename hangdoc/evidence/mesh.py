@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
+from hangdoc.evidence.outside import Call
+
 UNNAMED_AXIS = re.compile(r"dim\d+")
 _WHOLE_JOB = "all"
 
@@ -41,6 +43,16 @@ class ProcessGroup(Struct, omit_defaults=True):
     issued: int | None = None  # sequence numbers of the last calls
     completed: int | None = None
     operation: str | None = None  # the last one issued, as c10d spells it
+    elements: tuple[int, int] | None = None  # of that one, in and out
+    started: int | None = None  # the last that the device got to. NCCL tracks that only if asked to.
+    completed_operation: str | None = None
+    # From the Flight Recorder, which may be off.
+    pending: list[Call] = []  # the oldest that have not ended
+    collectives: int | None = None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
+
+    @property
+    def key(self) -> str:
+        return f"{self.backend}:{self.name or self.team.key}"
 
     @property
     def is_foreign(self) -> bool:

@@ -38,13 +38,17 @@ class Communicator(Struct, omit_defaults=True):
 
 
 class Call(Struct, omit_defaults=True):
-    """A collective in a Flight Recorder."""
+    """A collective or a transfer in a Flight Recorder."""
 
-    sequence: int
+    sequence: int  # a group counts its collectives and its transfers apart
     operation: str | None
     age_seconds: float  # when the dump was asked for
     elements: int | None = None  # of the tensor that must be equal on all ranks
-    frames: list[Place] = []  # innermost first
+    frames: list[Place] = []  # innermost first. A call from the autograd engine's own thread has none.
+    dtype: str | None = None
+    peer: int | None = None  # of a transfer, as a rank of the job
+    order: int | None = None  # among all the calls that this rank made on this backend
+    batched: bool = False  # a transfer that was started together with the others of its sequence number
 
 
 class GroupRecord(Struct, omit_defaults=True):

@@ -86,6 +86,7 @@ class Sample(Struct, omit_defaults=True):
     gpu: GpuLoad | None = None
     sleepers: list[Sleeper] = []
     companions: list[Companion] = []
+    calls: dict[str, tuple[int, int]] = {}  # issued and completed, by ProcessGroup.key
 
 
 class Rank(Struct, omit_defaults=True):
@@ -109,7 +110,7 @@ class Rank(Struct, omit_defaults=True):
     history: History | None = None
     container: Container | None = None
     mesh: Mesh | None = None  # after a close look
-    process_groups: list[ProcessGroup] = []  # as of the last close look
+    process_groups: list[ProcessGroup] = []  # as of the last sample; their pending calls after a close look
     versions: dict[str, str] = {}  # of the frameworks, after a close look
 
 
