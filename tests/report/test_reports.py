@@ -1,18 +1,13 @@
 import io
 
 import pytest
-from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from hangdoc.diagnose.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.report import terminal
 from tests.support.constructed import recorded, report_of
 from tests.support.scenarios import RECORDED
-
-
-class TextFile(SingleFileSnapshotExtension):
-    file_extension = "txt"
-    _write_mode = WriteMode.TEXT
+from tests.support.text_file import TextFile
 
 
 @pytest.mark.parametrize("name", ["speech", "router", "layer-drop", "generate", "lookalike-loader", "mismatch"])
