@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
 from hangdoc.supervise.analyze import load
 from tests.support.jobs import BIN

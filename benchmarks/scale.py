@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.report import terminal
 from tests.support.jobs import BIN

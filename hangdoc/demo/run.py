@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
 from hangdoc.supervise.look import dump
 from hangdoc.supervise.output import EXIT_HUNG, Output

@@ -8,6 +8,8 @@ from msgspec import Struct, field
 
 from hangdoc.evidence.lifecycle import Place
 
+MAX_PENDING = 16  # of a group's open calls, only the oldest are kept
+
 
 class Timeout(Struct, frozen=True, omit_defaults=True):
     """A log's line that says a collective was given up."""

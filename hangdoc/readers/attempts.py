@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 from hangdoc.evidence.history import OF_ONE_SIZE
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Attempt, Timeout
 from hangdoc.readers.cleanup import MAX_RANKS, Line, Squeezed, phrase
-from hangdoc.readers.operations import operation
 from hangdoc.readers.timeouts import timeouts_in
 
 _STATUS = phrase(

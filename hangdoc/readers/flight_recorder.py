@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from hangdoc.evidence.lifecycle import Place
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Call, GroupRecord
 from hangdoc.readers import Refused, Unreadable, plain_pickle
-from hangdoc.readers.operations import operation
 
 _MAX_PENDING = 16
 _MAX_FRAMES = 64

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hangdoc.evidence.history import OF_ONE_SIZE
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Attempt
 from hangdoc.readers.cleanup import Line
-from hangdoc.readers.operations import operation
 
 _WRITER = re.compile(r"(?<![\w.-])([\w.-]{1,80}):(\d{1,8}):\d{1,8} \[\d{1,3}\] NCCL INFO ")
 _CALL = re.compile(

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import msgspec
 
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Communicator
 from hangdoc.readers import Unreadable
-from hangdoc.readers.operations import operation
 
 _Process = tuple[str, int]
 

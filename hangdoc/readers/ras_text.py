@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Communicator
 from hangdoc.readers.cleanup import Line
-from hangdoc.readers.operations import operation
 from hangdoc.readers.ras import unnumbered
 
 _COMMUNICATOR = re.compile(r"#(\d{1,6})-\d{1,6} \(([0-9a-f]{1,16})\) ([A-Z]+)")

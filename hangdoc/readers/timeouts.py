@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import Timeout
 from hangdoc.readers.cleanup import phrase, squeezed
-from hangdoc.readers.operations import operation
 
 _MAX_LINE = 2000
 _RANK = re.compile(r"\[rank(\d{1,7})\]:")

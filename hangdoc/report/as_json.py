@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
-from hangdoc.diagnose.result import Diagnosis, Finding, Fix, Group, RankSummary
+from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Group, RankSummary
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.mesh import shared_place
 from hangdoc.evidence.ranges import name_ranks

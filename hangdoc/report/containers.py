@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Rank

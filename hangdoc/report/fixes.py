@@ -1,6 +1,6 @@
 """Words about a fix that every format shares."""
 
-from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.model.result import Edit, Fix
 
 
 def introduction(fix: Fix) -> str:

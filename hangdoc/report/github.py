@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from hangdoc.diagnose.result import Diagnosis, Location
+from hangdoc.diagnose.model.result import Diagnosis, Location
 from hangdoc.report import terminal
 from hangdoc.report.printable import printable
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.report import terminal
 from hangdoc.report.printable import printable
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from hangdoc.diagnose.result import Diagnosis, Finding, Fix
+from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix
 from hangdoc.report import stacks, terminal
 from hangdoc.report.fixes import edit_heading, introduction
 from hangdoc.report.page import Page

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from rich.text import Text
 
-from hangdoc.diagnose.result import Diagnosis, Group, ShownFrame
+from hangdoc.diagnose.model.result import Diagnosis, Group, ShownFrame
 from hangdoc.evidence.mesh import with_place
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.page import Page, styled

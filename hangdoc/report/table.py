@@ -7,7 +7,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from hangdoc.diagnose.status import RankStatus, Status
+from hangdoc.diagnose.model.result import RankStatus, Status
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.durations import duration
 from hangdoc.report.page import styled

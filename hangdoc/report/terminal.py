@@ -10,7 +10,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from hangdoc.diagnose.result import Diagnosis, Finding, Fix, Link
+from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report import containers, stacks
 from hangdoc.report.durations import duration

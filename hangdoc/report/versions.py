@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangdoc import __version__
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.evidence.ranges import name_ranks
 
 _FIRST = ("torch", "deepspeed", "transformers")

@@ -17,7 +17,7 @@ from hangdoc.collect.agent.relay import Seen
 from hangdoc.collect.capture import Capture
 from hangdoc.collect.discovery import ray, retitled, spawn, strays
 from hangdoc.collect.host import companions
-from hangdoc.diagnose import meaning
+from hangdoc.diagnose import frameworks
 from hangdoc.supervise.look import add_details
 
 _PROBES = {
@@ -57,7 +57,7 @@ class _Deputy:
 
     def _follow(self, number: int, job: plain_job.PlainJob, ids: list[str]) -> None:
         if number not in self._captures:
-            self._captures[number] = Capture(plain_job.restored(job), meaning.is_user_code)
+            self._captures[number] = Capture(plain_job.restored(job), frameworks.is_user_code)
         ours = procfs.descendants([self._run])
         for reader in self._captures[number].readers:
             reader.reads_stacks = reader.rank.id in ids and reader.pid in ours

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from rich.console import Console
 
-from hangdoc.diagnose.status import Status, status_of
+from hangdoc.diagnose.model.result import Status
+from hangdoc.diagnose.pipeline.status import status_of
 from hangdoc.report import table
 from hangdoc.report.page import coloured
 from hangdoc.supervise.job_watch import JobWatch

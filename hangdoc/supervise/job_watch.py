@@ -8,10 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from hangdoc.collect.capture import Capture
-from hangdoc.diagnose import ending, patience, ray, verdict
-from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
-from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
-from hangdoc.diagnose.held_up import held_up
+from hangdoc.diagnose.facts import patience, ray
+from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.pipeline import claims, ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
 from hangdoc.supervise.look import look, look_closely
@@ -109,11 +110,11 @@ class JobWatch:
             return self.held.snapshot if self.held and self._has_outlived_its_timeout(case) else None
         rest = max(rank.still_seconds for rank in case.ranks)
         unwinds = not self._unwound and rest >= PAUSE_AFTER_SECONDS and bool(ranks_to_unwind(case.snapshot))
-        may_prove = case.all_wait and verdict.may_be_proven(case) and rest >= self._look_at_rest
+        may_prove = case.settled and claims.may_be_proven(case) and rest >= self._look_at_rest
         warns = self._pace.motion_is_recent and self._pauses.is_worth_a_word(case)
         # Even a timeout that fires before the first warning must find a diagnosis held.
         is_the_first = not self._knows_its_timeouts and any(map(case.is_settled, held_up(case, [])))
-        if not (unwinds or may_prove or warns or is_the_first or verdict.decide(case)[0] == "hung"):
+        if not (unwinds or may_prove or warns or is_the_first or claims.decide(case).verdict == "hung"):
             return None
         self._look_at_rest, self._unwound = LOOK_AGAIN_FACTOR * rest, self._unwound or unwinds
         if self.capture.retry_unresponsive():

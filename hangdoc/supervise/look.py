@@ -10,9 +10,10 @@ from hangdoc.collect.container.look import add_containers
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.outside.look import OutsideLook
 from hangdoc.collect.versions import add_versions
-from hangdoc.diagnose import meaning, outside
-from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
-from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.findings import stackless
+from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
@@ -23,7 +24,7 @@ _MOST_SAMPLES = 7
 
 
 def start_capture(job: Job) -> Capture:
-    return RelayedCapture(job, meaning.is_user_code)
+    return RelayedCapture(job, frameworks.is_user_code)
 
 
 def dump(job: Job, for_a_reader_outside: bool = False) -> Snapshot:
@@ -105,7 +106,7 @@ def require_a_stack(snapshot: Snapshot) -> None:
     alike = [rank.id for rank in snapshot.ranks if rank.problem == first.problem]
     subject = name_ranks(alike) if first.rank is None else f"{name_ranks(alike)} of the job"
     seen = ["What can be seen without stacks does not say whether it hangs:"] if snapshot.outside else []
-    seen += [f"  {line}" for line in outside.seen(case) if snapshot.outside]
+    seen += [f"  {line}" for line in stackless.seen(case) if snapshot.outside]
     raise CannotLook(f"Cannot read {subject}: {first.problem}.", "\n".join([*seen, first.remedy or "Try again."]))
 
 

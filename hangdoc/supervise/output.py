@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
@@ -21,8 +21,8 @@ EXIT_HUNG = 3
 
 
 def _page(diagnosis: Diagnosis, snapshot: Snapshot | None) -> str:
-    from hangdoc.diagnose.closeup.views import Closeup
-    from hangdoc.diagnose.closeup.whole import close_up, fault
+    from hangdoc.report.closeup.views import Closeup
+    from hangdoc.report.closeup.whole import close_up, fault
     from hangdoc.report.html import document
 
     try:

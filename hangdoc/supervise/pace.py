@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 
-from hangdoc.diagnose.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.verdict import may_be_proven, stall_seconds
+from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
+from hangdoc.diagnose.facts.timeouts import stall_seconds
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.pipeline.claims import may_be_proven
 
 _SENTINEL_SECONDS = 5.0
 _ROVER_SECONDS = 15.0

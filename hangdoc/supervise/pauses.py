@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from hangdoc.diagnose import verdict
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.result import Diagnosis
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts import timeouts
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.report.durations import duration
 from hangdoc.supervise.stall import UNUSUAL_SECONDS
 
@@ -93,7 +93,7 @@ class Pauses:
     def is_worth_a_word(self, case: Case) -> bool:
         if case.suspended or self._told_of_quiet:
             return False
-        enough = unusual_seconds(self._longest_told, verdict.stall_seconds(case))
+        enough = unusual_seconds(self._longest_told, timeouts.stall_seconds(case))
         if case.quiet_seconds > 0:
             return case.quiet_seconds >= enough and case.settled
         return not self._waiters and any(rank.still_seconds >= enough for rank in case.waiting)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from hangdoc.collect.discovery.job import Job
-from hangdoc.diagnose import ray
+from hangdoc.diagnose.facts import ray
 from hangdoc.evidence.ray import RayGroup, RayView
 from hangdoc.supervise.job_watch import JobWatch
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hangdoc.diagnose import timeouts
-from hangdoc.diagnose.case import SETTLED_SECONDS, Case
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.hosts import crowds
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.facts import timeouts
+from hangdoc.diagnose.facts.case import SETTLED_SECONDS, Case
+from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.diagnose.pipeline.cluster import crowds
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report.durations import duration
 

@@ -10,8 +10,8 @@ from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.discovery.target import find_jobs_to_watch, find_process
-from hangdoc.diagnose.diagnosis import ended
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.diagnose.pipeline.diagnosis import ended
 from hangdoc.errors import NoRanksYet
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise import kill

@@ -13,7 +13,7 @@ from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.host import companions
 from hangdoc.collect.siblings import Siblings
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Sibling, Snapshot
 from hangdoc.supervise import ray_drivers

@@ -12,7 +12,7 @@ from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.redact import Vocabulary
-from hangdoc.diagnose.code.evaluate import show
+from hangdoc.diagnose.source.evaluate import show
 from tests.support import machine
 from tests.support.jobs import started
 

@@ -1,10 +1,10 @@
 """What the HTML report is given: cohorts, the merged stacks, the waits and the timeline."""
 
-from hangdoc.diagnose.closeup.views import OTHERS
 from hangdoc.evidence.history import History, Issued
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import SourceFile
 from hangdoc.evidence.values import Value
+from hangdoc.report.closeup.views import OTHERS
 from tests.support import pastes
 from tests.support.constructed import SCRIPT, c10d, job, own, recorded
 from tests.support.pages import closeup_of

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from hangdoc.diagnose.code.evaluate import literal
+from hangdoc.diagnose.source.evaluate import literal
 from hangdoc.evidence.snapshot import GpuLoad
 from tests.support.constructed import MODULE_CALL, report_of, tensor
 from tests.support.scripted import BACKWARD, DDP, REDUCING, Script, at, batches, ends

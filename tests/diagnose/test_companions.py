@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from hangdoc.diagnose.host.pauses import goes_on_for_ever, only_polls
+from hangdoc.diagnose.facts.pauses import goes_on_for_ever, only_polls
 from hangdoc.evidence.host import Companion, Sleeper
 from hangdoc.evidence.snapshot import Snapshot, SourceFile, stack_key
 from tests.frameworks.servers import answers

@@ -2,8 +2,8 @@ import ast
 
 import pytest
 
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import CodeIndex
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.evidence.snapshot import SourceFile
 
 

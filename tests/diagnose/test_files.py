@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.readers.collection import Collection
 from tests.support.mock_channels import communicator, dump, entry, status
 from tests.support.pastes import (

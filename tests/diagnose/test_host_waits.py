@@ -5,7 +5,7 @@ import re
 import msgspec
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.host import Call, Channel, HostThread, Party, Process, Sleeper
 from hangdoc.evidence.snapshot import Frame, GpuLoad, SourceFile, Thread, stack_key

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Gap, Reach
@@ -27,7 +27,7 @@ def gist(report):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_a_few_ranks_of_each_kind_give_what_all_ranks_give(name, monkeypatch):
-    monkeypatch.setattr("hangdoc.diagnose.hosts.selection.WHOLE", 8)
+    monkeypatch.setattr("hangdoc.diagnose.pipeline.cluster.selection.WHOLE", 8)
     hosts = with_odd_ranks(name, 5, lambda rank: rank == 27)
     through_a_few = hosts.look()
     assert len(through_a_few.ranks) < 24

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.mesh.layout import UNKNOWN
+from hangdoc.diagnose.facts.layout import UNKNOWN
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.snapshot import MissingRanks
 from hangdoc.evidence.values import BOTH_WAYS, Value
 from tests.support import pastes

@@ -6,10 +6,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.bindings import way_into_model
-from hangdoc.diagnose.packaged.patch import kept_outside
-from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes.config.patch import kept_outside
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.source.bindings import way_into_model
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.config import Options, Setting
 from hangdoc.evidence.lifecycle import Life

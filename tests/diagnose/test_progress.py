@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from hangdoc.diagnose.code.polling import polling_loop
+from hangdoc.diagnose.source.polling import polling_loop
 from hangdoc.evidence.snapshot import Frame, GpuLoad, MissingRanks, SourceFile, Thread, Usage, stack_key
 from hangdoc.evidence.values import Value
 from tests.support.constructed import SCRIPT, SYNCHRONIZE, c10d, job, library, own, report_of
@@ -194,7 +194,7 @@ def test_launcher_that_may_restart_gets_time_to(seconds, verdict):
         ([("recv", 1), ("barrier", None)], "hung"),
         ([("send", 1), ("recv", 0), ("recv", 1)], "inconclusive"),
         ([("send", 1), ("recv", None)], "inconclusive"),
-        ([("send", None), ("recv", 2), ("recv", 1)], "inconclusive"),
+        ([("send", None), ("recv", 2), ("recv", 1)], "hung"),
     ],
 )
 def test_sends_and_receives_that_nobody_answers_are_proof(calls, verdict):

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from hangdoc.diagnose import diagnosis
-from hangdoc.diagnose.signatures import OUTSIDE_THE_COLLECTIVES, zero3_divergent_module
+from hangdoc.diagnose.pipeline import diagnosis
+from hangdoc.diagnose.signatures import SIGNATURES, zero3_divergent_module
 from hangdoc.evidence.snapshot import MissingRanks, SourceFile
 from tests.support.constructed import recorded, report_of
 from tests.support.scenarios import DIVERGENT, RECORDED, check, lifecycle
@@ -24,7 +24,9 @@ def test_nothing_is_hung_while_one_rank_moves(scenario):
         sample.counters = {**sample.counters, "modules_entered": 1000 + number}
     report = report_of(snapshot)
     assert report["verdict"] in ("waiting", "progressing", "inconclusive")
-    is_one_ranks_trouble = scenario.finding in {signature.ID for signature in OUTSIDE_THE_COLLECTIVES}
+    is_one_ranks_trouble = scenario.finding in {
+        each.ID for each in SIGNATURES if not each.TRAITS.tier.is_a_divergence
+    } | {"transport-stall"}
     allowed = {scenario.finding, lifecycle.BUSY} if is_one_ranks_trouble else set()
     assert {finding["id"] for finding in report["findings"]} <= {"unknown", *allowed}
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.config import Setting
 from hangdoc.report import terminal
 from tests.frameworks.from_a_config.faults import REMOTE_CODE, check_cause, check_line_and_fix

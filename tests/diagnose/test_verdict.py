@@ -2,8 +2,8 @@
 
 import pytest
 
-from hangdoc.diagnose import meaning
-from hangdoc.diagnose.diagnosis import ranks_to_unwind
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.pipeline.diagnosis import ranks_to_unwind
 from hangdoc.evidence.snapshot import Frame, MissingRanks, SourceFile, Thread, stack_key
 from tests.support.constructed import FETCH, SCRIPT, SYNCHRONIZE, c10d, job, library, own, report_of
 
@@ -135,4 +135,4 @@ def test_native_frames_are_wanted_only_where_they_decide():
     ],
 )
 def test_whose_frame(file, short, origin):
-    assert meaning.origin(Frame("f", file, 1, short)) == origin
+    assert frameworks.origin(Frame("f", file, 1, short)) == origin

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from tests.support.jobs import JOBS
 from tests.support.places import collect_places, paired
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from tests.support.browser import browser, needs_browser
 from tests.support.constructed import recorded
 from tests.support.jobs import SNAPSHOTS, hangdoc

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.readers import excerpt
 from hangdoc.report import terminal

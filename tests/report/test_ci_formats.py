@@ -5,10 +5,10 @@ import pytest
 from junitparser import Error, Failure, JUnitXml
 from markdown_it import MarkdownIt
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.diagnosis import diagnose, without_ranks
-from hangdoc.diagnose.result import Ending
-from hangdoc.diagnose.status import status_of
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.model.result import Ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
+from hangdoc.diagnose.pipeline.status import status_of
 from hangdoc.evidence import fileformat
 from hangdoc.report import junit, markdown, table
 from tests.support.constructed import c10d, job, own, recorded

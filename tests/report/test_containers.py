@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.hosts import Reach

@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from hangdoc.diagnose.closeup import tree
-from hangdoc.diagnose.diagnosis import diagnose, without_ranks
-from hangdoc.diagnose.result import Ending
+from hangdoc.diagnose.model.result import Ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
+from hangdoc.report.closeup import tree
 from hangdoc.report.html import overview
 from hangdoc.supervise.output import Output
 from tests.support import pastes

@@ -4,8 +4,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from hangdoc import __version__
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.result import Finding
+from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.report import markdown
 from tests.support import pastes
 from tests.support.constructed import c10d, job, own

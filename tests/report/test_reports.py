@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.report import terminal
 from tests.support.constructed import recorded, report_of

@@ -6,8 +6,8 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.result import Ending
+from hangdoc.diagnose.model.result import Ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.report import as_json
 from hangdoc.supervise.analyze import load
 from tests.support.jobs import ROOT, SNAPSHOTS

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.redaction import pytest_name
 from hangdoc.report import as_json, github, junit, markdown, terminal

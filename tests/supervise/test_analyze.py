@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
 from hangdoc.supervise import analyze
 from tests.support.mock_channels import dump, entry

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, SourceFile, Thread, stack_key
 from hangdoc.evidence.values import Value

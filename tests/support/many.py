@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangdoc.collect.remote import framing
-from hangdoc.diagnose.hosts.likeness import roster_of
+from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Reach, Roster
 from hangdoc.supervise.cluster import messages

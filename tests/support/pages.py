@@ -3,10 +3,10 @@
 import json
 import re
 
-from hangdoc.diagnose.closeup.whole import close_up
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Gap, Reach
+from hangdoc.report.closeup.whole import close_up
 from hangdoc.report.html import document
 from tests.support.constructed import recorded
 from tests.support.jobs import hangdoc

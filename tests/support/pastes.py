@@ -1,6 +1,6 @@
 """Small inputs for `analyze`, shaped as the real tools print them."""
 
-from hangdoc.diagnose.diagnosis import diagnose
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.readers.collection import Collection
 
 SITE = "/env/lib/python3.11/site-packages/"

@@ -3,8 +3,8 @@
 import textwrap
 from dataclasses import dataclass, field
 
-from hangdoc.diagnose.code.evaluate import literal
-from hangdoc.diagnose.code.index import CodeIndex
+from hangdoc.diagnose.source.evaluate import literal
+from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.snapshot import SourceFile
 from hangdoc.evidence.values import Value

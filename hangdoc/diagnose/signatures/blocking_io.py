@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import meaning, verdict
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.held_up import unrecognised_wait
-from hangdoc.diagnose.host import wording
-from hangdoc.diagnose.host.causes import Cause, trails_to
-from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding, what_was_measured
-from hangdoc.diagnose.host.remedies import io, servers, threads
-from hangdoc.diagnose.host.trail import End, Trail, Wait
-from hangdoc.diagnose.result import Confidence, Finding, Fix
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts import timeouts
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.held_up import unrecognised_wait
+from hangdoc.diagnose.facts.local import wording
+from hangdoc.diagnose.facts.local.causes import Cause, trails_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait
+from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.fixes.local import io, servers, threads
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix
+from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "blocking-io"
+TRAITS = Traits(Tier.LOCAL_WAIT, is_default=True)
 _UNEXPLAINED = (End.UNSEEN, End.IDLE_CHILDREN, End.IDLE_SERVER)
 
 
@@ -65,7 +68,7 @@ def _explanation(trail: Trail) -> str:
 
 def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
     is_seen = trail.end not in _UNEXPLAINED and not any(each.guessed for each in found)
-    if trail.to_a_server and servers.may_be_slow(trail) and case.quiet_seconds < verdict.stall_seconds(case):
+    if trail.to_a_server and servers.may_be_slow(trail) and case.quiet_seconds < timeouts.stall_seconds(case):
         return "medium"
     # Native code may be polling for other ranks on that socket, as MPI and a store on another port do.
     channel = trail.last.channel
@@ -76,7 +79,7 @@ def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
 
 
 def _is_in_a_framework(trail: Trail) -> bool:
-    return bool(trail.last.frames) and meaning.origin(trail.last.frames[0]) == "framework"
+    return bool(trail.last.frames) and frameworks.origin(trail.last.frames[0]) == "framework"
 
 
 def _fixes(case: Case, trail: Trail) -> list[Fix]:

@@ -6,25 +6,30 @@ import ast
 import re
 from itertools import pairwise
 
-from hangdoc.diagnose import findings, meaning, verdict
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import last_line
-from hangdoc.diagnose.describe import activities, doing, named, ranks_are
-from hangdoc.diagnose.held_up import chain_start, held_up, verb, while_they_wait
-from hangdoc.diagnose.host.finding import links
-from hangdoc.diagnose.host.servers import all_await_servers
-from hangdoc.diagnose.host.trail import End, Trail, Wait, follow
-from hangdoc.diagnose.hosts import commands
-from hangdoc.diagnose.leaving import teardown_of
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.mesh.layout import UNKNOWN, takes_its_turn
-from hangdoc.diagnose.result import Confidence, Edit, Finding, Fix, Link
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.timeouts import longer_timeout
-from hangdoc.diagnose.work import Work
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts import commands, timeouts
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, doing, named, ranks_are, verb
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
+from hangdoc.diagnose.facts.leaving import teardown_of
+from hangdoc.diagnose.facts.local.servers import all_await_servers
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait, follow
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.findings.local_waits import links
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.timeouts import longer_timeout
+from hangdoc.diagnose.frameworks.names import SLEEP_IN_SOURCE
+from hangdoc.diagnose.model.rank import RankState, Work
+from hangdoc.diagnose.model.result import Confidence, Edit, Finding, Fix, Link
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.index import last_line
 
 ID = "busy-rank"
+TRAITS = Traits(Tier.WORK)
 _MAX_LINKS = 4
 _SIGN_OF: dict[Work, str] = {
     "cpu": "the CPU is in use",
@@ -42,12 +47,12 @@ def check(case: Case) -> Finding | None:
     if takes_its_turn(busy, case.ranks):
         return None
     busy = _awaited(case, busy)
-    ids = findings.ids(busy)
+    ids = draft.ids(busy)
     waiting = [rank for rank in held_up(case, ids) if rank.work != "gpu"]
     if not busy or not (waiting or _all_idle(case, busy) or all_await_servers(case)):
         return None
     idle = all(rank.state == "sleeping" and rank.work not in ("server", "cpu") for rank in busy)
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         _confidence(case, busy, waiting),
         f"{ranks_are(busy)} {activities(case, busy)}{while_they_wait(case, ids)}",
@@ -60,13 +65,13 @@ def check(case: Case) -> Finding | None:
         finding.explanation += f" {UNKNOWN}"
     places: dict[object, list[RankState]] = {}
     for rank in busy:
-        places.setdefault((doing(case.snapshot, rank), findings.resting_place(rank)), []).append(rank)
+        places.setdefault((doing(case.snapshot, rank), draft.resting_place(rank)), []).append(rank)
     shown = list(places.values())[:_MAX_LINKS]
     finding.chain = chain_start(case, ids)
     finding.chain += [link for ranks in shown for link in _links(case, ranks)]
     trail = _handed_on(case, busy[0])
     if trail and trail.last.own_frame and not any(step.wait is Wait.CHILD for step in trail.steps):
-        findings.locate(finding, case, [actor.own_frame for actor in reversed(trail.actors) if actor.own_frame])
+        draft.locate(finding, case, [actor.own_frame for actor in reversed(trail.actors) if actor.own_frame])
     finding.evidence = [_evidence(ranks[0]) for ranks in shown]
     finding.fixes = [_end_the_wait(case, busy[0]) if idle else _move_the_work(case, busy[0])]
     finding.fixes += [longer_timeout(case, waiting[0])] if waiting else []
@@ -77,7 +82,7 @@ def _awaited(case: Case, busy: list[RankState]) -> list[RankState]:
     """A rank of another group may be at its own work, and hold up nobody."""
     if not case.layout.is_divided:
         return busy
-    needed = frozenset().union(*{wait.on for wait in case.graph.waits.values()})
+    needed = wait_graph(case).awaited
     return [rank for rank in busy if rank.id in needed] or busy
 
 
@@ -93,7 +98,7 @@ def _links(case: Case, ranks: list[RankState]) -> list[Link]:
     trails = [trail for rank in ranks if (trail := _handed_on(case, rank))]
     if len(trails) == len(ranks):
         return links(trails)
-    return [findings.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")]
+    return [draft.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")]
 
 
 def _is_busy(case: Case, rank: RankState) -> bool:
@@ -119,7 +124,7 @@ def _may_spin_in_a_wait(rank: RankState) -> bool:
     """On a GPU, CPU time on one line is also what waiting for a stuck collective looks like."""
     on_one_line = rank.rank.uses_cuda and rank.work == "cpu" and rank.still_samples > 1
     gpu_is_idle = rank.last is not None and rank.last.gpu is not None and rank.last.gpu.kernel_percent == 0
-    on_the_host = meaning.host_tasks(rank.frames) or Role.DATA_LOADING in rank.roles
+    on_the_host = frameworks.host_tasks(rank.frames) or Role.DATA_LOADING in rank.roles
     return on_one_line and not gpu_is_idle and not on_the_host
 
 
@@ -131,7 +136,7 @@ def _touches_a_tensor(case: Case, rank: RankState) -> bool:
 
 def _all_idle(case: Case, busy: list[RankState]) -> bool:
     """With nobody waiting, work is no hang, and a plain sleep is one only once it has outlasted the stall time."""
-    stalled = case.quiet_seconds >= verdict.stall_seconds(case)
+    stalled = case.quiet_seconds >= timeouts.stall_seconds(case)
     idle = all(rank.state == "sleeping" and not rank.busy and (rank.polls or stalled) for rank in busy)
     return idle and case.settled and len(busy) == len(case.readable)
 
@@ -142,7 +147,7 @@ def _confidence(case: Case, busy: list[RankState], waiting: list[RankState]) -> 
     accounted_for = case.sees_everything and len(busy) + len(waiting) == len(case.ranks)
     seen_for_long = all(case.is_settled(rank) or rank.busy or _changes(rank) > 1 for rank in busy)
     # A library that sleeps is retrying something, which is then the real cause.
-    retries = any(rank.state == "sleeping" and not meaning.is_user_code(rank.frames[0]) for rank in busy)
+    retries = any(rank.state == "sleeping" and not frameworks.is_user_code(rank.frames[0]) for rank in busy)
     return "high" if waiting and accounted_for and seen_for_long and not retries else "medium"
 
 
@@ -181,19 +186,25 @@ def _end_the_wait(case: Case, rank: RankState) -> Fix:
             ],
         )
     edit = _without_the_sleep(case, rank)
-    title = "Remove the sleep, or shorten it." if meaning.is_user_code(rank.frames[0]) else "Mend what it is retrying."
+    title = (
+        "Remove the sleep, or shorten it." if frameworks.is_user_code(rank.frames[0]) else "Mend what it is retrying."
+    )
     return Fix(title, "", "Whatever the pause was meant to wait for.", edits=[edit] if edit else [])
 
 
 def _without_the_sleep(case: Case, rank: RankState) -> Edit | None:
     """Not in a `while` loop, which would then spin."""
     frame = rank.frames[0]
-    scope = case.code.scope_of(frame) if meaning.is_user_code(frame) and not meaning.is_installed(frame.file) else None
+    scope = (
+        case.code.scope_of(frame)
+        if frameworks.is_user_code(frame) and not frameworks.is_installed(frame.file)
+        else None
+    )
     around = scope.statements_around(frame.line) if scope else []
     if not around or any(isinstance(statement, ast.While) for statement in around[-2:]):
         return None
     call = around[-1].value if isinstance(around[-1], ast.Expr) else None
-    if isinstance(call, ast.Call) and meaning.SLEEP_IN_SOURCE.search(f"{ast.unparse(call.func)}("):
+    if isinstance(call, ast.Call) and SLEEP_IN_SOURCE.search(f"{ast.unparse(call.func)}("):
         return edits.replace(case.code, frame.file, call, "pass") if last_line(call) >= frame.line else None
     return None
 
@@ -205,7 +216,7 @@ def _move_the_work(case: Case, rank: RankState) -> Fix:
         title = "If this is too slow, send the server less at a time, or give it more workers or GPUs."
     elif Role.DATA_LOADING in rank.roles:
         title = "Make this rank's loading faster: more workers, or samples prepared before the job."
-    elif "saving" in meaning.host_tasks(rank.frames):
+    elif "saving" in frameworks.host_tasks(rank.frames):
         title = "Save less often, or let every rank write its share with torch.distributed.checkpoint."
     else:
         title = "Do this work before the job starts, or share it among the ranks."

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import listed
-from hangdoc.diagnose.held_up import held_up
-from hangdoc.diagnose.host import wording
-from hangdoc.diagnose.host.causes import Cause, build_in, compilers, trails_to
-from hangdoc.diagnose.host.finding import alike, holds_the_job_up, ranks_of, trail_finding, what_was_measured
-from hangdoc.diagnose.host.remedies import io
-from hangdoc.diagnose.host.trail import End, Trail, follow
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.host import DEEPSPEED_BUILDER
-from hangdoc.diagnose.result import Confidence, Finding, Fix
-from hangdoc.diagnose.timeouts import longer_timeout
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.facts.local import wording
+from hangdoc.diagnose.facts.local.causes import Cause, compilers, trails_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail, follow
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, ranks_of, trail_finding, what_was_measured
+from hangdoc.diagnose.fixes.local import io
+from hangdoc.diagnose.fixes.timeouts import longer_timeout
+from hangdoc.diagnose.frameworks.deepspeed import DEEPSPEED_BUILDER
+from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "compile-stall"
+TRAITS = Traits(Tier.LOCAL_WAIT)
 _CACHES = {"torch.compile": ("TORCHINDUCTOR_CACHE_DIR", "inductor"), "triton": ("TRITON_CACHE_DIR", "triton")}
 _WHAT = {"deepspeed": "a DeepSpeed op", "extension": "an extension", "triton": "a Triton kernel"}
 
@@ -64,12 +67,12 @@ def _in_motion(case: Case) -> list[Trail]:
     """Tracing and code generation are Python, so such a rank never rests. It matters only if others wait for it."""
     moving = [rank for rank in case.awaited if not case.is_settled(rank) and build_in(rank.frames)]
     moving = [rank for rank in moving if rank.state == "running" and Role.FILE_LOCK not in rank.roles]
-    return [_running(follow(case, rank)) for rank in moving] if held_up(case, findings.ids(moving)) else []
+    return [_running(follow(case, rank)) for rank in moving] if held_up(case, draft.ids(moving)) else []
 
 
 def _confidence(case: Case, found: list[Trail], trail: Trail, works: bool) -> Confidence:
     if works:
-        others = held_up(case, findings.ids(ranks_of(found)))
+        others = held_up(case, draft.ids(ranks_of(found)))
         return "high" if len(others) + len(found) == len(case.ranks) else "medium"
     return (
         "high"

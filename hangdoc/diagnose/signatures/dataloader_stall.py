@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import meaning
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.describe import listed
-from hangdoc.diagnose.host import wording
-from hangdoc.diagnose.host.actors import Actor
-from hangdoc.diagnose.host.causes import Cause, retries, trails_to
-from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding, what_was_measured
-from hangdoc.diagnose.host.remedies import io, servers, threads
-from hangdoc.diagnose.host.trail import End, Trail
-from hangdoc.diagnose.meaning.frames import awaits_batch
-from hangdoc.diagnose.meaning.host import LOADER_CHECK_SECONDS
-from hangdoc.diagnose.packaged.settings import trainer_options
-from hangdoc.diagnose.packaged.switches import no_loader_workers
-from hangdoc.diagnose.result import Confidence, Finding, Fix
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.local import wording
+from hangdoc.diagnose.facts.local.actors import Actor
+from hangdoc.diagnose.facts.local.causes import Cause, retries, trails_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail
+from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.config.settings import trainer_options
+from hangdoc.diagnose.fixes.config.switches import no_loader_workers
+from hangdoc.diagnose.fixes.local import io, servers, threads
+from hangdoc.diagnose.frameworks.frames import awaits_batch
+from hangdoc.diagnose.frameworks.pytorch import LOADER_CHECK_SECONDS
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix
+from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "dataloader-stall"
+TRAITS = Traits(Tier.LOCAL_WAIT)
 _TIMEOUT_SECONDS = "300"
 NO_WORKERS = Fix(
     "Run with `num_workers=0`, so that the stack or the error is the rank's own.", "", "Slower loading, for that run."
@@ -64,7 +66,7 @@ def _sample_index(case: Case, worker: Actor) -> int | None:
     asked: list[tuple[int, str]] = []
     for position, frame in enumerate(worker.frames):
         scope = case.code.scope_of(frame) if frame.function == "__getitem__" else None
-        if scope and meaning.is_user_code(frame):
+        if scope and frameworks.is_user_code(frame):
             asked.insert(0, (position, "".join(scope.parameters[1:2])))
         elif frame.short_file.endswith("_utils/fetch.py"):
             asked.append((position, "idx"))

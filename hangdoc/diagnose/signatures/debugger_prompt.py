@@ -5,20 +5,23 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from hangdoc.diagnose import findings, meaning
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import Scope, last_line
-from hangdoc.diagnose.describe import named, sentence
-from hangdoc.diagnose.held_up import chain_start, verb, while_they_wait
-from hangdoc.diagnose.leaving import life_of
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.lifecycle import DEBUGGER_CALL, QUESTION_CALL
-from hangdoc.diagnose.result import Edit, Finding, Fix, Link
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import named, sentence, verb
+from hangdoc.diagnose.facts.leaving import life_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.frameworks.names import DEBUGGER_CALL, QUESTION_CALL
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Edit, Finding, Fix, Link
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.snapshot import Frame
 
 ID = "debugger-prompt"
+TRAITS = Traits(Tier.PROMPT)
 
 
 @dataclass
@@ -35,13 +38,13 @@ def check(case: Case) -> Finding | None:
     ranks = [rank for rank in case.readable if _prompts(rank) and case.is_settled(rank)]
     if not ranks:
         return None
-    ids, first = findings.ids(ranks), ranks[0]
+    ids, first = draft.ids(ranks), ranks[0]
     in_a_debugger = _in_a_debugger(case, first)
     call = _call(case, first, in_a_debugger)
     does = f"{verb(ranks, 'waits', 'wait')} {'in a debugger' if in_a_debugger else 'for an answer'}"
     does += f" at {call.name}()" if call else ""
     # With no frame or line to say so, a read of standard input may be of data from a pipe.
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         "high" if first.state == "prompt" else "medium",
         f"{sentence(named(ranks))} {does}{while_they_wait(case, ids)}",
@@ -50,7 +53,7 @@ def check(case: Case) -> Finding | None:
         ranks,
     )
     if call:
-        findings.locate(finding, case, [Frame(call.scope.name, call.scope.file, call.node.lineno)])
+        draft.locate(finding, case, [Frame(call.scope.name, call.scope.file, call.node.lineno)])
     finding.chain = [*chain_start(case, ids), Link(named(ranks), does, finding.location)]
     life = life_of(first)
     if life.reads_input:
@@ -66,11 +69,11 @@ def _prompts(rank: RankState) -> bool:
 
 
 def _in_a_library(rank: RankState) -> bool:
-    return meaning.origin(rank.frames[0]) in ("library", "framework") and Role.DATA_LOADING not in rank.roles
+    return frameworks.origin(rank.frames[0]) in ("library", "framework") and Role.DATA_LOADING not in rank.roles
 
 
 def _in_a_debugger(case: Case, rank: RankState) -> bool:
-    kinds = {known.operation for known in map(meaning.meaning, rank.frames) if known and known.role is Role.PROMPT}
+    kinds = {known.operation for known in map(frameworks.meaning, rank.frames) if known and known.role is Role.PROMPT}
     return "debugger" in kinds or "breakpoint(" in (case.code.line(rank.frames[0].file, rank.frames[0].line) or "")
 
 

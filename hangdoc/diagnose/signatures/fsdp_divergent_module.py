@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings, remedies, skips
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.branch import Sides
-from hangdoc.diagnose.code.routes import ModelCode
-from hangdoc.diagnose.describe import activities, are, listed, named, sentence
-from hangdoc.diagnose.fsdp import Divergence, fsdp_divergence
-from hangdoc.diagnose.held_up import all_held, recorded_parting
-from hangdoc.diagnose.history.passes import Parted
-from hangdoc.diagnose.packaged.settings import config_of, has_no_code, setting_fix
-from hangdoc.diagnose.result import Confidence, Finding, Fix
-from hangdoc.diagnose.skips import Replicas, Skip
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.zero3.path import ROOT
+from hangdoc.diagnose.facts import skips
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, are, listed, named, sentence
+from hangdoc.diagnose.facts.fsdp import Divergence, fsdp_divergence
+from hangdoc.diagnose.facts.held_up import all_held, recorded_parting
+from hangdoc.diagnose.facts.history.passes import Parted
+from hangdoc.diagnose.facts.skips import Replicas, Skip
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.fixes import branches
+from hangdoc.diagnose.fixes.config.settings import config_of, has_no_code, setting_fix
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.model.tree import ROOT
+from hangdoc.diagnose.source.branch import Sides
+from hangdoc.diagnose.source.routes import ModelCode
 from hangdoc.evidence.replica import Replica
 
 ID = "fsdp-divergent-module"
+TRAITS = Traits(Tier.MODULE, peers="model", reads_histories=True)
 _CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 _WHY = "Under FSDP every rank must run the same units in the same order, because each holds a slice of their weights."
 
@@ -39,7 +43,7 @@ def _from_history(case: Case, parted: Parted) -> Finding:
     # What tells the side that changed is the pass before, which stands in for all earlier ones.
     ever_ran = parted.usual.modules if parted.during.number > 1 else []
     replica = Replica("fsdp" if parted.during.kind == "fsdp" else "fsdp2", parted.during.model, ever_ran=ever_ran)
-    replicas = Replicas(ModelCode(parted.tree, case.code), dict.fromkeys(findings.ids(case.ranks), replica))
+    replicas = Replicas(ModelCode(parted.tree, case.code), dict.fromkeys(draft.ids(case.ranks), replica))
     skip = skips.from_state(replicas, skipped or extra, Sides(usual, odd) if skipped else Sides(odd, usual))
     finding = _finding(case, Divergence(skip, "other" if skipped and extra else "skipped", extra if skipped else []))
     finding.evidence = []
@@ -51,13 +55,13 @@ def _from_history(case: Case, parted: Parted) -> Finding:
 def _finding(case: Case, found: Divergence) -> Finding:
     skip, sides = found.skip, found.skip.sides
     suspects, summary = _blame(case, found)
-    decided = skip.in_state or case.all_asleep_in_collectives
+    decided = skip.in_state or case.all_at_their_ops
     confidence: Confidence = "high" if decided and len(suspects) < len(case.ranks) else "medium"
-    finding = findings.new_finding(ID, confidence, summary, _WHY, case, suspects)
-    finding.evidence = [f"{are(findings.ids(side))} {activities(case, side)}." for side in (sides.did_not, sides.ran)]
+    finding = draft.new_finding(ID, confidence, summary, _WHY, case, suspects)
+    finding.evidence = [f"{are(draft.ids(side))} {activities(case, side)}." for side in (sides.did_not, sides.ran)]
     if not skip.in_state:
         finding.evidence.append("FSDP's own record of this pass is gone. The values in the condition show this.")
-    skips.point_at_branch(finding, case, skip)
+    draft.point_at_branch(finding, case, skip)
     finding.fixes = _fixes(case, found)
     return finding
 
@@ -95,19 +99,19 @@ def _fixes(case: Case, found: Divergence) -> list[Fix]:
     tree, target, branch = skip.replicas.tree, skip.modules[0], skip.search.branch
     in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
     wrap_above = _in_accelerates_config(case, skip) or _wrap_above(skip)
-    if branch and remedies.drops_layers(branch, in_a_list):
-        return [remedies.agree(case, branch, tree.name(target)), wrap_above]
+    if branch and branches.drops_layers(branch, in_a_list):
+        return [branches.agree(case, branch, tree.name(target)), wrap_above]
     by_config = [wrap_above] if has_no_code(case) and (wrap_above.edits or wrap_above.example) else []
     if found.how == "fewer runs":
-        return by_config or [remedies.same_count(tree.name(target)), wrap_above]
+        return by_config or [branches.same_count(tree.name(target)), wrap_above]
     if found.how == "other":
-        return [wrap_above, remedies.same_batches(case)]
-    dummy = remedies.dummy(case, tree, target, skip.modules, branch)
+        return [wrap_above, branches.same_batches(case)]
+    dummy = branches.dummy(case, tree, target, skip.modules, branch)
     if by_config and not dummy.edits:
-        return [*by_config, remedies.run_all(tree, target) if in_a_list else dummy]
+        return [*by_config, branches.run_all(tree, target) if in_a_list else dummy]
     if in_a_list and not dummy.edits:
-        return [remedies.run_all(tree, target), wrap_above]
-    return [dummy, wrap_above, remedies.same_batches(case)]
+        return [branches.run_all(tree, target), wrap_above]
+    return [dummy, wrap_above, branches.same_batches(case)]
 
 
 def _in_accelerates_config(case: Case, skip: Skip) -> Fix | None:

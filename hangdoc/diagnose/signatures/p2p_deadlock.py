@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.guards import names_in
-from hangdoc.diagnose.code.index import called_name
-from hangdoc.diagnose.describe import activities, named, sentence
-from hangdoc.diagnose.held_up import chain_start
-from hangdoc.diagnose.meaning.source import SENDS
-from hangdoc.diagnose.mesh import chain
-from hangdoc.diagnose.mesh.layout import in_a_schedule, in_a_transfer
-from hangdoc.diagnose.result import Edit, Finding, Fix, Link
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.transfers import Transfer, argument, is_transfer, transfer_of
+from hangdoc.diagnose.facts.calls import in_a_transfer
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, named, sentence
+from hangdoc.diagnose.facts.layout import in_a_schedule
+from hangdoc.diagnose.facts.transfers import Transfer, argument, is_transfer, transfer_of
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.findings import chain, draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.frameworks.names import SENDS
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Edit, Finding, Fix, Link
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.guards import names_in
+from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.values import MASK
 
 ID = "p2p-deadlock"
+TRAITS = Traits(Tier.CALL, reads_calls=True)
 _MAX_LINKS = 6
 ORDER = Fix(
     "Order the calls: even ranks send and then receive, odd ranks receive and then send.",
@@ -37,8 +40,8 @@ def check(case: Case) -> Finding | None:
     if stages := _of_stages(case):
         return stages
     found = (transfer_of(case, rank) for rank in case.waiting if rank.rank.rank is not None and not rank.busy)
-    transfers = {transfer.rank.rank.rank: transfer for transfer in found if transfer}
-    cycle = _cycles(transfers) or _all_receive(case, list(transfers.values()))
+    transfers = {transfer.rank.id: transfer for transfer in found if transfer}
+    cycle = _cycles(case, transfers) or _all_receive(case, list(transfers.values()))
     if not cycle:
         return None
     ranks = [rank for rank in case.readable if any(transfer.rank is rank for transfer in cycle)]
@@ -46,17 +49,17 @@ def check(case: Case) -> Finding | None:
     how = (
         "all send first" if ways == {True} else "all receive first" if ways == {False} else "their calls do not pair up"
     )
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
-        "medium" if any(transfer.returned for transfer in cycle) else "high",
+        "medium" if any(each.returned or wait_graph(case).waits[each.rank.id].assumed for each in cycle) else "high",
         f"{sentence(named(ranks))} wait for each other in a cycle: {how}.",
         "A receive ends only when its peer sends, and a send may not end until its peer receives.",
         case,
         ranks,
     )
     if (level := cycle[0].level) and (call := cycle[0].call):
-        findings.point_at(finding, case, level.scope.location(call.lineno))
-    finding.chain = [*chain_start(case, findings.ids(ranks)), *map(_link, cycle[:_MAX_LINKS])]
+        draft.point_at(finding, case, level.scope.location(call.lineno))
+    finding.chain = [*chain_start(case, draft.ids(ranks)), *map(_link, cycle[:_MAX_LINKS])]
     if cycle[_MAX_LINKS:]:
         finding.chain.append(Link(f"{len(cycle) - _MAX_LINKS} more ranks", "wait in the same way"))
     if any(transfer.returned for transfer in cycle):
@@ -68,20 +71,20 @@ def check(case: Case) -> Finding | None:
 
 def _of_stages(case: Case) -> Finding | None:
     """A schedule orders its own transfers, so its stages must be running different ones."""
-    knots = case.graph.knots if case.layout.is_divided else []
-    ids = frozenset(rank.id for knot in knots if all(map(_between_stages, knot)) for rank in knot)
+    knots = wait_graph(case).knots if case.layout.is_divided else []
+    ids = frozenset(id for knot in knots if all(_between_stages(case.by_id[id]) for id in knot) for id in knot)
     ranks = [rank for rank in case.readable if rank.id in ids]
     if not ranks:
         return None
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
-        "high" if case.all_asleep_in_collectives else "medium",
+        "high" if case.all_at_their_ops else "medium",
         f"The stages on {named(ranks)} wait for each other, {activities(case, ranks)}.",
         "A schedule's sends and receives pair up only while every stage runs the same schedule.",
         case,
         ranks,
     )
-    inside = chain.links(case, {id: case.graph.waits[id].on & ids for id in ids})
+    inside = chain.links(case, {id: wait_graph(case).waits[id].on & ids for id in ids})
     finding.chain, finding.fixes = [*chain_start(case, list(ids)), *inside], [_ONE_SCHEDULE]
     return finding
 
@@ -90,19 +93,15 @@ def _between_stages(rank: RankState) -> bool:
     return in_a_transfer(rank) and in_a_schedule(rank)
 
 
-def _cycles(transfers: dict[int | None, Transfer]) -> list[Transfer]:
+def _cycles(case: Case, transfers: dict[str, Transfer]) -> list[Transfer]:
     """The members of all cycles, each in the order of its waits."""
-    found: list[Transfer] = []
-    seen: set[Transfer] = set()
-    for start in transfers.values():
-        path, at = [], transfers.get(start.rank.rank.rank)
-        while at and at not in seen:
-            seen.add(at)
-            path.append(at)
-            peer = transfers.get(at.peer) if at.peer is not None else None
-            at = None if peer is None or peer.answers(at) else peer
-        found += path[path.index(at) :] if at in path else []
-    return found
+    graph, found = wait_graph(case), dict[str, Transfer]()
+    for knot in graph.knots:
+        at = knot[0]
+        while at not in found and all(id in transfers and graph.waits[id].certain for id in knot):
+            found[at] = transfers[at]
+            at = min(graph.waits[at].on)
+    return list(found.values())
 
 
 def _all_receive(case: Case, transfers: list[Transfer]) -> list[Transfer]:
@@ -114,7 +113,7 @@ def _all_receive(case: Case, transfers: list[Transfer]) -> list[Transfer]:
 def _link(transfer: Transfer) -> Link:
     peer = "any rank" if transfer.peer is None else f"rank {transfer.peer}"
     tag = f", with tag {transfer.tag}" if transfer.tag else ""
-    return findings.link([transfer.rank], f"waits to {'send to' if transfer.sends else 'receive from'} {peer}{tag}")
+    return draft.link([transfer.rank], f"waits to {'send to' if transfer.sends else 'receive from'} {peer}{tag}")
 
 
 def _together(case: Case, cycle: list[Transfer]) -> Fix:

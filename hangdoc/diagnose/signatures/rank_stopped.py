@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from functools import partial
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import are
-from hangdoc.diagnose.held_up import chain_start, verb, while_they_wait
-from hangdoc.diagnose.hosts import commands
-from hangdoc.diagnose.leaving import life_of
-from hangdoc.diagnose.result import Finding, Fix
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts import commands
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import are, verb
+from hangdoc.diagnose.facts.leaving import life_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Finding, Fix
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.lifecycle import Stop
 
 ID = "rank-stopped"
+TRAITS = Traits(Tier.STOP)
 
 
 def check(case: Case) -> Finding | None:
@@ -22,12 +24,12 @@ def check(case: Case) -> Finding | None:
     stopped = [rank for rank in case.ranks if rank.state == "stopped" and case.is_settled(rank)]
     if not stopped or case.suspended:
         return None
-    ids = findings.ids(stopped)
+    ids = draft.ids(stopped)
     by_cause: dict[str, list[RankState]] = {}
     for rank in stopped:
         by_cause.setdefault(_cause(_stop(rank)), []).append(rank)
     cause = f" {next(iter(by_cause))}" if len(by_cause) == 1 else ""
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         "high",
         f"{are(ids)} stopped{cause}{while_they_wait(case, ids)}",
@@ -37,7 +39,7 @@ def check(case: Case) -> Finding | None:
     )
     finding.chain = chain_start(case, ids)
     for cause, ranks in by_cause.items():
-        finding.chain.append(findings.link(ranks, f"{verb(ranks, 'is', 'are')} stopped {cause}"))
+        finding.chain.append(draft.link(ranks, f"{verb(ranks, 'is', 'are')} stopped {cause}"))
         finding.evidence.append(_evidence(ranks))
         finding.fixes.append(_fix(case, ranks))
     return finding

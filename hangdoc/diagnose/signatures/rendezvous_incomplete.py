@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import conjugate, named, sentence
-from hangdoc.diagnose.held_up import verb
-from hangdoc.diagnose.leaving import life_of
-from hangdoc.diagnose.meaning.lifecycle import JOINS_THE_JOB
-from hangdoc.diagnose.result import Confidence, Finding, Fix, Link
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import conjugate, named, sentence, verb
+from hangdoc.diagnose.facts.leaving import life_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.frameworks.pytorch import JOINS_THE_JOB
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Link
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.lifecycle import Meeting
 from hangdoc.evidence.ranges import followers, name_ranks
 
 ID = "rendezvous-incomplete"
+TRAITS = Traits(Tier.START)
 _SETTINGS = {"port": "MASTER_PORT", "world_size": "WORLD_SIZE", "address": "MASTER_ADDR"}
 _RESTART = "A restart."
 
@@ -41,10 +42,10 @@ def check(case: Case) -> Finding | None:
         "init_process_group returns only when as many ranks as the world size have met at one address and port."
     )
     suspects = set(cause.suspects)
-    finding = findings.new_finding(ID, cause.confidence, cause.summary, explanation, case, joining)
+    finding = draft.new_finding(ID, cause.confidence, cause.summary, explanation, case, joining)
     finding.suspect_ids, finding.step, finding.fixes = cause.suspects, None, cause.fixes
     if others := [rank for rank in joining if rank.id not in suspects]:
-        finding.chain.append(findings.link(others, f"{verb(others, 'waits', 'wait')} in {JOINS_THE_JOB}"))
+        finding.chain.append(draft.link(others, f"{verb(others, 'waits', 'wait')} in {JOINS_THE_JOB}"))
     if cause.suspects:
         finding.chain.append(Link(name_ranks(cause.suspects), cause.does))
     finding.evidence = _evidence(joining)
@@ -52,7 +53,7 @@ def check(case: Case) -> Finding | None:
 
 
 def _count(ranks: list[RankState]) -> int:
-    return len(ranks) + len(followers(findings.ids(ranks)))
+    return len(ranks) + len(followers(draft.ids(ranks)))
 
 
 def _meeting(rank: RankState) -> Meeting:
@@ -93,7 +94,7 @@ def _differing(joining: list[RankState]) -> _Cause | None:
         weights = {value: _weight(ranks, field, _count(joining)) for value, ranks in sides.items()}
         right = max(weights, key=weights.__getitem__)
         is_tied = list(weights.values()).count(weights[right]) > 1
-        wrong = findings.ids([rank for value, ranks in sides.items() if value != right for rank in ranks])
+        wrong = draft.ids([rank for value, ranks in sides.items() if value != right for rank in ranks])
         told = "; ".join(f"{value} on {named(ranks)}" for value, ranks in sides.items())
         fix = Fix(f"Give every rank the same {variable}.", "", _RESTART, example=[f"export {variable}={right}"])
         does = f"{conjugate(wrong, 'does', 'do')} not have {variable}={right}"
@@ -124,7 +125,7 @@ def _unreachable(case: Case, joining: list[RankState]) -> _Cause | None:
         return _Cause("medium", summary, [], "", [fix])
     if not cut_off or (_meeting(cut_off[0]).is_local and not _meeting(cut_off[0]).listening and 0 in _absentees(case)):
         return None  # without rank 0 there is no store to reach
-    meeting, ids = _meeting(cut_off[0]), findings.ids(cut_off)
+    meeting, ids = _meeting(cut_off[0]), draft.ids(cut_off)
     fix = Fix(
         "Set MASTER_ADDR to an address of rank 0's host that every rank can reach, and open the port.",
         f"Check first that rank 0 has started. To test the way from the host of {named(cut_off[:1])}:",

@@ -5,23 +5,26 @@ from __future__ import annotations
 import ast
 import os
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import doing, listed, named
-from hangdoc.diagnose.held_up import unrecognised_wait
-from hangdoc.diagnose.host import wording
-from hangdoc.diagnose.host.causes import Cause, build_in, cause_of, trails_to
-from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding
-from hangdoc.diagnose.host.lock_holders import holding_rank
-from hangdoc.diagnose.host.remedies import source
-from hangdoc.diagnose.host.trail import Trail, follow
-from hangdoc.diagnose.hosts.commands import among_its_files
-from hangdoc.diagnose.meaning.host import SHARED_FILE_SYSTEM
-from hangdoc.diagnose.result import Confidence, Edit, Finding, Fix, Link
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.commands import among_its_files
+from hangdoc.diagnose.facts.describe import doing, listed, named
+from hangdoc.diagnose.facts.held_up import unrecognised_wait
+from hangdoc.diagnose.facts.local import wording
+from hangdoc.diagnose.facts.local.causes import Cause, cause_of, trails_to
+from hangdoc.diagnose.facts.local.lock_holders import holding_rank
+from hangdoc.diagnose.facts.local.wait_chain import Trail, follow
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding
+from hangdoc.diagnose.fixes.local import source
+from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, Edit, Finding, Fix, Link
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.host import STOPPED_STATES, LockFile, Party
 
 ID = "stale-lock"
+TRAITS = Traits(Tier.LOCAL_WAIT)
 _OF_THE_IMAGE = ("overlay", "fuse.fuse-overlayfs", "tmpfs")
 
 
@@ -145,7 +148,7 @@ def _held_by_a_rank(case: Case, found: list[Trail], trail: Trail, holder: RankSt
     does = f"waits for a lock file that {named([holder])} holds"
     finding = trail_finding(ID, "high" if is_certain else "medium", does, why, case, found)
     where = unrecognised_wait(case, holder) or doing(case.snapshot, holder)
-    finding.chain.append(Link(named([holder]), f"holds it while it is {where}", findings.resting_place(holder)))
+    finding.chain.append(Link(named([holder]), f"holds it while it is {where}", draft.resting_place(holder)))
     finding.evidence = [f"Its holder lives: process {holder.rank.pid}, which is {named([holder])}."]
     edit = _out_of_the_lock(case, holder) if waits else None
     title = f"Release the lock before {'the ranks meet' if waits else 'taking another, or waiting'}."

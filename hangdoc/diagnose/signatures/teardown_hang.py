@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose import findings, meaning
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import last_line
-from hangdoc.diagnose.describe import named, sentence
-from hangdoc.diagnose.held_up import verb
-from hangdoc.diagnose.hosts import commands
-from hangdoc.diagnose.leaving import IN_AN_EXIT_HANDLER, life_of, main_frames, teardown_of
-from hangdoc.diagnose.meaning import TRAINING, Role
-from hangdoc.diagnose.meaning.lifecycle import OF_THE_GROUP, OF_THE_INTERPRETER
-from hangdoc.diagnose.result import Edit, Finding, Fix, Link, Location
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts import commands
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import named, sentence, verb
+from hangdoc.diagnose.facts.leaving import IN_AN_EXIT_HANDLER, life_of, main_frames, teardown_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Edit, Finding, Fix, Link, Location
+from hangdoc.diagnose.model.roles import OF_THE_GROUP, OF_THE_INTERPRETER, TRAINING, Role
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Frame, as_frames, as_places
 
 ID = "teardown-hang"
+TRAITS = Traits(Tier.EXIT)
 _JOINING = "a join after training"
 _MAX_LINKS = 3
 
@@ -36,7 +37,7 @@ def check(case: Case) -> Finding | None:
     if works and not lingerers:
         return None
     why = f"{_name(lingerers[0])} is still running" if lingerers else f"{verb(ranks, 'it is', 'they are')} in {stage}"
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         "low" if works else "high" if case.sees_everything and (lingerers or stage != OF_THE_INTERPRETER) else "medium",
         f"{sentence(named(ranks))} {verb(ranks, 'has finished and does', 'have finished and do')} not exit: {why}.",
@@ -47,15 +48,15 @@ def check(case: Case) -> Finding | None:
         ranks,
     )
     alike = [rank for rank in ranks if stages[rank.id] == stage]
-    own = next(filter(meaning.is_user_code, main_frames(case, first) or []), None)
+    own = next(filter(frameworks.is_user_code, main_frames(case, first) or []), None)
     finding.chain = [Link(named(alike), f"{verb(alike, 'waits', 'wait')} in {stage}", _location(own))]
     lines = []
     for lingerer in lingerers[:_MAX_LINKS]:
-        at = next(filter(meaning.is_user_code, frames := as_frames(lingerer.frames)), None)
+        at = next(filter(frameworks.is_user_code, frames := as_frames(lingerer.frames)), None)
         lines += [at] if at else []
         inside = f", in {frames[0].short_file}" if frames and not at else ""
         finding.chain.append(Link(_name(lingerer), f"has not ended{inside}", _location(at)))
-    findings.locate(finding, case, lines + ([own] if own else []))
+    draft.locate(finding, case, lines + ([own] if own else []))
     finding.evidence = [f"{sentence(name_ranks(case.dead))} already exited."] if case.dead else []
     finding.evidence += ["It still does work, so it may yet end."] if works else ["No rank is left in a training step."]
     finding.fixes = _fixes(case, first, stage, lingerers)
@@ -78,7 +79,7 @@ def _stage(case: Case, rank: RankState) -> str | None:
 
 def _is_past_training(case: Case, rank: RankState) -> bool:
     """It is the only kind of rank left, or a line above it has destroyed the group."""
-    for frame in filter(meaning.is_user_code, main_frames(case, rank) or []):
+    for frame in filter(frameworks.is_user_code, main_frames(case, rank) or []):
         scope = case.code.scope_of(frame)
         if scope and any(last_line(call) < frame.line and _name_of(call) == OF_THE_GROUP for call in scope.calls):
             return True
@@ -94,14 +95,14 @@ def _lingerers(case: Case, rank: RankState) -> list[Lingerer]:
     if rank.rank.life or not rank.last or teardown_of(case, rank) != OF_THE_INTERPRETER:
         return life_of(rank).lingerers
     stacks = [case.snapshot.stacks[thread.stack] for thread in rank.last.threads if not thread.main]
-    own = [frames for frames in stacks if any(map(meaning.is_user_code, frames))]
+    own = [frames for frames in stacks if any(map(frameworks.is_user_code, frames))]
     return [Lingerer("thread", as_places(own[0]))] if len(own) == 1 else []
 
 
 def _name(lingerer: Lingerer) -> str:
     if lingerer.kind == "child":
         return f"child process {lingerer.pid}"
-    own = list(filter(meaning.is_user_code, as_frames(lingerer.frames)))
+    own = list(filter(frameworks.is_user_code, as_frames(lingerer.frames)))
     return f"the thread of {own[-1].function}()" if own else "a library's thread"
 
 
@@ -114,7 +115,7 @@ def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Linge
         example=commands.signalling(case.snapshot, "kill", processes),
     )
     kind = lingerers[0].kind if lingerers else None
-    in_a_pool = any(meaning.role(frame) is Role.POOL_TASK for each in lingerers for frame in as_frames(each.frames))
+    in_a_pool = any(frameworks.role(frame) is Role.POOL_TASK for each in lingerers for frame in as_frames(each.frames))
     if kind and (stage == _JOINING or in_a_pool):
         how = "terminate()" if kind == "child" else "setting a threading.Event that it checks"
         return [Fix(f"Tell the {kind} to stop before waiting for it, by {how}.", "", "Its unfinished work."), end]
@@ -135,7 +136,7 @@ def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Linge
 
 def _as_daemon(case: Case, lingerer: Lingerer) -> Edit | None:
     at = lingerer.made_at
-    scope = case.code.scope(at.file, at.line) if at and not meaning.is_installed(at.file) else None
+    scope = case.code.scope(at.file, at.line) if at and not frameworks.is_installed(at.file) else None
     for call in scope.calls if scope and at else []:
         given = {keyword.arg: keyword for keyword in call.keywords}
         if not (at and "target" in given and given["target"].lineno == at.line):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.host import holding, wording
-from hangdoc.diagnose.host.causes import Cause, trails_to
-from hangdoc.diagnose.host.finding import alike, holds_the_job_up, trail_finding, what_was_measured
-from hangdoc.diagnose.host.remedies import threads
-from hangdoc.diagnose.host.trail import End, Trail, Wait, lock_of, wants_to_enter
-from hangdoc.diagnose.leaving import teardown_of
-from hangdoc.diagnose.packaged.switches import no_loader_workers
-from hangdoc.diagnose.result import Confidence, Finding, Link
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.leaving import teardown_of
+from hangdoc.diagnose.facts.local import holding, wording
+from hangdoc.diagnose.facts.local.causes import Cause, trails_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait, lock_of, wants_to_enter
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.fixes.config.switches import no_loader_workers
+from hangdoc.diagnose.fixes.local import threads
+from hangdoc.diagnose.model.result import Confidence, Finding, Link
+from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "thread-deadlock"
+TRAITS = Traits(Tier.LOCAL_WAIT)
 
 
 def check(case: Case) -> Finding | None:
@@ -26,7 +28,7 @@ def check(case: Case) -> Finding | None:
     finding = trail_finding(ID, _confidence(case, found, trail, at_the_fork), does, explanation, case, found)
     if trail.end is End.CYCLE:  # it has no last line, so the first one stands for it
         frames = [step.actor.own_frame for step in threads.cycle_of(trail)]
-        findings.locate(finding, case, [frame for frame in frames if frame])
+        draft.locate(finding, case, [frame for frame in frames if frame])
     if at_the_fork:
         finding.chain.append(at_the_fork)
         finding.related_locations[:0] = filter(None, [at_the_fork.location])

@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import activities, conjugate, doing, named
-from hangdoc.diagnose.held_up import chain_start
-from hangdoc.diagnose.leaving import life_of
-from hangdoc.diagnose.links import CutLink, cut_links
-from hangdoc.diagnose.result import Finding, Fix
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, conjugate, doing, named
+from hangdoc.diagnose.facts.leaving import life_of
+from hangdoc.diagnose.facts.links import CutLink, cut_links
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Finding, Fix
+from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "transport-stall"
+TRAITS = Traits(Tier.TRANSPORT, is_default=True)
 _MAX_LINKS = 4
 
 
-class _CutLink:
-    """It goes before the signatures of collectives: a cut can leave ranks in different ones."""
-
-    ID = ID
-
-    @staticmethod
-    def check(case: Case) -> Finding | None:
-        links = cut_links(case) if case.waiting else []
-        between_ranks = any(link.receiver for link in links)
-        return _cut(case, links) if between_ranks or (links and case.in_one_collective) else None
-
-
-CUT_LINK = _CutLink()
-
-
 def check(case: Case) -> Finding | None:
-    """Without evidence of a cut, a slow step looks the same."""
+    links = cut_links(case) if case.waiting else []
+    if any(link.receiver for link in links) or (links and case.in_one_collective):
+        return _cut(case, links)
+    return None if links else _without_a_cut(case)
+
+
+def _without_a_cut(case: Case) -> Finding | None:
+    """A slow step looks the same."""
     ranks = case.readable
     if not case.in_one_collective or not case.sees_everything or case.dead or len(ranks) < 2:
         return None
-    if case.graph.knots or cut_links(case) or any(rank.busy or rank.state == "rendezvous" for rank in ranks):
+    if wait_graph(case).knots or any(rank.busy or rank.state == "rendezvous" for rank in ranks):
         return None
     if len({doing(case.snapshot, rank) for rank in ranks}) > 1:  # on one line, for different modules
         return None
     on_gpus = case.on_gpus
     if not on_gpus and all(life_of(rank).unanswered is not None for rank in ranks):
         return None  # gloo has only TCP, and every byte between the ranks has arrived
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         "low",
         f"Every rank is {activities(case, ranks)} on the same line, and no data was seen to move.",
@@ -68,10 +63,10 @@ def _beyond(case: Case, links: list[CutLink]) -> list[RankState]:
 def _cut(case: Case, links: list[CutLink]) -> Finding:
     seen = links[0].receiver is not None
     beyond = _beyond(case, links) if seen else []
-    ids, first = findings.ids(beyond), links[0].connection
+    ids, first = draft.ids(beyond), links[0].connection
     one_side = 0 < len(beyond) < len(case.ranks) and len({tuple(life_of(rank).addresses) for rank in beyond}) == 1
     where = f"{named(beyond)} and the others" if one_side else f"{first.address} and {first.peer_address}"
-    finding = findings.new_finding(
+    finding = draft.new_finding(
         ID,
         "high" if seen else "medium",
         f"No data gets through between {where}.",
@@ -79,12 +74,12 @@ def _cut(case: Case, links: list[CutLink]) -> Finding:
         case,
         beyond or case.waiting,
     )
-    finding.suspect_ids = ids
+    finding.suspect_ids, finding.tier = ids, Tier.LINK  # a cut can leave ranks in different calls
     if beyond:
         does = (
             f"{conjugate(ids, 'is', 'are')} {'beyond' if one_side else 'at the ends of'} a link that drops everything"
         )
-        finding.chain = [*chain_start(case, ids), findings.link(beyond, does)]
+        finding.chain = [*chain_start(case, ids), draft.link(beyond, does)]
     finding.evidence = list(dict.fromkeys(map(_told, links)))[:_MAX_LINKS]
     variable = "NCCL_SOCKET_IFNAME" if case.on_gpus else "GLOO_SOCKET_IFNAME"
     mend = Fix(

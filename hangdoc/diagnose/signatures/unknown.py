@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import activities, are, conjugate, doing, named, ranks_are
-from hangdoc.diagnose.mesh.layout import UNKNOWN, takes_its_turn
-from hangdoc.diagnose.other_callers import with_outsiders
-from hangdoc.diagnose.result import Finding, Location, Verdict
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.core.divergence import outvoted
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, are, conjugate, doing, named, ranks_are
+from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
+from hangdoc.diagnose.facts.other_callers import with_outsiders
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Finding, Verdict
 
 ID = "unknown"
 
@@ -30,10 +32,10 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
     if outside := with_outsiders(case):
         finding.summary = f"{ranks_are(outside)} {activities(case, outside)}, in a process group made by hand."
         finding.explanation = "Its other members need not be ranks of this job. Look at them: they have not come yet."
-        _locate(finding, case, outside)
+        draft.locate_at_rest(finding, case, outside)
         return finding
     if waiting and odd:
-        others = f"{named(waiting)} {conjugate(_ids(waiting), 'waits', 'wait')}"
+        others = f"{named(waiting)} {conjugate(draft.ids(waiting), 'waits', 'wait')}"
         finding.summary = f"{ranks_are(odd)} {activities(case, odd)}, while {others}."
     elif case.dead:
         finding.suspect_ids = [str(rank) for rank in case.dead]
@@ -43,9 +45,9 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         finding.summary = "No rank shows a sign of life, and their stacks could not be read."
         return finding
     elif len(case.groups) == 1:
-        finding.summary = f"{are(_ids(case.readable))} on the same line, {doing(case.snapshot, case.readable[0])}."
+        finding.summary = f"{are(draft.ids(case.readable))} on the same line, {doing(case.snapshot, case.readable[0])}."
         finding.explanation = "No rank in sight stands out."
-        _locate(finding, case, case.readable)
+        draft.locate_at_rest(finding, case, case.readable)
         return finding
     else:
         odd = [rank for stage in case.stages for rank in _outside_the_largest_group(stage)]
@@ -59,26 +61,11 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
             "The ranks rest in different places." if everyone else f"{ranks_are(odd)} not where {usual} are."
         )
         finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
-    finding.suspect_ids = _ids(odd)
-    _locate(finding, case, odd)
+    finding.suspect_ids = draft.ids(odd)
+    draft.locate_at_rest(finding, case, odd)
     return finding
 
 
-def _ids(ranks: list[RankState]) -> list[str]:
-    return [rank.id for rank in ranks]
-
-
 def _outside_the_largest_group(case: Case) -> list[RankState]:
-    if len(case.groups) < 2:
-        return []
-    largest, second = case.groups[:2]
-    usual = set(largest.ids) if len(largest.ids) > len(second.ids) else set()
-    return [rank for rank in case.readable if rank.id not in usual]
-
-
-def _locate(finding: Finding, case: Case, ranks: list[RankState]) -> None:
-    frames = dict.fromkeys(rank.user_frames[0][0] for rank in ranks if rank.user_frames)
-    places = [Location.of(frame) for frame in frames]
-    if places:
-        finding.location, finding.related_locations = places[0], places[1:8]
-        finding.excerpt = case.code.excerpt(places[0].file, places[0].line, places[0].line)
+    odd = {id for group in outvoted(case.groups, lambda group: group.ids) for id in group.ids}
+    return [rank for rank in case.readable if rank.id in odd]

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose import findings, meaning, remedies, skips
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.branch import Sides
-from hangdoc.diagnose.code.index import called_name
-from hangdoc.diagnose.code.order import lead
-from hangdoc.diagnose.describe import activities, listed, named, sentence
-from hangdoc.diagnose.held_up import all_held, chain_start, verb
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.packaged.settings import Values, tool_of, trainer_fixes, trainer_options, value_of
-from hangdoc.diagnose.result import Confidence, Finding, Fix
-from hangdoc.diagnose.skips import Replicas, Skip
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts import skips
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, listed, named, sentence, verb
+from hangdoc.diagnose.facts.held_up import all_held
+from hangdoc.diagnose.facts.skips import Replicas, Skip
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.fixes import branches, edits
+from hangdoc.diagnose.fixes.config.settings import Values, tool_of, trainer_fixes, trainer_options, value_of
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.branch import Sides
+from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.order import lead
 
 ID = "unused-parameters"
+TRAITS = Traits(Tier.MODULE, peers="model", reads_calls=True)
 _WHY = "Gradients are exchanged in bundles during backward, and a rank that lacks one does not send the same bundles."
 _SETTING = "find_unused_parameters"
 # The call that takes the setting, its keyword and its value.
@@ -31,8 +36,8 @@ _ACCELERATE = (("Accelerator",), "kwargs_handlers", f"[DistributedDataParallelKw
 def check(case: Case) -> Finding | None:
     if not all_held(case):
         return None
-    if skip := skips.missing_gradients(case):
-        decided = skip.in_state or not case.on_gpus
+    if skip := skips.missing_gradients(case.as_it_rests):
+        decided = skip.in_state or not case.runs_ahead
         return _finding(case, "high" if decided else "medium", skip.replicas, skip.sides, skip)
     for replicas in skips.replicas_of(case, skips.REPLICATED):
         if not replicas.first.finds_unused and (sides := _overtaken_in_backward(case)):
@@ -45,7 +50,7 @@ def _overtaken_in_backward(case: Case) -> Sides | None:
     """On the CPU backward waits for its exchanges. So a rank that is past it, in the same step, made fewer."""
     reducing = [rank for rank in case.readable if rank.phase == "backward"]
     others = [rank for rank in case.readable if rank.phase != "backward"]
-    if case.on_gpus or not reducing or not others:
+    if case.runs_ahead or not reducing or not others:
         return None
     leads = [lead(case.trail(rank), case.trail(reducing[0])) for rank in others]
     return Sides(reducing, others) if all(by.ahead and not by.rounds for by in leads) else None
@@ -69,13 +74,13 @@ def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Side
     lacking = sides.did_not
     what = listed(skip.names) if skip else "some parameter"
     summary = f"{sentence(named(lacking))} made no gradient for {what}, which {named(sides.ran)} did."
-    finding = findings.new_finding(ID, confidence, summary, _WHY, case, lacking)
+    finding = draft.new_finding(ID, confidence, summary, _WHY, case, lacking)
     waits = f"{verb(lacking, 'is', 'are')} {activities(case, lacking)}"
-    finding.chain = [*chain_start(case, findings.ids(lacking)), findings.link(lacking, waits)]
+    finding.chain = [*chain_start(case, draft.ids(lacking)), draft.link(lacking, waits)]
     if skip:
-        skips.point_at_branch(finding, case, skip)
+        draft.point_at_branch(finding, case, skip)
     else:
-        findings.locate(finding, case, [rank.user_frames[0][0] for rank in sides.ran[:1] if rank.user_frames])
+        draft.locate_at_rest(finding, case, sides.ran[:1])
         finding.evidence.append("The gradients are cleared by now. After backward, list the parameters without one.")
     finding.fixes = _fixes(case, replicas, sides.ran[0], skip)
     return finding
@@ -83,13 +88,13 @@ def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Side
 
 def _fixes(case: Case, replicas: Replicas, rank: RankState, skip: Skip | None) -> list[Fix]:
     if skip is None:
-        use = remedies.dummy_template("the module", "self.module")
+        use = branches.dummy_template("the module", "self.module")
     elif skip.search.candidates:
-        use = remedies.dummy(case, replicas.tree, skip.modules[0], skip.modules, skip.search.branch)
+        use = branches.dummy(case, replicas.tree, skip.modules[0], skip.modules, skip.search.branch)
     else:
-        use = remedies.keep_in_the_loss(skip.names[0])
+        use = branches.keep_in_the_loss(skip.names[0])
     if replicas.first.kind != "ddp" or replicas.first.finds_unused:
-        return [use, remedies.same_batches(case)]
+        return [use, branches.same_batches(case)]
     in_code = _find_unused(case, rank)
     if Role.TRAINER_LOOP in rank.roles and trainer_options(case) and (tool_of(case) or not in_code.edits):
         return [*trainer_fixes(case, in_code, _settings(case)), use]
@@ -106,7 +111,7 @@ def _settings(case: Case) -> Values:
 
 
 def _find_unused(case: Case, rank: RankState) -> Fix:
-    packages = set(map(meaning.package, rank.frames))
+    packages = set(map(frameworks.package, rank.frames))
     scopes = case.code.own_scopes()
     uses_accelerate = any(called_name(call) in _ACCELERATE[0] for scope in scopes for call in scope.calls)
     by_framework = {

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.evaluate import evaluate, show
-from hangdoc.diagnose.code.index import Scope, last_line
-from hangdoc.diagnose.describe import are, conjugate, doing, sentence
-from hangdoc.diagnose.packaged.settings import trainer_fixes, trainer_options, value_of
-from hangdoc.diagnose.result import DecidingValue, Edit, Finding, Fix, Location
-from hangdoc.diagnose.zero3.generation import UnsyncedGeneration
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import are, conjugate, doing, sentence
+from hangdoc.diagnose.facts.zero3.generation import UnsyncedGeneration
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.config.settings import trainer_fixes, trainer_options, value_of
+from hangdoc.diagnose.model.result import DecidingValue, Edit, Finding, Fix, Location
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.source.evaluate import evaluate, show
+from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "zero3-unsynced-generate"
+TRAITS = Traits(Tier.TOKEN, peers="model")
 _LIMITS = ("max_new_tokens", "max_length")
 
 

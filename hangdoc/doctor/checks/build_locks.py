@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hangdoc.collect import deadline, procfs, redact
 from hangdoc.collect.host import lock_files
-from hangdoc.diagnose.meaning.host import SHARED_FILE_SYSTEM
+from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
 from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, together

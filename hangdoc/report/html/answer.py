@@ -5,9 +5,9 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from hangdoc.diagnose.closeup.views import Closeup
-from hangdoc.diagnose.result import Diagnosis, Finding, Fix, Link
+from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.report import terminal
+from hangdoc.report.closeup.views import Closeup
 from hangdoc.report.fixes import edit_heading, introduction
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, sentence, tag

@@ -6,9 +6,9 @@ import base64
 import hashlib
 from importlib import resources
 
-from hangdoc.diagnose.closeup.views import Closeup
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.report import terminal
+from hangdoc.report.closeup.views import Closeup
 from hangdoc.report.html import answer, parts, rank_map, stack_tree, timeline, waits
 from hangdoc.report.html.markup import Markup, sentence, tag
 from hangdoc.report.versions import versions

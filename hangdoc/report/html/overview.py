@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 
-from hangdoc.diagnose.result import RankSummary
+from hangdoc.diagnose.model.result import RankSummary
 from hangdoc.report.html.markup import Markup, tag
 from hangdoc.report.html.parts import Labels
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import textwrap
 
-from hangdoc.diagnose.closeup.views import OTHERS, Closeup, Cohort
-from hangdoc.diagnose.result import DecidingValue, Location
+from hangdoc.diagnose.model.result import DecidingValue, Location
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.closeup.views import OTHERS, Closeup, Cohort
 from hangdoc.report.html.markup import Content, Markup, tag
 
 _COLOURS = 8

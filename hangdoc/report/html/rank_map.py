@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoc.diagnose.closeup.views import Cohort
-from hangdoc.diagnose.result import Diagnosis, RankSummary
+from hangdoc.diagnose.model.result import Diagnosis, RankSummary
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.mesh import shared_place
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.closeup.views import Cohort
 from hangdoc.report.html import overview, parts
 from hangdoc.report.html.markup import Content, Markup, data, tag
 from hangdoc.report.html.parts import Labels

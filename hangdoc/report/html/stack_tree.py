@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from hangdoc.diagnose.closeup.views import OTHERS, Branch, Closeup, Cohort, Stop
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.closeup.views import OTHERS, Branch, Closeup, Cohort, Stop
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, tag
 from hangdoc.report.html.parts import Labels

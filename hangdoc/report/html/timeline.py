@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.closeup.views import Closeup, Event, Moment, Track
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.closeup.views import Closeup, Event, Moment, Track
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Markup, sentence, tag
 from hangdoc.report.html.parts import Labels

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoc.diagnose.closeup.views import Closeup, Waiter
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.closeup.views import Closeup, Waiter
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Markup, tag
 from hangdoc.report.html.parts import Labels

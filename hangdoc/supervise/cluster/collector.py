@@ -11,8 +11,8 @@ import msgspec
 from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import SLURM_NODE
-from hangdoc.diagnose.hosts.likeness import roster_of
-from hangdoc.diagnose.status import status_of
+from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
+from hangdoc.diagnose.pipeline.status import status_of
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Roster

@@ -9,8 +9,8 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from hangdoc.collect.remote import failures
-from hangdoc.diagnose.diagnosis import ranks_to_unwind
-from hangdoc.diagnose.hosts.selection import select
+from hangdoc.diagnose.pipeline.cluster.selection import select
+from hangdoc.diagnose.pipeline.diagnosis import ranks_to_unwind
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Gap, Reach, Roster
 from hangdoc.evidence.snapshot import Snapshot

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Raw, Struct
 
-from hangdoc.diagnose.status import RankStatus
+from hangdoc.diagnose.model.result import RankStatus
 from hangdoc.evidence.hosts import JobMark, Roster
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from hangdoc.diagnose.hosts.likeness import roster_of
-from hangdoc.diagnose.hosts.selection import TwoJobs, select
+from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
+from hangdoc.diagnose.pipeline.cluster.selection import TwoJobs, select
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import Reach
 from hangdoc.evidence.snapshot import Rank, Snapshot

@@ -6,11 +6,11 @@ import math
 import time
 from dataclasses import replace
 
-from hangdoc.diagnose import ending, verdict
-from hangdoc.diagnose.case import SETTLED_SECONDS
-from hangdoc.diagnose.diagnosis import diagnose
-from hangdoc.diagnose.result import Diagnosis
-from hangdoc.diagnose.status import Status
+from hangdoc.diagnose.facts import timeouts
+from hangdoc.diagnose.facts.case import SETTLED_SECONDS
+from hangdoc.diagnose.model.result import Diagnosis, Status
+from hangdoc.diagnose.pipeline import ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
@@ -110,7 +110,7 @@ class Vigil:
             self._reported, self._looked_at_rest = False, None
         if not living or self._reported or self._is_suspended:
             return None
-        stall = verdict.stall_seconds_before(self._timeout, self._limits)
+        stall = timeouts.stall_seconds_before(self._timeout, self._limits)
         rest = min(rank.quiet_seconds - rank.seen_at for beat in living for rank in beat.ranks) if self._quiet else 0.0
         unusual = pauses.unusual_seconds(self._longest_told, stall)
         warns = not self._told_of_quiet and (
@@ -159,5 +159,5 @@ class Vigil:
         some_wait = self._waiting and (self._absent or not all(beat.all_wait for beat in self._living))
         word = "waiting" if some_wait else "no progress" if self._quiet else "progressing"
         ordered = sorted(ranks.values(), key=lambda rank: (len(rank.id), rank.id))
-        stall = verdict.stall_seconds_before(self._timeout, self._limits)
+        stall = timeouts.stall_seconds_before(self._timeout, self._limits)
         return [Status("suspended" if self._is_suspended else word, ordered, stall)] if ordered else []

@@ -6,7 +6,7 @@ import time
 
 from hangdoc.collect.agent import remains, sessions
 from hangdoc.collect.agent.hub import Hub
-from hangdoc.diagnose import meaning
+from hangdoc.diagnose import frameworks
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.job_watch import JobWatch
@@ -45,4 +45,4 @@ class Agents:
     def remains(self, status: int, latest: JobWatch | None) -> Snapshot | None:
         self._hub.take_greetings()
         on_gpus = bool(latest and latest.case and latest.case.on_gpus)
-        return remains.snapshot(status, meaning.is_user_code, on_gpus)
+        return remains.snapshot(status, frameworks.is_user_code, on_gpus)

@@ -6,8 +6,8 @@ import copy
 
 from hangdoc.collect import deadline
 from hangdoc.collect.discovery.job import Job, Member
-from hangdoc.diagnose.diagnosis import without_ranks
-from hangdoc.diagnose.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.diagnose.pipeline.diagnosis import without_ranks
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report.durations import duration
 from hangdoc.supervise.job_watch import JobWatch

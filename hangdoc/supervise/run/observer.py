@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
 from hangdoc.collect.discovery.follow import Follower
-from hangdoc.diagnose.diagnosis import diagnose, without_ranks
-from hangdoc.diagnose.ending import allowed_in
-from hangdoc.diagnose.result import Diagnosis, Ending
+from hangdoc.diagnose.model.result import Diagnosis, Ending
+from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
+from hangdoc.diagnose.pipeline.ending import allowed_in
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal

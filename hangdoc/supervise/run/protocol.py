@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hangdoc.diagnose.result import Ending
+from hangdoc.diagnose.model.result import Ending
 from hangdoc.supervise.hook import Hook
 from hangdoc.supervise.output import Output
 

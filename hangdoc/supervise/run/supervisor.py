@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from hangdoc.collect import procfs, pyspy
 from hangdoc.collect.agent.hub import Hub
-from hangdoc.diagnose.diagnosis import without_ranks
-from hangdoc.diagnose.result import Ending
+from hangdoc.diagnose.model.result import Ending
+from hangdoc.diagnose.pipeline.diagnosis import without_ranks
 from hangdoc.errors import CannotStart
 from hangdoc.supervise import hook, kill
 from hangdoc.supervise.run import aftermath, processes, signals

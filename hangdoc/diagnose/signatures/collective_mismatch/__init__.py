@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
+from functools import partial
 
-from hangdoc.diagnose import alike, findings, remedies, waits
-from hangdoc.diagnose.calls import WORLD, Call, call_of
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.evaluate import is_lacking, operands
-from hangdoc.diagnose.code.index import last_line
-from hangdoc.diagnose.describe import doing, named, sentence
-from hangdoc.diagnose.held_up import all_held, chain_start, verb
-from hangdoc.diagnose.history.calls import first_mismatch
-from hangdoc.diagnose.mesh.layout import in_a_transfer
-from hangdoc.diagnose.result import Confidence, Finding, Fix, Link
+from hangdoc.diagnose.core import match
+from hangdoc.diagnose.core.divergence import outvoted, sides_of
+from hangdoc.diagnose.facts import alike
+from hangdoc.diagnose.facts import waits as waits
+from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import doing, named, sentence, verb
+from hangdoc.diagnose.facts.held_up import all_held
+from hangdoc.diagnose.facts.history.calls import first_mismatch
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.fixes import branches
+from hangdoc.diagnose.model.ops import WORLD, Op
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Link
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.collective_mismatch import circle, forks, recorded
 from hangdoc.diagnose.signatures.collective_mismatch.forks import Fork
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.source.evaluate import is_lacking, operands
+from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "collective-mismatch"
+TRAITS = Traits(Tier.CALL, is_default=True, reads_calls=True, reads_histories=True)
 _WHY = "Collectives are paired by their order alone, so all ranks of a group must make the same calls with equal sizes."
 _MAX_SITES = 4
 SAME_CALLS = Fix(
@@ -38,15 +49,18 @@ _EMPTY_HANDED = Fix(
     "None: the other ranks were only waiting.",
 )
 
-Side = tuple[Call, list[RankState]]
+Side = tuple[Op, list[RankState]]
+_differences = partial(match.differences, by_name=True)
 
 
 def check(case: Case) -> Finding | None:
     at_rest = all_held(case)
-    finding = (_across_groups if case.layout.is_divided and not case.on_gpus else _at_rest)(case) if at_rest else None
-    mismatch = first_mismatch(case.ranks) if at_rest or case.snapshot.exit_status else None
+    finding = (
+        (_across_groups if case.layout.is_divided and not case.runs_ahead else _at_rest)(case) if at_rest else None
+    )
+    mismatch = first_mismatch(case) if at_rest or case.snapshot.exit_status else None
     if mismatch and finding:
-        finding.first_divergence = [recorded.told(mismatch)]
+        finding.first_divergence = [recorded.told(case, mismatch)]
     elif mismatch:
         # The recorders do not see what C++ issues, and a rank that failed for another reason may call one more.
         finding = Finding(ID, "medium", "", _WHY, step=case.step)
@@ -57,34 +71,34 @@ def check(case: Case) -> Finding | None:
 
 def _across_groups(case: Case) -> Finding | None:
     """Calls on different groups may differ. Only ranks that wait for each other are compared."""
-    if not case.graph.knots:
+    if not wait_graph(case).knots:
         return None
-    knot = case.graph.knots[0]
+    knot = wait_graph(case).knots[0]
     blocked = [rank for rank in case.readable if rank.state == "collective" and not in_a_transfer(rank)]
-    sides = _sides(_smallest_group_at_odds(blocked, {rank.id for each in case.graph.knots for rank in each}))
+    sides = _sides(_smallest_group_at_odds(blocked, {id for each in wait_graph(case).knots for id in each}))
     involved = [rank for _, ranks in sides for rank in ranks]
-    tells_it_all = len({call.members for call, _ in sides}) == 1 or {*findings.ids(knot)} <= {*findings.ids(involved)}
+    tells_it_all = len({call.members for call, _ in sides}) == 1 or {*knot} <= {*draft.ids(involved)}
     if not sides[1:] or not tells_it_all:
         return circle.finding(ID, case)
     fork = next(forks.on_the_stack(case, involved), None)
     explained = fork is not None or not any(rank.phase for rank in involved)
-    finding = _finding(case, "high" if explained and case.all_asleep_in_collectives else "medium", sides, fork)
-    finding.chain[:0] = chain_start(case, findings.ids(involved))
+    finding = _finding(case, "high" if explained and case.all_at_their_ops else "medium", sides, fork)
+    finding.chain[:0] = chain_start(case, draft.ids(involved))
     return finding
 
 
 def _at_rest(case: Case) -> Finding | None:
-    if any(rank.operation in ("send", "recv") for rank in case.readable) and not waits.unanswered(case.readable):
+    if any(wait.op.is_transfer and wait.may_end for wait in wait_graph(case).waits.values()) and not case.runs_ahead:
         return None  # a send and its receive are both there
     blocked = [rank for rank in case.readable if rank.state == "collective"]
     sides = _sides(_smallest_group_at_odds(blocked))
-    differ = any(sides[0][0].differences(call) for call, _ in sides[1:])
+    differ = any(_differences(sides[0][0], call) for call, _ in sides[1:])
     involved = [rank for _, ranks in sides for rank in ranks]
     fork = next(forks.on_the_stack(case, involved), None) if sides[1:] else None
     if case.layout.is_divided and len({call.members for call, _ in sides}) != 1:
         # On GPUs, where a rank may have queued one group's call and rest in another's.
         differ = False
-    if case.on_gpus and not (fork and differ):
+    if case.runs_ahead and not (fork and differ):
         # Ranks can rest in different places behind one collective, so the places alone say nothing.
         fork = next(forks.in_the_source(case), None) or next(forks.on_the_stack(case, case.readable, True), None)
         return _finding(case, "medium", _sides(case.readable), fork) if fork else None
@@ -92,34 +106,32 @@ def _at_rest(case: Case) -> Finding | None:
         return None
     # A framework's calls differ from the user's after many a fault whose own evidence could not be read.
     explained = fork is not None or not any(rank.phase for rank in involved)
-    proven = explained and (case.all_asleep_in_collectives or case.on_gpus)
+    proven = explained and (case.all_at_their_ops or case.runs_ahead)
     return _finding(case, "high" if proven else "medium", sides, fork)
 
 
 def _smallest_group_at_odds(ranks: list[RankState], within: set[str] | None = None) -> list[RankState]:
     """Ranks that wait for its members in a larger group have done nothing wrong."""
-    calls = {rank.id: call_of(rank) for rank in ranks}
+    calls = {rank.id: op_of(rank) for rank in ranks}
     compared = [rank for rank in ranks if within is None or rank.id in within]
     for call in sorted(
         {calls[rank.id] for rank in compared},
         key=lambda call: (call.members is None, len(call.members or ()), str(call)),
     ):
-        members = [rank for rank in compared if call.includes(rank)]
-        if any(call.differences(calls[rank.id]) for rank in members):
+        members = [rank for rank in compared if call.includes(rank.rank.rank)]
+        if any(_differences(call, calls[rank.id]) for rank in members):
             # On that very line, the ranks outside the group show which arguments are the usual ones.
-            places = set(map(findings.resting_place, members))
+            places = set(map(draft.resting_place, members))
             usual = {calls[rank.id] for rank in members} if len(places) == 1 else set()
-            beside = (rank for rank in ranks if calls[rank.id] in usual and findings.resting_place(rank) in places)
-            return members + [rank for rank in beside if not call.includes(rank)]
+            beside = (rank for rank in ranks if calls[rank.id] in usual and draft.resting_place(rank) in places)
+            return members + [rank for rank in beside if not call.includes(rank.rank.rank)]
     return []
 
 
 def _sides(ranks: list[RankState]) -> list[Side]:
     """Largest first."""
-    found: dict[tuple[Call, object], list[RankState]] = {}
-    for rank in ranks:
-        found.setdefault((call_of(rank), findings.resting_place(rank)), []).append(rank)
-    return sorted(((call, side) for (call, _), side in found.items()), key=lambda side: -len(side[1]))
+    sides = sides_of(ranks, lambda rank: (replace(op_of(rank), peer=None), draft.resting_place(rank)))
+    return [(op_of(side[0]), side) for side in sides]
 
 
 def _odd_ones(case: Case, sides: list[Side], fork: Fork | None) -> tuple[list[RankState], bool]:
@@ -131,18 +143,17 @@ def _odd_ones(case: Case, sides: list[Side], fork: Fork | None) -> tuple[list[Ra
             return min(fork.through, fork.others, key=len), True
         if not fork.guard.other_arm:
             return fork.through, False
-    if len(sides) > 1 and len(sides[0][1]) > len(sides[1][1]):
-        return [rank for _, ranks in sides[1:] for rank in ranks], True
-    return [rank for _, ranks in sides for rank in ranks], False
+    odd = outvoted(sides, lambda side: side[1]) or sides
+    return [rank for _, ranks in odd for rank in ranks], len(odd) < len(sides)
 
 
 def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork | None) -> Finding:
     odd, chosen = _odd_ones(case, sides, fork)
     odd = [rank for rank in case.readable if rank in odd]
-    shown = {name for call, _ in sides for other, _ in sides for name in call.differences(other)}
+    shown = {name for call, _ in sides for other, _ in sides for name in _differences(call, other)}
     sides = sorted(sides, key=lambda side: side[1][0] not in odd)
     if shown:
-        other = next((side for side in sides[1:] if sides[0][0].differences(side[0])), sides[-1])
+        other = next((side for side in sides[1:] if _differences(sides[0][0], side[0])), sides[-1])
         told = [
             f"{named(ranks)} {verb(ranks, 'is', 'are')} {_told(case, call, ranks, shown)}"
             for call, ranks in (sides[0], other)
@@ -153,9 +164,9 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork |
         summary = (
             f"{sentence(named(fork.through))} called {ast.unparse(fork.call.func)}(), and {named(fork.others)} did not."
         )
-    finding = findings.new_finding(ID, confidence if chosen else "medium", summary, _WHY, case, odd)
+    finding = draft.new_finding(ID, confidence if chosen else "medium", summary, _WHY, case, odd)
     places = [rank.user_frames[0][0] for _, ranks in sides for rank in ranks[:1] if rank.user_frames]
-    findings.locate(finding, case, places)
+    draft.locate(finding, case, places)
     finding.chain = [_link(case, side, shown) for side in reversed(sides[:_MAX_SITES])]
     if not chosen:
         finding.explanation += " Nothing shows which side is right."
@@ -165,7 +176,7 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork |
     return finding
 
 
-def _told(case: Case, call: Call, ranks: list[RankState], shown: set[str]) -> str:
+def _told(case: Case, call: Op, ranks: list[RankState], shown: set[str]) -> str:
     text = doing(case.snapshot, ranks[0])
     if "operation" in shown:
         return text
@@ -182,7 +193,7 @@ def _told(case: Case, call: Call, ranks: list[RankState], shown: set[str]) -> st
 
 def _link(case: Case, side: Side, shown: set[str]) -> Link:
     call, ranks = side
-    return findings.link(ranks, f"{verb(ranks, 'is', 'are')} {_told(case, call, ranks, shown)}")
+    return draft.link(ranks, f"{verb(ranks, 'is', 'are')} {_told(case, call, ranks, shown)}")
 
 
 def _add_fork(finding: Finding, case: Case, fork: Fork) -> None:
@@ -190,8 +201,8 @@ def _add_fork(finding: Finding, case: Case, fork: Fork) -> None:
     where = f"The ranks parted at {ast.unparse(guard.test)}, in line {guard.line}."
     finding.evidence.append(where)
     finding.related_locations.append(scope.location(guard.line))
-    if finding.location is None or case.on_gpus:
-        findings.point_at(finding, case, scope.location(fork.call.lineno))
+    if finding.location is None or case.runs_ahead:
+        draft.point_at(finding, case, scope.location(fork.call.lineno))
     place = finding.location
     if place and place.file == scope.file and 0 < place.line - guard.line < _MAX_SITES:
         finding.excerpt = case.code.excerpt(scope.file, guard.line, max(place.line, last_line(guard.test)))
@@ -199,7 +210,7 @@ def _add_fork(finding: Finding, case: Case, fork: Fork) -> None:
     all_reach_it = all(alike.is_alike(case, outer.test, fork.level) for outer in forks.above(fork))
     lacking = (case.trail(rank).value(each, fork.level) for each in operands(guard.test) for rank in case.readable)
     if "all_to_all" in (rank.operation for rank in fork.through) and not case.syncs.of(guard.other_arm, fork.level):
-        findings.point_at(finding, case, scope.location(guard.line))
+        draft.point_at(finding, case, scope.location(guard.line))
         finding.fixes.insert(0, _EMPTY_HANDED)
     elif all_reach_it and not any(map(is_lacking, lacking)):  # a rank without the input cannot take another's path
-        finding.fixes.insert(0, remedies.decide_on_rank_0(case, scope, guard, f"line {guard.line}"))
+        finding.fixes.insert(0, branches.decide_on_rank_0(case, scope, guard, f"line {guard.line}"))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import activities, named, sentence
-from hangdoc.diagnose.held_up import chain_start
-from hangdoc.diagnose.mesh import chain
-from hangdoc.diagnose.result import Finding, Fix
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, named, sentence
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.findings import chain, draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.model.result import Finding, Fix
 
 _ONE_ORDER = Fix(
     "Give every collective the group of just the ranks that call it, and use the groups in one order on all ranks.",
@@ -17,10 +17,10 @@ _ONE_ORDER = Fix(
 
 
 def finding(id: str, case: Case) -> Finding:
-    graph = case.graph
-    ids = frozenset(rank.id for knot in graph.knots for rank in knot)
+    graph = wait_graph(case)
+    ids = frozenset(id for knot in graph.knots for id in knot)
     ranks = [rank for rank in case.readable if rank.id in ids]
-    found = findings.new_finding(
+    found = draft.new_finding(
         id,
         "medium",
         f"{sentence(named(ranks))} wait for each other across groups: {activities(case, ranks)}.",

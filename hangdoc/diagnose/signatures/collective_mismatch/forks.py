@@ -6,14 +6,14 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hangdoc.diagnose.alike import is_alike
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.evaluate import Lookup, integer, literal
-from hangdoc.diagnose.code.guards import Guard
-from hangdoc.diagnose.code.order import counter_of, lead
-from hangdoc.diagnose.code.trail import Level, conditions
-from hangdoc.diagnose.mesh.layout import stage_of
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts.alike import is_alike
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.layout import stage_of
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.source.call_path import Level, conditions
+from hangdoc.diagnose.source.evaluate import Lookup, integer, literal
+from hangdoc.diagnose.source.guards import Guard
+from hangdoc.diagnose.source.order import counter_of, lead
 from hangdoc.evidence.values import Value
 
 

@@ -1,49 +1,43 @@
-"""The finding where only the recorders show the calls: after a crash, or on GPUs, where they have returned."""
+"""The finding where only the agents' records show the calls: after a crash, or where they have returned."""
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import named, sentence
-from hangdoc.diagnose.history.calls import Mismatch
-from hangdoc.diagnose.result import Finding, Link, Location
-from hangdoc.evidence.history import Issued
+from hangdoc.diagnose.core.match import Mismatch
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import named, sentence
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.model.result import Finding, Link, Location
 
 _MAX_SIDES = 4
 
 
-def told(mismatch: Mismatch) -> str:
-    first = mismatch.first
-    calls = "; ".join(
-        f"{named(ranks)} called {_call(mismatch, call)}" for call, ranks in mismatch.sides[_MAX_SIDES::-1]
-    )
-    return f"First divergence: call {first.number} on group {first.group[:8]}: {calls}."
+def told(case: Case, mismatch: Mismatch) -> str:
+    first, calls = mismatch.first, "; ".join(f"{link.who} {link.does}" for link in reversed(_links(case, mismatch)))
+    return f"First divergence: call {first.sequence} on group {(first.queue or '')[:8]}: {calls}."
 
 
 def fill(finding: Finding, case: Case, mismatch: Mismatch) -> None:
-    (_, most), (_, second) = mismatch.sides[:2]
-    odd = {rank.id for _, ranks in mismatch.sides[len(most) > len(second) :] for rank in ranks}
+    odd = set(mismatch.outvoted)
     finding.suspect_ids = [rank.id for rank in case.ranks if rank.id in odd]
-    sides = mismatch.sides[:_MAX_SIDES]
-    calls = [f"{named(ranks)} called {_call(mismatch, call)}" for call, ranks in (sides[1], sides[0])]
-    finding.summary = f"{sentence(calls[0])} where {calls[1]}."
-    finding.chain = [Link(named(ranks), f"called {_call(mismatch, call)}", _place(case, call)) for call, ranks in sides]
+    most, second, *_ = finding.chain = _links(case, mismatch)
+    finding.summary = f"{sentence(second.who)} {second.does} where {most.who} {most.does}."
     if places := list(dict.fromkeys(link.location for link in reversed(finding.chain) if link.location)):
-        findings.point_at(finding, case, places[0])
+        draft.point_at(finding, case, places[0])
         finding.related_locations = places[1:]
-    finding.first_divergence = [told(mismatch)]
+    finding.first_divergence = [told(case, mismatch)]
 
 
 def differs_in_size_alone(mismatch: Mismatch) -> bool:
-    return len({(call.operation, call.site) for call, _ in mismatch.sides}) == 1
+    return len({(op.operation, op.frames) for op, _ in mismatch.sides}) == 1
 
 
-def _call(mismatch: Mismatch, call: Issued) -> str:
-    one_operation = len({each.operation for each, _ in mismatch.sides}) == 1
-    return f"{call.operation} of {call.elements:,} elements" if one_operation and call.elements else call.operation
-
-
-def _place(case: Case, call: Issued) -> Location | None:
-    sites = case.snapshot.sites
-    site = sites[call.site] if call.site is not None and call.site < len(sites) else None
-    return Location(site.function, site.file, site.line) if site else None
+def _links(case: Case, mismatch: Mismatch) -> list[Link]:
+    by_size = "operation" not in mismatch.differences
+    return [
+        Link(
+            named([case.by_id[id] for id in ids]),
+            f"called {op.operation}" + (f" of {op.elements:,} elements" if by_size and op.elements else ""),
+            Location.of(op.frames[0]) if op.frames else None,
+        )
+        for op, ids in mismatch.sides[:_MAX_SIDES]
+    ]

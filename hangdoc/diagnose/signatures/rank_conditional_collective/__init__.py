@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose import alike, findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.index import last_line
-from hangdoc.diagnose.code.order import lead
-from hangdoc.diagnose.describe import activities, named, sentence
-from hangdoc.diagnose.held_up import all_held, chain_start, verb
-from hangdoc.diagnose.result import Finding
+from hangdoc.diagnose.facts import alike
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
+from hangdoc.diagnose.facts.held_up import all_held
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.rank_conditional_collective import fixes, gates, own_group
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate
+from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.order import lead
 
 ID = "rank-conditional-collective"
+TRAITS = Traits(Tier.BRANCH, reads_calls=True)
 
 
 def check(case: Case) -> Finding | None:
@@ -28,9 +32,9 @@ def check(case: Case) -> Finding | None:
 def _fits_the_stacks(case: Case, gate: Gate) -> bool:
     """An extra call leaves those who made it behind. On a GPU all may come to rest at one line."""
     inside, outside = case.trail(gate.inside[0]), case.trail(gate.outside[0])
-    if case.on_gpus:
+    if case.runs_ahead:
         return True
-    ids = set(findings.ids(gate.inside))
+    ids = set(draft.ids(gate.inside))
     together = any(set(group.ids) == ids for group in case.groups) and not lead(inside, outside).ahead
     return together or (len(case.groups) == 1 and lead(outside, inside).ahead)
 
@@ -39,8 +43,8 @@ def _finding(case: Case, gate: Gate) -> Finding:
     guard, scope, inside = gate.guard, gate.level.scope, gate.inside
     callee = f"{ast.unparse(gate.call.func)}()"
     calls = "called" if gate.passed else verb(inside, "calls", "call")
-    proven = not gate.passed and (gate.certain or case.all_asleep_in_collectives)
-    finding = findings.new_finding(
+    proven = not gate.passed and (gate.certain or case.all_at_their_ops)
+    finding = draft.new_finding(
         ID,
         "high" if proven else "medium",
         f"Only {named(inside)} {calls} {callee}, which needs {named(gate.outside)} too.",
@@ -48,12 +52,12 @@ def _finding(case: Case, gate: Gate) -> Finding:
         case,
         inside,
     )
-    findings.point_at(finding, case, scope.location(guard.line), last_line(gate.call))
+    draft.point_at(finding, case, scope.location(guard.line), last_line(gate.call))
     finding.related_locations = [scope.location(gate.call.lineno)]
     if not gate.is_decorator:
         finding.values = alike.deciding_values(case, guard, gate.level, inside, gate.outside)
     waits = f"{verb(inside, 'waits', 'wait')} for them, {activities(case, inside)}"
-    finding.chain = [*chain_start(case, findings.ids(inside)), findings.link(inside, waits)]
+    finding.chain = [*chain_start(case, draft.ids(inside)), draft.link(inside, waits)]
     if gate.passed:
         finding.explanation += (
             f" {sentence(named(inside))} {verb(inside, 'is', 'are')} past it by now, so only the source shows this."

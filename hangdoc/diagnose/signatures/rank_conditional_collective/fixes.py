@@ -5,18 +5,18 @@ from __future__ import annotations
 import ast
 import copy
 
-from hangdoc.diagnose.alike import is_alike
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.bindings import is_the_model
-from hangdoc.diagnose.code.evaluate import evaluate, is_lacking
-from hangdoc.diagnose.code.guards import names_in, negated
-from hangdoc.diagnose.code.index import called_name, holds, last_line
-from hangdoc.diagnose.code.syncs import calls_in
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.source import WRITES_A_FILE
-from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.facts.alike import is_alike
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.frameworks.names import WRITES_A_FILE
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, guarded_statements
+from hangdoc.diagnose.source.bindings import is_the_model
+from hangdoc.diagnose.source.evaluate import evaluate, is_lacking
+from hangdoc.diagnose.source.guards import names_in, negated
+from hangdoc.diagnose.source.index import called_name, holds, last_line
+from hangdoc.diagnose.source.syncs import calls_in
 from hangdoc.evidence.values import MASK
 
 

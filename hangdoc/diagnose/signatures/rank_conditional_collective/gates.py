@@ -7,19 +7,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hangdoc.diagnose.calls import Call, call_of
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.evaluate import Lookup, evaluate, operands, truth
-from hangdoc.diagnose.code.guards import Guard, names_in
-from hangdoc.diagnose.code.index import called_name, holds
-from hangdoc.diagnose.code.syncs import BACKWARD, FORWARD, may_run, names_a_group
-from hangdoc.diagnose.code.trail import Level, Loop, conditions
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.source import COLLECTIVE_UNDER, COMMUNICATOR, FIRST_RANK_DECORATORS
-from hangdoc.diagnose.meaning.training import COMBINES_VALUES
-from hangdoc.diagnose.mesh.conditions import asks_for_place, at_the_place_of
-from hangdoc.diagnose.mesh.layout import in_a_transfer, split
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.core.divergence import split
+from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.place_tests import asks_for_place, at_the_place_of
+from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.frameworks.names import COLLECTIVE_UNDER, COMBINES_VALUES, COMMUNICATOR, FIRST_RANK_DECORATORS
+from hangdoc.diagnose.model.ops import Op
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.source.call_path import Level, Loop, conditions
+from hangdoc.diagnose.source.evaluate import Lookup, evaluate, operands, truth
+from hangdoc.diagnose.source.guards import Guard, names_in
+from hangdoc.diagnose.source.index import called_name, holds
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_run, names_a_group
 from hangdoc.evidence.values import Value
 
 _GATHERS = {Role.ZERO3_FETCH, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER}
@@ -99,10 +100,11 @@ def is_torchs(call: ast.Call) -> bool:
 
 def _needed(case: Case, rank: RankState) -> list[RankState]:
     """By the call that it is in. In a job of groups, only those that are known to be."""
-    if not case.layout.is_divided or (case.on_gpus and not case.layout.is_known):
-        return list(filter(call_of(rank).includes, case.readable))
-    group = case.graph.group_of(rank)
-    is_met = rank.id in case.graph.waits and not case.on_gpus and case.graph.waits[rank.id].may_end
+    if not case.layout.is_divided or (case.runs_ahead and not case.layout.is_known):
+        return [each for each in case.readable if op_of(rank).includes(each.rank.rank)]
+    wait = wait_graph(case).waits.get(rank.id)
+    group = wait.among.in_sight if wait and wait.among else None
+    is_met = wait and wait.may_end and not case.runs_ahead and not rank.ran_on_to
     if group is None:
         peers = next(part for part in case.sharing_a_model if any(each is rank for each in part.readable))
         return [] if is_met or not (rank.rank.replicas or rank.rank.zero3) else peers.readable
@@ -112,7 +114,7 @@ def _needed(case: Case, rank: RankState) -> list[RankState]:
 def _holding(case: Case, rank: RankState, level: Level, guard: Guard) -> Gate | None:
     assert level.call
     is_decorator = guard.node is guard.test
-    call = call_of(rank)
+    call = op_of(rank)
     inside = [each for each in case.readable if _is_inside(case, each, level, guard)]
     others = [each for each in _needed(case, rank) if each not in inside]
     through = {each.id: None if is_decorator else _lets_through(case, each, level, guard) for each in others}
@@ -130,7 +132,7 @@ def _passed(case: Case, call: ast.Call, level: Level, on_stack: Level) -> Iterat
             said = {rank.id: _outcome(case, rank, level, guard, level.steady) for rank in case.readable}
             outside = [rank for rank in case.readable if said[rank.id] is (not guard.runs_when)]
             gate = Gate(level, guard, call, [rank for rank in case.readable if rank not in outside], outside, True)
-            if gate.inside and outside and not _skips_a_step(case, gate) and not _is_answered(case, gate, Call(None)):
+            if gate.inside and outside and not _skips_a_step(case, gate) and not _is_answered(case, gate, Op()):
                 yield gate
         if level is on_stack or level.caller is None or level.entered_by is None:
             return
@@ -208,7 +210,7 @@ def _skips_a_step(case: Case, gate: Gate) -> bool:
     return leaves or BACKWARD in guarded or len(guarded) == len(case.syncs.of(loop.body, level))
 
 
-def _is_answered(case: Case, gate: Gate, call: Call) -> bool:
+def _is_answered(case: Case, gate: Gate, call: Op) -> bool:
     """The ranks outside have collectives of their own: in the other arm, or under the opposite condition."""
     level, scope = gate.level, gate.level.scope
     ours = Counter(case.syncs.of(guarded_statements(gate), level))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import called_name
-from hangdoc.diagnose.code.syncs import names_a_group
-from hangdoc.diagnose.describe import listed
-from hangdoc.diagnose.meaning.training import COMBINES_VALUES
-from hangdoc.diagnose.mesh.layout import UNKNOWN, mesh_of
-from hangdoc.diagnose.result import Fix
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.layout import UNKNOWN, mesh_of
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.frameworks.names import COMBINES_VALUES
+from hangdoc.diagnose.model.result import Fix
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, is_torchs
+from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syncs import names_a_group
 from hangdoc.evidence.mesh import UNNAMED_AXIS
 
 _COST = "The result is only on those ranks."

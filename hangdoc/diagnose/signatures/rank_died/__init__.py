@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.result import Finding
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.rank_died import gone, raised
 from hangdoc.diagnose.signatures.rank_died.errors import ID, is_a_symptom
 
-__all__ = ["ID", "check"]
+__all__ = ["ID", "TRAITS", "check"]
+
+TRAITS = Traits(Tier.ERROR)
 
 
 def check(case: Case) -> Finding | None:

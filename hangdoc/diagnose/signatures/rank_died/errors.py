@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import meaning
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.lifecycle import LOST_ITS_PEERS
-from hangdoc.diagnose.result import Fix, Location
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.frameworks.pytorch import LOST_ITS_PEERS
+from hangdoc.diagnose.model.result import Fix, Location
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.snapshot import Frame, as_frames
 from hangdoc.evidence.values import MASK
@@ -19,7 +19,7 @@ def told(error: Error) -> str:
 
 
 def user_frames(error: Error) -> list[Frame]:
-    return list(filter(meaning.is_user_code, as_frames(error.traceback)))
+    return list(filter(frameworks.is_user_code, as_frames(error.traceback)))
 
 
 def place(error: Error) -> Location | None:
@@ -28,7 +28,7 @@ def place(error: Error) -> Location | None:
 
 def is_a_symptom(error: Error) -> bool:
     frames = as_frames(error.traceback)
-    communicates = bool(frames) and meaning.role(meaning.innermost(frames)) in _COMMUNICATES
+    communicates = bool(frames) and frameworks.role(frameworks.innermost(frames)) in _COMMUNICATES
     return error.type.startswith("Dist") or (communicates and bool(LOST_ITS_PEERS.search(error.message)))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose import findings
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.describe import conjugate, listed, sentence
-from hangdoc.diagnose.held_up import chain_start, held_up, while_they_wait
-from hangdoc.diagnose.hosts import commands
-from hangdoc.diagnose.leaving import teardown_of
-from hangdoc.diagnose.result import Finding, Fix, Link
+from hangdoc.diagnose.facts import commands
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import conjugate, listed, sentence
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.facts.leaving import teardown_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.model.result import Finding, Fix, Link
 from hangdoc.diagnose.signatures.rank_died import errors
 from hangdoc.evidence.lifecycle import Departure
 from hangdoc.evidence.ranges import name_ranks
@@ -60,7 +61,7 @@ def finding(case: Case, departed: list[Departure], others_raised: bool = False) 
         found.chain.append(Link(name_ranks([each.rank]), _fate(each), errors.place(each.error) if each.error else None))
         found.evidence += _evidence(each)
     if first.error:
-        findings.locate(found, case, errors.user_frames(first.error))
+        draft.locate(found, case, errors.user_frames(first.error))
     found.fixes = [_first_fix(first), *(_release(case, departed) if failed(first) or not unseen else [])]
     return found
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from hangdoc.diagnose import findings, meaning
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.index import Scope, last_line
-from hangdoc.diagnose.describe import doing, named, sentence
-from hangdoc.diagnose.held_up import chain_start, held_up, verb, while_they_wait
-from hangdoc.diagnose.leaving import life_of, main_frames, teardown_of
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.meaning.lifecycle import EXIT_CALL
-from hangdoc.diagnose.result import Finding, Fix, Link
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import doing, named, sentence, verb
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.facts.leaving import life_of, main_frames, teardown_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.frameworks.names import EXIT_CALL
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Finding, Fix, Link
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.rank_died import errors
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.snapshot import as_frames
 
@@ -51,7 +53,7 @@ def _stuck(case: Case, rank: RankState, error: Error) -> Stuck | None:
     catcher = next((frame for frame in frames if (frame.function, frame.file) in caught), None)
     if catcher is None:
         return None
-    scope = case.code.scope_of(catcher) if meaning.is_user_code(catcher) else None
+    scope = case.code.scope_of(catcher) if frameworks.is_user_code(catcher) else None
     if scope is None:
         # Libraries catch their own errors all the time. One that came up through the user's code is ending the run.
         ends_the_run = errors.user_frames(error) and (teardown or rank.operation == "barrier")
@@ -84,12 +86,12 @@ def _gives_up(statement: ast.stmt) -> bool:
 
 def finding(case: Case, stuck: list[Stuck]) -> Finding | None:
     first, ranks = stuck[0], [each.rank for each in stuck]
-    ids = findings.ids(ranks)
+    ids = draft.ids(ranks)
     if any(rank.busy for rank in ranks) and not held_up(case, ids):
         return None
     alike = [each.rank for each in stuck if each.error.type == first.error.type]
     what = errors.told(first.error) if len(alike) == len(ranks) else "errors"
-    found = findings.new_finding(
+    found = draft.new_finding(
         errors.ID,
         "high" if first.is_fatal else "medium",
         f"{sentence(named(ranks))} raised {what} and {verb(ranks, 'is', 'are')} stuck in {first.where}"
@@ -100,14 +102,12 @@ def finding(case: Case, stuck: list[Stuck]) -> Finding | None:
         case,
         ranks,
     )
-    findings.locate(
-        found, case, errors.user_frames(first.error)[:1] + [frame for frame, _ in first.rank.user_frames[:1]]
-    )
+    draft.locate(found, case, errors.user_frames(first.error)[:1] + [frame for frame, _ in first.rank.user_frames[:1]])
     in_call = first.rank.waits or not teardown_of(case, first.rank)
     rests = f"in {first.where}, {doing(case.snapshot, first.rank)}" if in_call else f"in {first.where}"
     found.chain = [
         *chain_start(case, ids),
-        findings.link(alike, f"{verb(alike, 'is', 'are')} {rests}"),
+        draft.link(alike, f"{verb(alike, 'is', 'are')} {rests}"),
         Link(named(alike), f"got there through {errors.told(first.error)}", errors.place(first.error)),
     ]
     found.evidence = [f"The error was read from process {first.rank.rank.pid}, less any word that might be secret."]

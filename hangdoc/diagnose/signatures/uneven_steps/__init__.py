@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose import alike, findings, skips
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.guards import Guard
-from hangdoc.diagnose.code.index import called_name, holds, last_line
-from hangdoc.diagnose.code.syncs import calls_in
-from hangdoc.diagnose.code.trail import Level, Loop
-from hangdoc.diagnose.describe import activities, named, sentence
-from hangdoc.diagnose.fsdp import fsdp_divergence
-from hangdoc.diagnose.held_up import all_held, chain_start, recorded_parting, verb
-from hangdoc.diagnose.leaving import teardown_of
-from hangdoc.diagnose.mesh.layout import in_a_schedule
-from hangdoc.diagnose.result import Confidence, DecidingValue, Finding
+from hangdoc.diagnose.facts import alike, skips
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
+from hangdoc.diagnose.facts.fsdp import fsdp_divergence
+from hangdoc.diagnose.facts.held_up import all_held, recorded_parting
+from hangdoc.diagnose.facts.layout import in_a_schedule
+from hangdoc.diagnose.facts.leaving import teardown_of
+from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.chain import chain_start
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Confidence, DecidingValue, Finding
+from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.uneven_steps import fixes
 from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, causes_of, length_expression, likeliest
 from hangdoc.diagnose.signatures.uneven_steps.lag import Lag, lags, trains
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.guards import Guard
+from hangdoc.diagnose.source.index import called_name, holds, last_line
+from hangdoc.diagnose.source.syncs import calls_in
 
 ID = "uneven-steps"
+TRAITS = Traits(Tier.STEP, peers="stage", reads_calls=True)
 _WHY = "Each step has collectives that need every rank, so all must take the same number of steps."
 _DID = {"ran out": "ran out of batches", "skipped": "skipped a step", "left": "left the loop early"}
 
 
 def check(case: Case) -> Finding | None:
-    if not all_held(case) or case.generation:
+    if not all_held(case) or case.as_it_rests.generation:
         return None
     for lag in lags(case):
         if _counters_agree(lag) is False:
@@ -53,16 +57,17 @@ def _counters_agree(lag: Lag) -> bool | None:
 
 def _model_explains_it(case: Case) -> bool:
     """The ranks that are ahead ran this step, and left out a part of the model."""
-    return bool(skips.missing_gradients(case) or fsdp_divergence(case) or recorded_parting(case))
+    now = case.as_it_rests
+    return bool(skips.missing_gradients(now) or fsdp_divergence(now) or recorded_parting(now))
 
 
 def _in_frameworks(case: Case, lag: Lag) -> Finding | None:
     if _model_explains_it(case):
         return None
-    finding = _finding(case, lag, "medium" if case.on_gpus else "high", "ran out of batches")
+    finding = _finding(case, lag, "medium" if case.runs_ahead else "high", "ran out of batches")
     outside_the_model = [level for level in case.trail(lag.stepping[0]).levels if not level.in_model][-1:]
     for level in outside_the_model:
-        findings.point_at(finding, case, level.scope.location(level.line))
+        draft.point_at(finding, case, level.scope.location(level.line))
     finding.evidence.append("The loop is the framework's. The line shown starts it.")
     finding.fixes = fixes.for_frameworks_loop(case, lag.stepping[0])
     return finding
@@ -74,7 +79,7 @@ def _in_own_loop(case: Case, lag: Lag, level: Level, loop: Loop) -> Finding | No
     confirmed = any(cause.confirmed for cause in likely)
     if not likely or (not confirmed and (_model_explains_it(case) or _waits_in_a_side_branch(case, lag, level, loop))):
         return None
-    decided = confirmed or _counters_agree(lag) or (not case.on_gpus and not lag.same_round)
+    decided = confirmed or _counters_agree(lag) or (not case.runs_ahead and not lag.same_round)
     # A source of unknown length can always end early. A way out that the user wrote is likelier.
     written = [cause for cause in likely if cause.node is not loop] or likely
     did = " or ".join(dict.fromkeys(_DID[cause.kind] for cause in (*written, *likely)))
@@ -82,7 +87,7 @@ def _in_own_loop(case: Case, lag: Lag, level: Level, loop: Loop) -> Finding | No
     if len(written) == 1:
         _point_at(finding, case, lag, written[0])
     else:
-        findings.point_at(finding, case, level.scope.location(loop.lineno))
+        draft.point_at(finding, case, level.scope.location(loop.lineno))
     if len(likely) > 1:
         finding.related_locations = [cause.level.scope.location(cause.node.lineno) for cause in likely]
         lines = ", ".join(str(cause.node.lineno) for cause in likely)
@@ -118,12 +123,12 @@ def _finding(case: Case, lag: Lag, confidence: Confidence, did: str) -> Finding:
     summary = (
         f"{sentence(named(gone))} {did}, and {named(stepping)} still {verb(stepping, 'has', 'have')} a step to take."
     )
-    finding = findings.new_finding(ID, confidence, summary, _WHY, case, gone)
+    finding = draft.new_finding(ID, confidence, summary, _WHY, case, gone)
     where = f"in {leaving}" if (leaving := teardown_of(case, gone[0])) else activities(case, gone)
     past = "past the loop" if lag.left else "further on in the loop"
     finding.chain = [
-        *chain_start(case, findings.ids(gone)),
-        findings.link(gone, f"{verb(gone, 'is', 'are')} {past}, {where}"),
+        *chain_start(case, draft.ids(gone)),
+        draft.link(gone, f"{verb(gone, 'is', 'are')} {past}, {where}"),
     ]
     if _counters_agree(lag):
         counted = ", and ".join(f"{_micro_steps(side[0])} on {named(side[:1])}" for side in (gone, lag.stepping))
@@ -134,7 +139,7 @@ def _finding(case: Case, lag: Lag, confidence: Confidence, did: str) -> Finding:
 def _point_at(finding: Finding, case: Case, lag: Lag, cause: Cause) -> None:
     node, level = cause.node, cause.level
     is_loop = isinstance(node, Loop)
-    findings.point_at(finding, case, level.scope.location(node.lineno), 0 if is_loop else last_line(node.body[-1]))
+    draft.point_at(finding, case, level.scope.location(node.lineno), 0 if is_loop else last_line(node.body[-1]))
     if isinstance(node, Loop) and cause.confirmed and (length := length_expression(node)):
         shown = alike.values_of(case, length, level, [*lag.gone, *lag.stepping])
         finding.values = [DecidingValue(ast.unparse(length), [(ids, value) for value, ids in shown.items()])]

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from hangdoc.diagnose.alike import is_alike
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.evaluate import integer
-from hangdoc.diagnose.code.guards import Guard, exits
-from hangdoc.diagnose.code.index import called_name, holds, last_line
-from hangdoc.diagnose.code.order import round_in
-from hangdoc.diagnose.code.syncs import calls_in
-from hangdoc.diagnose.code.trail import Level, Loop, conditions
-from hangdoc.diagnose.meaning.source import SAME_LENGTH
+from hangdoc.diagnose.facts.alike import is_alike
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.frameworks.names import SAME_LENGTH
+from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.signatures.uneven_steps.lag import Lag, trains
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.source.call_path import Level, Loop, conditions
+from hangdoc.diagnose.source.evaluate import integer
+from hangdoc.diagnose.source.guards import Guard, exits
+from hangdoc.diagnose.source.index import called_name, holds, last_line
+from hangdoc.diagnose.source.order import round_in
+from hangdoc.diagnose.source.syncs import calls_in
 
 Kind = Literal["ran out", "skipped", "left"]
 

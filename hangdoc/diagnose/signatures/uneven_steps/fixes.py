@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.alike import is_alike
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.guards import negated
-from hangdoc.diagnose.code.index import Scope
-from hangdoc.diagnose.code.trail import Loop, conditions
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.packaged.settings import trainer_fixes, trainer_options, value_of
-from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.facts.alike import is_alike
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.config.settings import trainer_fixes, trainer_options, value_of
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, length_expression, way_out_of
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.source.call_path import Loop, conditions
+from hangdoc.diagnose.source.guards import negated
+from hangdoc.diagnose.source.index import Scope
 
 _VOTE = "on_any_rank"
 _STOP_EARLY = "Stop every rank after the number of batches that the shortest stream has."

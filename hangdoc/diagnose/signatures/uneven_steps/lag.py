@@ -6,17 +6,18 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hangdoc.diagnose.calls import call_of
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.evaluate import evaluate, operands
-from hangdoc.diagnose.code.index import called_name, last_line
-from hangdoc.diagnose.code.order import lead, round_in
-from hangdoc.diagnose.code.syncs import BACKWARD, calls_in
-from hangdoc.diagnose.code.trail import Level, Loop
-from hangdoc.diagnose.leaving import teardown_of
-from hangdoc.diagnose.meaning import Meaning, Role, meaning
-from hangdoc.diagnose.meaning.source import BACKWARD_CALLS
-from hangdoc.diagnose.state import RankState
+from hangdoc.diagnose.facts.calls import op_of
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.leaving import teardown_of
+from hangdoc.diagnose.frameworks import meaning
+from hangdoc.diagnose.frameworks.names import BACKWARD_CALLS
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.roles import Meaning, Role
+from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.evaluate import evaluate, operands
+from hangdoc.diagnose.source.index import called_name, last_line
+from hangdoc.diagnose.source.order import lead, round_in
+from hangdoc.diagnose.source.syncs import BACKWARD, calls_in
 
 _FRAMEWORK_STEPS = {Meaning(Role.FRAMEWORK_STEP), Meaning(Role.TRAINER_STEP, "training")}
 
@@ -86,10 +87,10 @@ def trains(case: Case, level: Level, node: ast.AST) -> bool:
 
 
 def _in_own_loop(case: Case, rank: RankState, level: Level, loop: Loop) -> Lag | None:
-    trail, call = case.trail(rank), call_of(rank)
+    trail, call = case.trail(rank), op_of(rank)
     around = [each for _, each in _around(level, loop)]
     gone, in_loop, same_round = [], False, False
-    for other in filter(call.includes, case.readable):
+    for other in (each for each in case.readable if call.includes(each.rank.rank)):
         own = case.trail(other).level_in(level.scope)
         by = lead(case.trail(other), trail)
         if own is None or loop not in own.loops or by.loop in around:

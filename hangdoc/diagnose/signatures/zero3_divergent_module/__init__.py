@@ -1,5 +1,5 @@
 """Under ZeRO-3, some ranks ran a module that others skipped, or ran it more often or in another order."""
 
-from hangdoc.diagnose.signatures.zero3_divergent_module.finding import ID, check
+from hangdoc.diagnose.signatures.zero3_divergent_module.finding import ID, TRAITS, check
 
-__all__ = ["ID", "check"]
+__all__ = ["ID", "TRAITS", "check"]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hangdoc.diagnose.code.branch import Search, Sides, find_branch
-from hangdoc.diagnose.code.guards import guards_of
-from hangdoc.diagnose.code.routes import ModelCode
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.zero3.departure import from_recorded_order
-from hangdoc.diagnose.zero3.difference import Difference, between_counters, between_sequences
-from hangdoc.diagnose.zero3.parting import Parting
-from hangdoc.diagnose.zero3.path import Path
+from hangdoc.diagnose.facts.zero3.departure import from_recorded_order
+from hangdoc.diagnose.facts.zero3.difference import Difference, between_counters, between_sequences
+from hangdoc.diagnose.facts.zero3.parting import Parting
+from hangdoc.diagnose.facts.zero3.path import Path
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.source.branch import Search, Sides, find_branch
+from hangdoc.diagnose.source.guards import guards_of
+from hangdoc.diagnose.source.routes import ModelCode
 
 # Each guard that is looked up costs a search of the source.
 _MAX_CANDIDATES = 16

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code.branch import Branch, Search, Sides, find_branch
-from hangdoc.diagnose.code.index import last_line
-from hangdoc.diagnose.code.routes import ModelCode
-from hangdoc.diagnose.describe import conjugate, doing, listed, named, sentence
-from hangdoc.diagnose.held_up import recorded_parting
-from hangdoc.diagnose.history.passes import Parted
-from hangdoc.diagnose.meaning import Role
-from hangdoc.diagnose.result import DecidingValue, Finding, Location
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import conjugate, doing, listed, named, sentence
+from hangdoc.diagnose.facts.held_up import recorded_parting
+from hangdoc.diagnose.facts.history.passes import Parted
+from hangdoc.diagnose.facts.zero3.difference import Difference
+from hangdoc.diagnose.facts.zero3.parting import Parting
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import DecidingValue, Finding, Location
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier, Traits
+from hangdoc.diagnose.model.tree import Tree
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
 from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure, departures
-from hangdoc.diagnose.state import RankState
-from hangdoc.diagnose.zero3.difference import Difference
-from hangdoc.diagnose.zero3.parting import Parting
-from hangdoc.diagnose.zero3.path import Tree
+from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
+from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.routes import ModelCode
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "zero3-divergent-module"
+TRAITS = Traits(Tier.MODULE, peers="model", reads_histories=True)
 _WHY = (
     "Under ZeRO-3 every rank must run the same modules in the same order, because each holds a slice of every weight."
 )

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoc.diagnose import remedies
-from hangdoc.diagnose.case import Case
-from hangdoc.diagnose.code import edits
-from hangdoc.diagnose.code.branch import Branch
-from hangdoc.diagnose.code.routes import ModelCode
-from hangdoc.diagnose.meaning.source import is_packaged
-from hangdoc.diagnose.packaged import deepspeed
-from hangdoc.diagnose.packaged.settings import has_no_code
-from hangdoc.diagnose.result import Edit, Fix
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes import branches, edits
+from hangdoc.diagnose.fixes.config import deepspeed
+from hangdoc.diagnose.fixes.config.settings import has_no_code
+from hangdoc.diagnose.frameworks.names import is_packaged
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure
-from hangdoc.diagnose.zero3.path import ROOT, Tree
+from hangdoc.diagnose.source.branch import Branch
+from hangdoc.diagnose.source.routes import ModelCode
 
 
 def in_general() -> list[Fix]:
     return [
-        remedies.dummy_template("the module", "self.module"),
+        branches.dummy_template("the module", "self.module"),
         _leaf(None, None, "the block that chooses", ""),
         _zero2(None),
     ]
@@ -34,25 +33,25 @@ def for_departure(
     name, zero2 = tree.name(target), deepspeed.as_stage_2(case, _zero2(tree))
     # Advice on how to rewrite a model is of no use to someone who only has a config.
     not_theirs = has_no_code(case) or bool(branch and is_packaged(branch.hop.scope.file))
-    whole, same_batches = _whole_block(case, tree, target), remedies.same_batches(case)
+    whole, same_batches = _whole_block(case, tree, target), branches.same_batches(case)
     small = whole if not_theirs and 2 * tree.weights(_block(tree, target)) <= tree.weights(ROOT) else []
     if difference.no_gradient:
-        return [*small, remedies.keep_in_the_loss(name), zero2]
+        return [*small, branches.keep_in_the_loss(name), zero2]
     in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
-    if branch and remedies.drops_layers(branch, in_a_list):
-        return [remedies.agree(case, branch, name), zero2]
-    if difference.runs and (padded := remedies.padded(case, name, branch)):
+    if branch and branches.drops_layers(branch, in_a_list):
+        return [branches.agree(case, branch, name), zero2]
+    if difference.runs and (padded := branches.padded(case, name, branch)):
         return [*padded, same_batches, zero2]
     if difference.runs and not_theirs:  # every rank has the module's gradient, so ZeRO-2 is enough
-        return [*small, deepspeed.as_stage_2(case, replace(_zero2(tree), detail="")), remedies.same_count(name)]
+        return [*small, deepspeed.as_stage_2(case, replace(_zero2(tree), detail="")), branches.same_count(name)]
     if difference.runs:
-        return [*whole, remedies.same_count(name), zero2]
-    if in_a_list and not (branch and remedies.lacks_an_input(branch)):
-        return [*whole, remedies.run_all(tree, target), zero2]
+        return [*whole, branches.same_count(name), zero2]
+    if in_a_list and not (branch and branches.lacks_an_input(branch)):
+        return [*whole, branches.run_all(tree, target), zero2]
     if (difference.skipped and difference.extra) or difference.reordered:
-        agree = [remedies.agree(case, branch, name)] if branch and difference.reordered else []
+        agree = [branches.agree(case, branch, name)] if branch and difference.reordered else []
         return [*(small if not_theirs else whole), *agree, same_batches, zero2]
-    dummy = remedies.dummy(case, tree, target, _may_be_skipped(case, tree, departure), branch)
+    dummy = branches.dummy(case, tree, target, _may_be_skipped(case, tree, departure), branch)
     return [*([] if dummy.edits else small), dummy, same_batches, zero2]
 
 
@@ -83,7 +82,7 @@ def _whole_block(case: Case, tree: Tree, target: int) -> list[Fix]:
     ]
     edit = edits.insert_before(case.code, set_up.scope, set_up.statement, lines) if set_up else None
     size = tree.weights(block)  # not known from a recorder alone
-    fix = _leaf(edit, lines, kind, f" ({remedies.weight_count(size)} weights)" if size else "")
+    fix = _leaf(edit, lines, kind, f" ({branches.weight_count(size)} weights)" if size else "")
     leaves = [module.type.partition("#")[0] for module in tree.modules if module.leaf]
     return [fix if edit else deepspeed.as_leaf(case, fix, kind, leaves) or fix]
 
@@ -99,7 +98,7 @@ def _leaf(edit: Edit | None, lines: list[str] | None, block: str, size: str) -> 
 
 
 def _zero2(tree: Tree | None) -> Fix:
-    size = f" ({remedies.weight_count(tree.weights(ROOT))})" if tree and tree.weights(ROOT) else ""
+    size = f" ({branches.weight_count(tree.weights(ROOT))})" if tree and tree.weights(ROOT) else ""
     return Fix(
         'Use ZeRO-2 ("stage": 2), which gathers no weights.',
         "It can still hang on gradients if the module is trained.",

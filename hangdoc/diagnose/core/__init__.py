@@ -1,0 +1,1 @@
+"""One matcher, one wait-for graph, one divergence, one verdict and one ranking. It names no framework or signature."""

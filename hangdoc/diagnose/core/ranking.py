@@ -1,0 +1,44 @@
+"""Which of the signatures' findings stand. Their order plays no part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.model.traits import Tier
+
+_SURENESS = {"high": 0, "medium": 1, "low": 2}
+
+
+@dataclass
+class Candidate:
+    finding: Finding
+    tier: Tier
+    is_default: bool
+
+    @property
+    def standing(self) -> tuple[int, ...]:
+        """What holds a rank up explains how the calls differ. Of two accounts of that, the surer one counts."""
+        sureness = _SURENESS[self.finding.confidence]
+        if self.tier.is_a_divergence:
+            return 1, self.is_default, sureness, self.tier
+        return 0, self.tier, self.is_default, sureness
+
+
+def choose(candidates: Iterable[Candidate]) -> list[Finding]:
+    """One finding for each root. Two that nothing decides between are both given, and neither as certain."""
+    chosen: list[Candidate] = []
+    for each in sorted(candidates, key=lambda each: (each.standing, each.finding.id)):
+        rivals = [other for other in chosen if each.tier.is_a_divergence or not _are_apart(each.finding, other.finding)]
+        if all(other.standing == each.standing for other in rivals):
+            chosen.append(each)
+            for tied in [each, *rivals] if rivals else ():
+                tied.finding.at_most("medium")
+    return [each.finding for each in chosen]
+
+
+def _are_apart(one: Finding, other: Finding) -> bool:
+    """Two causes, and not two accounts of one: each ends its own chain of waits, at other ranks."""
+    each_has_a_cause = one.chain and other.chain and one.suspect_ids and other.suspect_ids
+    return bool(each_has_a_cause) and set(one.suspect_ids).isdisjoint(other.suspect_ids)

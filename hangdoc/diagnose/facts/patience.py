@@ -1,0 +1,61 @@
+"""Rests that time alone does not turn into a hang: what is awaited is at work, out of sight, or a request."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose.facts import other_callers
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import named, sentence
+from hangdoc.diagnose.facts.held_up import held_up
+from hangdoc.diagnose.facts.local import servers
+from hangdoc.diagnose.facts.local.wait_chain import End, Trail, trails
+from hangdoc.diagnose.facts.work import Interval
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.roles import TRAINING
+
+
+def work_elsewhere(case: Case, stall_seconds: float) -> str | None:
+    """Within the stall time, where a wait may lead although nothing shows that it does."""
+    for rank, thread in other_callers.free_threads(case) if case.all_wait else ():
+        if Interval(case.snapshot, rank.rank.samples[0], rank.rank.samples[-1]).computes_in(thread):
+            return f"Another thread of {named([rank])} is at work, and may yet make the missing call."
+    held = {rank.id for rank in held_up(case, [])}
+    apart = [rank for rank in case.ranks if rank.id not in held and rank.state != "stopped"]
+    for sibling in case.snapshot.siblings:
+        # One job waits for another only by polling for what that leaves, such as a checkpoint.
+        waiting = [rank for rank in apart if rank.polls or not sibling.is_a_rank]
+        if waiting and sibling.quiet_seconds < stall_seconds:
+            return f"{sentence(named(waiting))} may be waiting for process {sibling.pid}, which is at work."
+    return None
+
+
+def may_be_meant(case: Case) -> str | None:
+    """A wait that only an explicit --stall makes a hang."""
+    if case.all_wait and other_callers.with_outsiders(case):
+        return other_callers.doubt(case)
+    if len(case.ranks) == 1 == (case.snapshot.world_size or 1) and not _trains(case.ranks[0]):
+        return "This process is no rank of a distributed job, so it may be idle on purpose."
+    for trail in trails(case):
+        who = sentence(named([trail.rank]))
+        if _leads_out_of_sight(trail):
+            return f"{who} waits on a connection to a process that hangdoc cannot see, which may be at work."
+        if _serves(trail):
+            return f"{who} waits for a request or an event, as an idle server does."
+    return None
+
+
+def _trains(rank: RankState) -> bool:
+    return bool(rank.rank.process_groups) or not rank.roles.isdisjoint(TRAINING)
+
+
+def _serves(trail: Trail) -> bool:
+    """Not a server that the rank has asked: its idling is no answer. Nor a pool's worker, which has no clients."""
+    last = trail.last
+    listens = last.call is not None and last.call.action == "accept"
+    loops = any(frame.function in ("serve_forever", "handle_request") for frame in last.frames[:3])
+    in_an_event_loop = servers.awaits_requests(last) and not (last.call and last.call.action == "futex")
+    return not trail.to_a_server and (listens or loops or in_an_event_loop)
+
+
+def _leads_out_of_sight(trail: Trail) -> bool:
+    channel = trail.last.channel
+    return trail.end is End.IO and channel is not None and channel.kind in ("tcp", "socket") and not channel.to_store

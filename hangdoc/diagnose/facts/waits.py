@@ -1,0 +1,150 @@
+"""What each rank waits for, in the core's terms, and the graph of that."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.core.graph import WaitGraph
+from hangdoc.diagnose.facts import requests
+from hangdoc.diagnose.facts.calls import arguments_of, op_of
+from hangdoc.diagnose.facts.case import Case, once_per_case
+from hangdoc.diagnose.facts.layout import in_a_schedule, mesh_of, pipeline_of, stage_of
+from hangdoc.diagnose.facts.leaving import has_left_its_groups
+from hangdoc.diagnose.facts.transfers import transfer_of
+from hangdoc.diagnose.frameworks.frames import rays_collective
+from hangdoc.diagnose.model.ops import WORLD, Basis, Members, Op, RankFacts
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.roles import OF_A_SHARDED_MODEL, Role
+from hangdoc.evidence.mesh import Team
+
+
+def wait_graph(case: Case) -> WaitGraph:
+    return _of_the_job(case.whole.as_it_rests)
+
+
+@once_per_case
+def _of_the_job(case: Case) -> WaitGraph:
+    return WaitGraph(_facts(case, rank) for rank in case.ranks)
+
+
+def _facts(case: Case, rank: RankState) -> RankFacts:
+    record = rank.record
+    facts = RankFacts(rank.id, rank.rank.rank, ops=list(record.ops), ended=record.ended, counts=record.counts)
+    facts.has_left = has_left_its_groups(case, rank)
+    if case.layout.has_stages:  # some versions count a stage's transfers among the collectives
+        heads = {op.queue: op for op in reversed(record.ops) if not op.is_transfer}
+        facts.ops, facts.ended = [op for op in record.ops if op.is_transfer or heads[op.queue] is op], []
+    if not case.is_settled(rank) or not (rank.waits or _may_wait_in_backward(rank)):
+        return facts
+    on_the_host = _recorded_on_the_host(rank)
+    if awaited := [on_the_host] if on_the_host else requests.awaited(case, rank):
+        facts.ops = [next((own for own in awaited if own == op), op) for op in facts.ops]
+        facts.needs = [(op, _possible_groups(case, rank, op)) for op in awaited if op in facts.ops]
+        facts.basis = _basis_of_a_record(rank, awaited[0])
+    else:
+        op, facts.basis = _from_the_stack(case, rank)
+        facts.ops.append(op)
+        facts.needs = [(op, _possible_groups(case, rank, op))]
+        facts.may_have_issued_any = rank.rank.uses_cuda and not record.is_whole
+        facts.may_end = rank.state == "device" and facts.basis is not Basis.GUESSED
+    return facts
+
+
+def _is_blocked(rank: RankState) -> bool:
+    """Asleep rules out a transfer in progress."""
+    return rank.state == "collective" and rank.asleep
+
+
+def _recorded_on_the_host(rank: RankState) -> Op | None:
+    """The call on its stack is the last that it made. In backward it waits for DDP's oldest."""
+    seen = op_of(rank)
+    ops = [op for op in rank.record.ops if not op.on_device and seen.operation in (None, op.operation)]
+    if rank.state != "collective" or not ops or seen.is_transfer or seen.may_be_a_transfer:
+        return None
+    return ops[-1] if arguments_of(rank) and seen.operation else ops[0]
+
+
+def _basis_of_a_record(rank: RankState, op: Op) -> Basis:
+    if not op.on_device:
+        return Basis.OBSERVED if _is_blocked(rank) else Basis.INFERRED
+    # A small send ends before its receiver has got there, and only the card's load shows that that is still at work.
+    load_is_known = rank.last is not None and rank.last.gpu is not None
+    return Basis.OBSERVED if load_is_known or op.operation != "recv" else Basis.INFERRED
+
+
+def _from_the_stack(case: Case, rank: RankState) -> tuple[Op, Basis]:
+    op = op_of(rank)
+    if op.operation is None and not rank.record.is_whole and (transfer := transfer_of(case, rank)):
+        found = Op("send" if transfer.sends else "recv", peer=transfer.peer, is_transfer=True)
+        return found, Basis.GUESSED if transfer.returned else Basis.INFERRED
+    if not rank.rank.uses_cuda or rays_collective(rank.frames) is not None:
+        return op, Basis.OBSERVED if _is_blocked(rank) else Basis.INFERRED
+    # NCCL connects the ranks inside a first transfer. Any other call without an open op may be at work on the host.
+    connects = op.is_transfer and rank.state == "collective" and rank.record.is_whole
+    if connects:
+        return replace(op, operation=None), Basis.OBSERVED
+    return op, Basis.OBSERVED if Role.ZERO3_FETCH in rank.roles and not rank.record.is_whole else Basis.INFERRED
+
+
+def _rests_in_backward(rank: RankState) -> bool:
+    return frameworks.role(frameworks.innermost(rank.frames)) is Role.AUTOGRAD
+
+
+def _may_wait_in_backward(rank: RankState) -> bool:
+    """DDP does, where no Python frame shows the collective."""
+    return rank.state == "blocked" and rank.readable and _rests_in_backward(rank)
+
+
+def _possible_groups(case: Case, rank: RankState, op: Op) -> list[Members]:
+    layout = case.layout
+    if op.is_transfer:
+        return [_possible_peers(case, rank, op)]
+    everyone = Members(layout.everyone, bool(case.dead), axis=layout.axis_through(rank, layout.everyone))
+    if op.queue:
+        team = layout.teams_by_queue[op.queue]
+        return [everyone if team.is_the_job else _of_a_team(case, rank, team)]
+    if op.members:
+        ids = layout.in_sight(op.members)
+        return [Members(ids, not set(case.dead).isdisjoint(op.members), axis=layout.axis_through(rank, ids))]
+    if op.group == WORLD:
+        return [everyone]
+    in_ddp = _rests_in_backward(rank) and any(replica.kind == "ddp" for replica in rank.rank.replicas)
+    sharers = mesh_of(rank).sharers if rank.state != "device" and (in_ddp or rank.roles & OF_A_SHARDED_MODEL) else None
+    if sharers:
+        return [_of_a_team(case, rank, sharers)]
+    # Without its list of groups, the call may be of itself and any other rank.
+    unlisted = [] if rank.rank.mesh or not layout.is_divided else [Members(frozenset([rank.id]), bool(case.dead))]
+    return [
+        *(_of_a_team(case, rank, team) for team in mesh_of(rank).teams),
+        replace(everyone, likely=frozenset()),
+        *unlisted,
+    ]
+
+
+def _of_a_team(case: Case, rank: RankState, team: Team) -> Members:
+    ids = case.layout.members(team)
+    return Members(ids, _has_lost_one(case, team), axis=case.layout.axis_through(rank, ids))
+
+
+def _has_lost_one(case: Case, team: Team) -> bool:
+    return bool(case.dead) and not case.snapshot.crowds and len(case.layout.members(team)) < team.size
+
+
+def _possible_peers(case: Case, rank: RankState, op: Op) -> Members:
+    layout, pipeline = case.layout, pipeline_of(rank)
+    stages = layout.members(pipeline.team) if pipeline else frozenset()
+    if op.peer is not None:
+        possible = layout.in_sight([op.peer])
+        has_lost_one, has_unseen = op.peer in case.dead, not possible
+    elif pipeline and in_a_schedule(rank):
+        possible = stages - {rank.id}
+        has_lost_one, has_unseen = _has_lost_one(case, pipeline.team), len(stages) < pipeline.team.size
+    else:
+        possible = (layout.in_sight(op.members) if op.members else layout.everyone) - {rank.id}
+        has_lost_one, has_unseen = any(map(op.includes, case.dead)), False
+    if not (pipeline and possible <= stages):
+        return Members(possible, has_lost_one, has_unseen)
+    # A stage's request does not name its peer. That is a stage next to it, but for skips and loops.
+    beside = (id for id in possible if stage_of(case.by_id[id]) in (pipeline.index - 1, pipeline.index + 1))
+    return Members(possible, has_lost_one, has_unseen, pipeline.name, frozenset(beside))

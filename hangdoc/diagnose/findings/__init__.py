@@ -1,0 +1,1 @@
+"""What the signatures' findings have in common: where they point, and their chains of waits."""

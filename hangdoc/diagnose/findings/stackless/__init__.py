@@ -1,0 +1,45 @@
+"""What can be said of a job none of whose stacks could be read. Without a stack, no cause is ever certain."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose.core.verdict import Claim, Ground
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.findings.stackless import launches, logs, processes, records
+from hangdoc.diagnose.findings.stackless.account import Account
+from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.model.result import Verdict as Verdict
+from hangdoc.evidence.outside import Outside
+
+
+def claims(case: Case) -> list[Claim]:
+    unread = [] if case.readable else [Claim(Ground.REST, "No rank's stack could be read.")]
+    return [*(each.claim for each in _accounts(case)), *unread]
+
+
+def explain(case: Case) -> Finding | None:
+    return next((each.finding for each in _accounts(case) if each.finding), None)
+
+
+def seen(case: Case) -> list[str]:
+    """A sentence for each way in, whether or not it showed anything."""
+    if case.readable or case.has_ended:
+        return []
+    outside = case.snapshot.outside
+    others = [*logs.seen(outside), launches.seen(outside), *records.seen(outside)] if outside else []
+    return list(filter(None, [processes.seen(case), *others]))
+
+
+def _accounts(case: Case) -> list[Account]:
+    """The most telling first."""
+    if case.readable:
+        return []
+    outside = case.snapshot.outside or Outside()
+    found = (
+        launches.progress(case, outside),
+        records.mismatch(outside),
+        launches.unresponsive(outside),
+        records.lag(outside),
+        launches.difference(outside),
+        logs.timeout(case, outside),
+    )
+    return [each for each in found if each]

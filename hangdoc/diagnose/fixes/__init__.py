@@ -1,0 +1,1 @@
+"""Edits and settings that several signatures offer."""

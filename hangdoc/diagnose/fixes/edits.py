@@ -1,0 +1,131 @@
+"""Edits that keep the indentation of the user's file, and the place for lines that must run before DeepSpeed starts."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from hangdoc.diagnose.frameworks.names import is_packaged, training_tool
+from hangdoc.diagnose.model.rank import RankState, Variables
+from hangdoc.diagnose.model.result import Edit
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line
+from hangdoc.evidence.values import MASK, Value
+
+
+def _indented(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> list[str]:
+    text = code.line(scope.file, statement.lineno) or ""
+    margin = text[: len(text) - len(text.lstrip())]
+    if "\t" in margin:
+        lines = [line.replace("    ", "\t") for line in lines]
+    return [margin + line if line else "" for line in lines]
+
+
+def insert_before(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> Edit:
+    return Edit(scope.file, statement.lineno, 0, _indented(code, scope, statement, lines))
+
+
+def insert_after(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> Edit:
+    return Edit(scope.file, last_line(statement) + 1, 0, _indented(code, scope, statement, lines))
+
+
+def splice(code: CodeIndex, file: str, start: tuple[int, int], end: tuple[int, int], text: str) -> Edit | None:
+    """Puts text between two (line, column) places. None where the lines hold a string that we do not have."""
+    first, last = code.line(file, start[0]), code.line(file, end[0])
+    if first is None or last is None:
+        return None
+    # Columns count bytes.
+    line = (first.encode()[: start[1]] + text.encode() + last.encode()[end[1] :]).decode(errors="replace")
+    return None if MASK in line else Edit(file, start[0], end[0] - start[0] + 1, [line])
+
+
+def replace(code: CodeIndex, file: str, node: ast.expr, text: str) -> Edit | None:
+    return splice(code, file, (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0), text)
+
+
+def with_keyword(
+    code: CodeIndex, file: str, call: ast.Call, name: str, value: str, not_in_options: bool = False
+) -> Edit | None:
+    """A `**options` may hold the keyword already, unless the caller knows that it does not."""
+    if given := next((each for each in call.keywords if each.arg == name), None):
+        return replace(code, file, given.value, value)
+    if not not_in_options and any(each.arg is None for each in call.keywords):
+        return None
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    if any(each.end_col_offset == call.end_col_offset and each.end_lineno == call.end_lineno for each in arguments):
+        return None  # a generator that shares the call's brackets
+    # Behind the last sign before the closing bracket: an argument's own brackets are not in its node.
+    for number in range(last_line(call), call.lineno - 1, -1):
+        if (text := code.line(file, number)) is None:
+            return None
+        before = text.encode()[: (call.end_col_offset or 1) - 1 if number == last_line(call) else None].rstrip()
+        if before:
+            added = f"{name}={value}"
+            added = f" {added}," if before.endswith(b",") else f", {added}" if arguments else added
+            return splice(code, file, (number, len(before)), (number, len(before)), added)
+    return None
+
+
+def replace_statement(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> Edit:
+    length = last_line(statement) - statement.lineno + 1
+    return Edit(scope.file, statement.lineno, length, _indented(code, scope, statement, lines))
+
+
+def merged(edits: list[Edit]) -> list[Edit]:
+    """In the order of the file, and one for each line. Of those at one line, insertions keep their order."""
+    found: dict[tuple[str, int], Edit] = {}
+    for edit in sorted(edits, key=lambda edit: (edit.file, edit.line, edit.replaces)):
+        earlier = found.get((edit.file, edit.line))
+        found[edit.file, edit.line] = (
+            Edit(edit.file, edit.line, edit.replaces, [*earlier.lines, *edit.lines]) if earlier else edit
+        )
+    return list(found.values())
+
+
+@dataclass
+class SetUp:
+    """The user's statement that hands the model to DeepSpeed, and their name for the model there."""
+
+    scope: Scope
+    statement: ast.stmt
+    model: str
+
+
+def find_set_up(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
+    for rank in ranks[:2]:
+        for frame, variables in rank.user_frames:
+            scope = code.scope_of(frame)
+            if scope is None or is_packaged(frame.file) or training_tool(frame):
+                continue
+            if found := _at_initialize(scope, variables):
+                return found
+            if Role.TRAINER_LOOP in rank.roles and (found := _at_train(scope, frame.line, variables)):
+                return found
+    return None
+
+
+def _is_root(value: Value | None) -> bool:
+    return value is not None and value.kind == "module" and value.path == ""
+
+
+def _at_initialize(scope: Scope, variables: Variables) -> SetUp | None:
+    for name, value in variables.items():
+        stores = scope.stores(name)
+        statement = scope.statement_of(stores[-1]) if value.kind == "engine" and stores else None
+        if not isinstance(statement, ast.Assign):
+            continue
+        given = [node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)]
+        # `model, *_ = deepspeed.initialize(model=model)` gives the engine the model's name.
+        if model := next((used for used in given if _is_root(variables.get(used)) or used == name), None):
+            return SetUp(scope, statement, model)
+    return None
+
+
+def _at_train(scope: Scope, line: int, variables: Variables) -> SetUp | None:
+    """A Trainer starts DeepSpeed inside train()."""
+    statement = scope.statements_around(line)[-1]
+    names = [name for name, value in variables.items() if _is_root(value)]
+    names += [
+        f"{name}.model" for name, value in variables.items() if value.items and _is_root(value.items.get("model"))
+    ]
+    return SetUp(scope, statement, names[0]) if names else None

@@ -1,0 +1,28 @@
+"""What a frame is: whose, and what it does. Matched on module path and function, never on line numbers.
+
+Each framework has one module, which frames.py lists. names.py has what their names mean in the user's code.
+"""
+
+from hangdoc.diagnose.frameworks.frames import (
+    host_tasks,
+    innermost,
+    is_installed,
+    is_user_code,
+    may_copy,
+    meaning,
+    origin,
+    package,
+    role,
+)
+
+__all__ = [
+    "host_tasks",
+    "innermost",
+    "is_installed",
+    "is_user_code",
+    "may_copy",
+    "meaning",
+    "origin",
+    "package",
+    "role",
+]

@@ -1,0 +1,167 @@
+"""What a diagnosis says. Reports show this and decide nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from hangdoc.diagnose.model.traits import Tier
+from hangdoc.evidence.hosts import Gap
+from hangdoc.evidence.snapshot import Frame, MissingRanks, Rank
+
+Verdict = Literal["hung", "waiting", "progressing", "finished", "failed", "inconclusive"]
+Confidence = Literal["high", "medium", "low"]
+Origin = Literal["user", "framework", "library", "stdlib"]
+
+
+@dataclass(frozen=True)
+class Location:
+    function: str
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, frame: Frame) -> Location:
+        return cls(frame.function, frame.file, frame.line)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Puts `lines` in place of `replaces` lines from `line` on. With `replaces` 0 they go in before `line`."""
+
+    file: str
+    line: int
+    replaces: int
+    lines: list[str]
+    creates: bool = False  # the file is new, and its folder may be
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    detail: str
+    cost: str
+    edits: list[Edit] = field(default_factory=list)  # only where they can be applied as they stand
+    example: list[str] = field(default_factory=list)  # code that the user must adapt
+
+
+@dataclass(frozen=True)
+class DecidingValue:
+    expression: str
+    values: list[tuple[list[str], str]]  # rank ids, and the value on them
+
+
+@dataclass(frozen=True)
+class Link:
+    """One step in a chain of waits. It reads as a sentence: "rank 2" "waits for its DataLoader worker 4123"."""
+
+    who: str
+    does: str
+    location: Location | None = None
+
+
+@dataclass
+class Finding:
+    id: str
+    confidence: Confidence
+    summary: str
+    explanation: str = ""
+    suspect_ids: list[str] = field(default_factory=list)
+    location: Location | None = None
+    related_locations: list[Location] = field(default_factory=list)
+    excerpt: list[tuple[int, str]] = field(default_factory=list)  # source around the location
+    values: list[DecidingValue] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list)
+    step: int | None = None
+    evidence: list[str] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    chain: list[Link] = field(default_factory=list)  # who waits for whom, the cause last
+    first_divergence: list[str] = field(default_factory=list)  # by the recorders, with the ranks' batches
+    # These are for a job on several hosts.
+    suspect_hosts: list[str] = field(default_factory=list)
+    pattern: str = ""  # what the suspects have in common, and where the cause lies
+    lies_in: Literal["code", "host"] | None = None
+    exclude_hosts: str | None = None  # as `sbatch --exclude` takes them
+    tier: Tier | None = None  # where it is not its signature's
+
+    def at_most(self, confidence: Confidence) -> None:
+        self.confidence = max(self.confidence, confidence, key=get_args(Confidence).index)
+
+
+@dataclass(frozen=True)
+class ShownFrame:
+    frame: Frame
+    origin: Origin
+    package: str
+    source: str | None
+
+
+@dataclass
+class Group:
+    """Ranks with the same stack."""
+
+    ids: list[str]
+    thread: str | None
+    frames: list[ShownFrame]  # innermost first
+    parts_at: int | None = None  # index of the outermost frame that not all groups share
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: Rank
+    state: str
+    doing: str
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a job under `hangdoc run` ended."""
+
+    by: Literal["job", "hang", "timeout", "signal"] | None  # None while it runs on, under --no-kill
+    status: int | None = None  # the job's own, as a shell gives it
+    detail: str = ""
+
+
+@dataclass
+class Diagnosis:
+    verdict: Verdict
+    reason: str
+    stall_seconds: float
+    still_seconds: float | None = None  # for how long nothing was seen to move
+    working: bool = False  # a rank works, whether or not it moves
+    output_age_seconds: float | None = None
+    step: int | None = None
+    world_size: int | None = None
+    ranks: list[RankSummary] = field(default_factory=list)
+    missing: list[MissingRanks] = field(default_factory=list)
+    only_rank_asked_for: bool = False
+    groups: list[Group] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    next_steps: list[str] = field(default_factory=list)
+    test: str | None = None
+    ending: Ending | None = None
+    from_files: bool = False  # logs and pastes, which do not tell the hosts
+    of_several_hosts: bool = False
+    gaps: list[Gap] = field(default_factory=list)
+    closeup: Any = None  # kept here by the HTML report
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    id: str
+    doing: str
+    step: int | None
+    location: Location | None
+    seen_at: float
+    quiet_seconds: float
+
+
+@dataclass(frozen=True)
+class Status:
+    """A job between verdicts."""
+
+    word: str
+    ranks: list[RankStatus]
+    stall_seconds: float

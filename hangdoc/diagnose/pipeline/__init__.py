@@ -1,0 +1,1 @@
+"""The order: from a snapshot to its verdict and findings, and to what a watch needs."""

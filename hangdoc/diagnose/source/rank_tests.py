@@ -1,0 +1,167 @@
+"""Whether a condition asks for the rank, and what it says on each. The user's own names decide nothing."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from hangdoc.diagnose.frameworks.names import FIRST_RANK_FLAGS, RANK_NUMBERS, Among
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.source.call_path import Level, Trail, arguments, only_value, substituted, value_given
+from hangdoc.diagnose.source.evaluate import Lookup, evaluate, integer, is_variable, literal, truth
+from hangdoc.diagnose.source.guards import names_in
+from hangdoc.diagnose.source.index import CodeIndex, called_name
+
+_STAND_INS: dict[Among, str] = {"job": "<rank>", "host": "<local rank>"}
+_MAX_DEPTH = 6
+_MAX_WITNESSES = 8
+
+
+class RankTests:
+    def __init__(self, trails: list[Trail], code: CodeIndex, by_host: dict[str, list[int]]) -> None:
+        self._code = code
+        numbered = [trail for trail in trails if trail.rank.rank.rank is not None]
+        self._ranks = [trail.rank for trail in trails]
+        self._witnesses = numbered[:_MAX_WITNESSES]
+        self._first_on_host = {host: ranks[0] for host, ranks in by_host.items()}
+
+    def asks_for_rank(self, test: ast.expr, level: Level) -> bool:
+        """Not in a way that says the same on all, as `local_rank != -1` does."""
+        return any(
+            self._may_differ(part, level) for part in _parts(self._resolved(test, level)) if _mentions_rank(part)
+        )
+
+    def _may_differ(self, part: ast.expr, level: Level) -> bool:
+        said = (truth(part, self._with_rank(rank, level.steady)) for rank in self._ranks)
+        first = next(said, None)
+        return first is None or any(other is not first for other in said)
+
+    def outcome(self, test: ast.expr, level: Level, rank: RankState, lookup: Lookup) -> bool | None:
+        return truth(self._resolved(test, level), self._with_rank(rank, lookup))
+
+    def number(self, expression: ast.expr, level: Level, rank: RankState) -> int | None:
+        plain = integer(evaluate(expression, level.lookup))
+        if plain is None:
+            return integer(evaluate(self._resolved(expression, level), self._with_rank(rank, level.lookup)))
+        return plain
+
+    def _with_rank(self, rank: RankState, lookup: Lookup) -> Lookup:
+        number = rank.rank.rank
+        if number is None:
+            return lookup
+        local = number - self._first_on_host.get(rank.rank.host or "", 0)
+        own = {_STAND_INS["job"]: literal(number), _STAND_INS["host"]: literal(local)}
+        return lambda name: own.get(name) or lookup(name)
+
+    def _resolved(self, node: ast.expr, level: Level, depth: int = 0) -> ast.expr:
+        """With a stand-in for the rank, in whichever guise it comes. Data that was picked by rank is not the rank."""
+
+        def inner(part: ast.expr) -> ast.expr:
+            return self._resolved(part, level, depth)
+
+        match node:
+            case ast.BoolOp(op=op, values=values):
+                return ast.BoolOp(op, list(map(inner, values)))
+            case ast.UnaryOp(op=op, operand=operand):
+                return ast.UnaryOp(op, inner(operand))
+            case ast.Compare(left=left, ops=ops, comparators=others):
+                return ast.Compare(inner(left), ops, list(map(inner, others)))
+            case ast.BinOp(left=left, op=op, right=right) if not depth or isinstance(op, ast.Mod | ast.FloorDiv):
+                return ast.BinOp(inner(left), op, inner(right))
+            case ast.Call(func=ast.Name(id="int" | "bool"), args=[argument]) if _mentions_rank(
+                found := inner(argument)
+            ):
+                return found
+            case ast.Call(func=ast.Name(id="str") as to_text, args=[argument]):
+                return ast.Call(to_text, [inner(argument)], [])
+        if known := _by_a_librarys_name(node):
+            return known
+        if is_variable(node) and self._equals_the_rank(node, level):
+            return ast.Name(_STAND_INS["job"])
+        for meant, where in self._definitions(node, level) if depth < _MAX_DEPTH else ():
+            if _mentions_rank(found := self._resolved(meant, where, depth + 1)):
+                return found
+        return node
+
+    def _equals_the_rank(self, node: ast.expr, level: Level) -> bool:
+        """A counter may do so by chance."""
+        if any(name != "self" and level.changes(name) and level.scope.stores(name) for name in names_in(node)):
+            return False
+        read = ((trail, trail.value(node, level)) for trail in self._witnesses)
+        agree = [value.kind == "int" and value.scalar == trail.rank.rank.rank for trail, value in read if value]
+        # On two ranks, any count can be 0 and 1.
+        computed = level.assigned(node.id) if isinstance(node, ast.Name) else None
+        needed = 3 if isinstance(computed, ast.Call) and computed.args else 2
+        return len(agree) >= needed and all(agree)
+
+    def _definitions(self, node: ast.expr, level: Level) -> Iterator[tuple[ast.expr, Level]]:
+        match node:
+            case ast.Name(id=name) if name in level.scope.parameters:
+                if level.caller and (given := level.argument(name)):
+                    yield given, level.caller
+            case ast.Name(id=name):
+                scope = level.scope if level.scope.stores(name) else self._code.top_level(level.scope.file)
+                if value := only_value(scope, name):
+                    yield value, level
+            case ast.Attribute(attr=name):
+                yield from ((value, level) for value in self._attribute_values(name, level))
+                if returned := self._returned(ast.Call(node, [], []), level):
+                    yield returned, level
+            case ast.Call():
+                if returned := self._returned(node, level):
+                    yield returned, level
+
+    def _attribute_values(self, name: str, level: Level) -> Iterator[ast.expr]:
+        """What a method stores there. After `self.rank = rank`, the parameter can be read as that attribute."""
+        for scope in self._code.scopes(level.scope.file):
+            stores = [
+                node for node in scope.parents if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            ]
+            given = {store: value_given(scope, store) for store in stores}
+            kept = {value.id: store for store, value in given.items() if isinstance(value, ast.Name)}
+            for store, value in given.items():
+                if store.attr == name and value and value not in (given[each] for each in kept.values()):
+                    meant = substituted(value, lambda used: kept.get(used.id) or only_value(scope, used.id) or used)  # noqa: B023
+                    yield meant or value
+
+    def _returned(self, call: ast.Call, level: Level) -> ast.expr | None:
+        """What a helper gives, with its arguments put in. An early return is for a job that is not distributed."""
+        helper = self._code.function(called_name(call), level.scope.file)
+        returns = [node for node in helper.parents if isinstance(node, ast.Return) and node.value] if helper else []
+        returns = [node for node in returns if not isinstance(node.value, ast.Constant)]
+        if helper is None or len(returns) != 1 or (value := returns[0].value) is None:
+            return None
+        if isinstance(value, ast.IfExp) and isinstance(value.orelse, ast.Constant):
+            value = value.body
+        given = arguments(helper, call)
+        return substituted(value, lambda name: given.get(name.id) or only_value(helper, name.id) or name)
+
+
+def _parts(test: ast.expr) -> list[ast.expr]:
+    match test:
+        case ast.BoolOp(values=values):
+            return [part for value in values for part in _parts(value)]
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return _parts(operand)
+    return [test]
+
+
+def _mentions_rank(node: ast.expr) -> bool:
+    return not names_in(node).isdisjoint(_STAND_INS.values())
+
+
+def _by_a_librarys_name(node: ast.expr) -> ast.expr | None:
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=str(name))):
+            pass
+        case ast.Call(func=ast.Attribute(attr="get" | "getenv"), args=[ast.Constant(value=str(name)), *_]):
+            pass
+        case ast.Call(func=ast.Attribute(attr=name), args=[], keywords=[]) | ast.Attribute(attr=name):
+            pass
+        case _:
+            return None
+    if name in RANK_NUMBERS:
+        return ast.Name(_STAND_INS[RANK_NUMBERS[name]])
+    if name in FIRST_RANK_FLAGS:
+        return ast.Compare(ast.Name(_STAND_INS[FIRST_RANK_FLAGS[name]]), [ast.Eq()], [ast.Constant(0)])
+    return None

@@ -1,0 +1,182 @@
+"""The calls that lead from a model's `forward` down to one of its modules."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hangdoc.diagnose.model.tree import Tree
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.evidence.values import MASK
+from hangdoc.evidence.zero3 import INHERITED_FORWARD
+
+ANY = "*"
+_MAX_DEPTH = 12
+_MAX_ROUTES = 8
+
+# Attribute names from a module down to another, such as ("experts", ANY).
+Pattern = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Hop:
+    scope: Scope
+    call: ast.Call
+    owner: int | None  # the module that is `self` here; None outside the model
+
+
+Route = list[Hop]
+
+
+class ModelCode:
+    def __init__(self, tree: Tree, code: CodeIndex) -> None:
+        self.tree = tree
+        self.code = code
+
+    def method(self, owner: int, name: str) -> Scope | None:
+        found = self.tree.model.methods.get(self.tree.modules[owner].type, {}).get(name)
+        return self.code.scope(found.file, found.line) if found else None
+
+    def routes(self, target: int) -> list[Route]:
+        """From the outermost module whose source leads there. The last hop is as near to `target` as source goes."""
+        for owner in reversed(list(self.tree.ancestors(target))):
+            if scope := self.method(owner, "forward"):
+                routes = self._routes(scope, owner, target, frozenset())
+                if found := [route for route, _ in zip(routes, range(_MAX_ROUTES), strict=False)]:
+                    return found
+        return []
+
+    def _routes(self, scope: Scope, owner: int, target: int, visited: frozenset[tuple[Scope, int]]) -> Iterator[Route]:
+        if (scope, owner) in visited or len(visited) > _MAX_DEPTH:
+            return
+        visited |= {(scope, owner)}
+        below = [module for module in reversed(self.tree.lineage(target)) if owner in self.tree.ancestors(module)]
+        for call in scope.calls:
+            hop = Hop(scope, call, owner)
+            if helper := self.helper(call, owner):
+                yield from ([hop, *rest] for rest in self._routes(helper, owner, target, visited))
+            elif reached := [
+                module for module in self.called(hop) if module in below or target in self.tree.ancestors(module)
+            ]:
+                inner = [module for module in below[:-1] if reached[0] in self.tree.lineage(module)]
+                nearest = next(((found, module) for module in inner if (found := self.method(module, "forward"))), None)
+                rests = list(self._routes(*nearest, target, visited)) if nearest else []
+                yield from ([hop, *rest] for rest in rests or [[]])
+
+    def helper(self, call: ast.Call, owner: int) -> Scope | None:
+        """The method of the same module that this calls."""
+        if not isinstance(call.func, ast.Attribute):
+            return None
+        if ast.unparse(call.func) == INHERITED_FORWARD:
+            return self.method(owner, INHERITED_FORWARD)
+        return self.method(owner, call.func.attr) if ast.unparse(call.func.value) == "self" else None
+
+    def called(self, hop: Hop) -> list[int]:
+        """The modules that this call may run: `self.vision(x)`, `self.vision.encode(x)`, `checkpoint(layer, x)`."""
+        assert hop.owner is not None
+        callee = hop.call.func
+        candidates = [callee]
+        if isinstance(callee, ast.Attribute) and callee.attr not in _NOT_A_RUN:
+            candidates.append(callee.value)
+        if hop.call.args and "checkpoint" in ast.unparse(callee):
+            first = hop.call.args[0]
+            candidates.append(first.value if isinstance(first, ast.Attribute) and first.attr == "__call__" else first)
+        for candidate in candidates:
+            pattern = self.pattern(candidate, hop.scope, hop.owner)
+            found = self._matching(hop.owner, pattern) if pattern else []
+            if found := [module for module in found if not self.tree.is_container(module)]:
+                return found
+        return []
+
+    def runs_through(self, hop: Hop, depth: int = 0) -> list[int]:
+        """As `called`, and also what a helper method calls."""
+        assert hop.owner is not None
+        helper = self.helper(hop.call, hop.owner)
+        if helper is None:
+            return self.called(hop)
+        inner = (Hop(helper, call, hop.owner) for call in helper.calls if depth < 3)
+        return [module for call in inner for module in self.runs_through(call, depth + 1)]
+
+    def _matching(self, owner: int, pattern: Pattern) -> list[int]:
+        found = [owner]
+        for name in pattern:
+            children = (child for module in found for child in self.tree.children[module])
+            found = [child for child in children if name in (ANY, self.tree.modules[child].path.rpartition(".")[2])]
+        return found
+
+    def pattern(self, node: ast.expr, scope: Scope, owner: int, depth: int = 0) -> Pattern | None:
+        """What an expression names, if it is something beneath `self`."""
+        if depth > _MAX_DEPTH:
+            return None
+
+        def beneath(base: ast.expr, *names: str) -> Pattern | None:
+            found = self.pattern(base, scope, owner, depth + 1)
+            return None if found is None else (*found, *names)
+
+        match node:
+            case ast.Name(id="self"):
+                return ()
+            case ast.Name(id=name):
+                source = _source_of(name, scope, node.lineno)
+                return source and beneath(source[0], *[ANY] * source[1])
+            case ast.Attribute(value=base, attr=name):
+                return beneath(base, name)
+            case ast.Subscript(value=base, slice=ast.Slice()):
+                return beneath(base)
+            case ast.Subscript(value=base, slice=key) | ast.Call(func=ast.Name(id="getattr"), args=[base, key, *_]):
+                is_literal = isinstance(key, ast.Constant) and key.value != MASK
+                return beneath(base, str(key.value) if is_literal and isinstance(key, ast.Constant) else ANY)
+            case ast.Call(func=ast.Attribute(value=base, attr=name), args=[]):
+                return self._returned(beneath(base), name, owner, depth)
+        return None
+
+    def _returned(self, base: Pattern | None, name: str, owner: int, depth: int) -> Pattern | None:
+        """What a getter returns. One whose source is not here is taken by its name: get_vision_tower, vision_tower."""
+        holders = self._matching(owner, base) if base is not None else []
+        if base is None or len(holders) != 1:
+            return None
+        getter = self.method(holders[0], name)
+        returns = [node.value for node in getter.parents if isinstance(node, ast.Return)] if getter else []
+        if (
+            getter
+            and len(returns) == 1
+            and returns[0]
+            and (found := self.pattern(returns[0], getter, holders[0], depth + 1))
+        ):
+            return (*base, *found)
+        return (*base, name.removeprefix("get_")) if name.startswith("get_") else None
+
+
+# Methods of a module that do not run it.
+_NOT_A_RUN = {"parameters", "named_parameters", "modules", "children", "to", "train", "eval", "requires_grad_"}
+
+
+def _source_of(name: str, scope: Scope, line: int) -> tuple[ast.expr, int] | None:
+    """The expression that a variable stands for, and 1 if it is an element of that."""
+    for store in reversed(scope.stores(name)):
+        binder = next(node for node in scope.above(store) if not isinstance(node, ast.Tuple | ast.Starred))
+        if isinstance(binder, ast.comprehension) or (isinstance(binder, ast.For) and store.lineno <= line):
+            iterated = _iterated(binder.target, binder.iter, store)
+            return (iterated, 1) if iterated else None
+        if isinstance(binder, ast.Assign) and store.lineno < line:
+            return (binder.value, 0) if store in binder.targets else None
+    return None
+
+
+def _iterated(target: ast.expr, source: ast.expr, variable: ast.Name) -> ast.expr | None:
+    """The container whose elements `variable` takes in `for target in source`."""
+    parts = target.elts if isinstance(target, ast.Tuple) else []
+    position = next((at for at, part in enumerate(parts) if variable in ast.walk(part)), None)
+    match source:
+        case ast.Call(func=ast.Name(id="enumerate"), args=[inner, *_]):
+            return _iterated(parts[1], inner, variable) if position == 1 else None
+        case ast.Call(func=ast.Name(id="zip"), args=inners) if position is not None and position < len(inners):
+            return _iterated(parts[position], inners[position], variable)
+        case ast.Call(func=ast.Name(id="reversed" | "list"), args=[inner]):
+            return _iterated(target, inner, variable)
+        case ast.Call(func=ast.Attribute(value=inner, attr="values" | "children")):
+            return inner
+        case ast.Call(func=ast.Attribute(value=inner, attr="items" | "named_children")):
+            return inner if position == 1 else None
+    return source if target is variable else None

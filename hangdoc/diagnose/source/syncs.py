@@ -1,0 +1,97 @@
+"""The calls in the user's source that need the other ranks."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+
+from hangdoc.diagnose.frameworks import names
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.source.bindings import is_the_model
+from hangdoc.diagnose.source.call_path import Level, conditions
+from hangdoc.diagnose.source.evaluate import evaluate, truth
+from hangdoc.diagnose.source.index import CodeIndex, called_name
+
+FORWARD, BACKWARD = "forward", "backward"
+_MAX_DEPTH = 3
+
+
+def parallelism(ranks: list[RankState]) -> set[str]:
+    kinds: set[str] = {replica.kind for rank in ranks for replica in rank.rank.replicas}
+    return kinds | {"zero3" for rank in ranks if rank.rank.zero3}
+
+
+def calls_in(level: Level, nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    """In the order in which they are made."""
+    within = {inner for node in nodes for inner in ast.walk(node)}
+    return [call for call in level.scope.calls if call in within]
+
+
+class Syncs:
+    def __init__(self, code: CodeIndex, kinds: set[str]) -> None:
+        self.code, self.kinds = code, kinds
+        self._through: dict[tuple[ast.Call, Level], list[str]] = {}
+
+    def direct(self, call: ast.Call, level: Level) -> str | None:
+        """The name of what the call does with the other ranks, or FORWARD or BACKWARD."""
+        name = called_name(call)
+        if is_the_model(evaluate(call.func, level.lookup)):
+            return FORWARD if self.kinds & names.SHARDED else None
+        if name in names.BACKWARD_CALLS:
+            return BACKWARD
+        if names.COLLECTIVE_CALL.fullmatch(name) or _syncs_a_metric(call):
+            return name
+        if not isinstance(call.func, ast.Attribute):
+            return None
+        receiver = evaluate(call.func.value, level.lookup)
+        on_the_model = is_the_model(receiver)
+        if name in names.MAYBE_COLLECTIVE:
+            words = (ast.unparse(call.func.value), receiver.type if receiver else "")
+            return name if any(map(names.COMMUNICATOR.fullmatch, words)) else None
+        if name == "generate" and self.kinds & names.SHARDED and on_the_model:
+            return FORWARD
+        if self.kinds & names.COLLECTIVE_UNDER.get(name, frozenset()) and (on_the_model or name != "state_dict"):
+            return None if self.code.function(name, level.scope.file) else name
+        return None
+
+    def through(self, call: ast.Call, level: Level) -> list[str]:
+        """As `direct`, and also what a helper of the user's does."""
+        if (call, level) not in self._through:
+            made = (self.direct(inner, at) for inner, at in self.reached([call], level))
+            self._through[call, level] = list(filter(None, made))
+        return self._through[call, level]
+
+    def of(self, nodes: Iterable[ast.AST], level: Level) -> list[str]:
+        return [name for call in calls_in(level, nodes) for name in self.through(call, level)]
+
+    def any_call(self, nodes: Iterable[ast.AST], level: Level, matches: Callable[[str], object]) -> bool:
+        return any(matches(called_name(call)) for call, _ in self.reached(calls_in(level, nodes), level))
+
+    def reached(self, calls: list[ast.Call], level: Level, depth: int = 0) -> Iterator[tuple[ast.Call, Level]]:
+        """The calls, with each of a helper replaced by those that the helper may make."""
+        for call in calls:
+            helper = level.entering(call, self.code) if depth < _MAX_DEPTH else None
+            if helper is None:
+                yield call, level
+            else:
+                yield from self.reached(
+                    [each for each in helper.scope.calls if may_run(each, helper)], helper, depth + 1
+                )
+
+
+def may_run(call: ast.Call, level: Level) -> bool:
+    """Unless the job's settings rule it out."""
+    guards = conditions(level.scope, call)
+    return all(truth(guard.test, level.steady) in (None, guard.runs_when) for guard in guards)
+
+
+def names_a_group(call: ast.Call, level: Level) -> bool:
+    """It may be one of just the ranks that make the call."""
+    given = (evaluate(argument, level.lookup) for argument in call.args)
+    by_name = any(keyword.arg in ("group", "process_group", "pg") for keyword in call.keywords)
+    return by_name or any(value and value.type == "ProcessGroup" for value in given)
+
+
+def _syncs_a_metric(call: ast.Call) -> bool:
+    """Lightning's `self.log(..., sync_dist=True)`."""
+    return any(keyword.arg == "sync_dist" and truth(keyword.value, lambda _: None) for keyword in call.keywords)
