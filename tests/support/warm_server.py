@@ -28,6 +28,9 @@ def launch(request):
     os.setsid()
     sys._hangdoc_agent.listen()  # a real launcher is no bare fork, and has its agent from the start
     os.chdir(request["folder"])
+    if "TESTBED_LIBRARY" in request["env"]:  # this Python has started, and will not look at PYTHONPATH again
+        sys.path.append(request["env"].pop("PYTHONPATH").split(os.pathsep)[0])
+        importlib.import_module("pretend_cuda").install()
     os.environ.update(request["env"])
     log = os.open(request["log"], os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)

@@ -22,7 +22,7 @@ def _beside(kind, trouble):
     def with_a_server(scenario, folder):
         with started(command(kind, trouble), folder, _with_an_agent(folder)) as server:
             server.wait_for("serving", seconds=30)
-            with forked(scenario.command.split(), scenario.ranks, folder, "torch") as job:
+            with forked(scenario.command.split(), scenario.ranks, folder, "torch", scenario.env) as job:
                 yield job
 
     return (with_a_server,)

@@ -27,7 +27,8 @@ def _export(report, folder):
 
 
 def world_of_four(scenario, folder):
-    return forked(scenario.command.split(), scenario.ranks, folder, "torch", {"WORLD_SIZE": "4", **_exported(folder)})
+    env = {**scenario.env, "WORLD_SIZE": "4", **_exported(folder)}
+    return forked(scenario.command.split(), scenario.ranks, folder, "torch", env)
 
 
 def by_hand(scenario, folder, settings, prefix=lambda rank: []):
@@ -37,7 +38,7 @@ def by_hand(scenario, folder, settings, prefix=lambda rank: []):
         given = {"RANK": rank, "WORLD_SIZE": scenario.ranks, **settings(rank), **_exported(folder)}
         command = ["env", *(f"{name}={value}" for name, value in given.items()), *prefix(rank), sys.executable]
         lines.append(f"{shlex.join([*command, *scenario.command.split()])} &")
-    return started(["bash", "-c", "\n".join([*lines, "wait"])], folder)
+    return started(["bash", "-c", "\n".join([*lines, "wait"])], folder, scenario.env)
 
 
 def two_ports(scenario, folder):
@@ -168,6 +169,7 @@ SCENARIOS = [
         verdict="inconclusive",
         launchers=(three_hosts,),
         ready=_cut_rank_1,
+        gloo_only="the test bed's ranks trade files, so a cut link does not part them",
         says=("between rank 1 and the others", "unacknowledged"),
     ),
 ]

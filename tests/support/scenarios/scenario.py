@@ -4,8 +4,9 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from tests import testbed
 from tests.support.jobs import JOBS, dump_at_rest, launcher_command, started
 from tests.support.warm import forked
 
@@ -33,6 +34,8 @@ class Scenario:
     ready: Callable | None = None  # given the job and its folder, returns once it is stuck. Default: all log step --at
     mend: Callable | None = None  # given the printed report and the folder, does a first fix that is no edit
     recorded: bool = True  # not where the answer is in a library's source, which a recording must not hold
+    env: dict = field(default_factory=dict)  # for its ranks
+    gloo_only: str | None = None  # why it makes no sense under NCCL's timing
 
     @property
     def script(self):
@@ -54,14 +57,17 @@ def copy_jobs(folder):
 
 
 @contextmanager
-def running(scenario, folder, launcher="fork"):
+def running(scenario, folder, launcher="fork", timing="gloo"):
+    """With `timing="nccl"` it runs on the test bed. hangdoc then needs `testbed.prefix(folder)` to see the cards."""
+    if timing == "nccl":
+        scenario = replace(scenario, env={**scenario.env, **testbed.environment(folder)})
     arguments = scenario.command.split()
     if callable(launcher):
         starting = launcher(scenario, folder)
     elif launcher == "fork":
-        starting = forked(arguments, scenario.ranks, folder, scenario.imports)
+        starting = forked(arguments, scenario.ranks, folder, scenario.imports, scenario.env)
     else:
-        starting = started([*launcher_command(launcher, scenario.ranks), *arguments], folder)
+        starting = started([*launcher_command(launcher, scenario.ranks), *arguments], folder, scenario.env)
     with starting as job:
         yield job
 
@@ -71,7 +77,7 @@ def diagnosed(scenario, job, folder, *options):
         scenario.ready(job, folder)
     else:
         job.wait_for(scenario.last_logged, scenario.ranks, 120)
-    return dump_at_rest(job.pid, "--all-ranks", "--no-agent", *options)
+    return dump_at_rest(job.pid, "--all-ranks", "--no-agent", *options, prefix=testbed.prefix(folder))
 
 
 def check(scenario, report):
