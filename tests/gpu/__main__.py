@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests import testbed
 from tests.gpu import tools
 from tests.gpu.cases import CASES, grade
 from tests.support import machine
@@ -20,17 +21,12 @@ from tests.support.scrub import scrubbed_flight_record, scrubbed_snapshot, scrub
 
 # NVML shows a card's load as a whole, so one job has the card while the next ones do their imports.
 _THE_CARD = threading.Lock()
-_NEIGHBOUR = """
-import sys, torch
-square = torch.ones(2 * (512 if sys.argv[1] == "cpu" else 8192,), device=sys.argv[1])
-print("computing", flush=True)
-while True:
-    (square + square).sum().item()
-"""
 _LOOKS = 3
 
 
 def environment(device, folder):
+    if device == "testbed":
+        return {**environment("cpu", folder), **testbed.environment(folder)}
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3") if device == "cuda" else ""
     given = {"JOB_DEVICE": device, "DS_ACCELERATOR": device, "CUDA_VISIBLE_DEVICES": cards}
     given["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "2000"  # after a timeout the watchdog waits four times as long
@@ -47,6 +43,7 @@ def command(case):
 
 def look(job, folder, name, prefix=()):
     """A job that logs a step may take a while to get stuck in it."""
+    prefix = [*testbed.prefix(folder), *prefix]
     for _ in range(_LOOKS):
         done = hangdoc("dump", job.pid, "--all-ranks", "--json", "--save", folder / name, prefix=prefix)
         report = json.loads(done.stdout) if done.stdout else None
@@ -60,7 +57,7 @@ def observe(case, job, folder, device):
     scenario, kept = case.scenario, {}
     with ExitStack() as beside:
         if case.with_a_neighbour:
-            neighbour = started([sys.executable, "-c", _NEIGHBOUR, device], folder, environment(device, folder))
+            neighbour = started([sys.executable, "neighbour.py"], folder, environment(device, folder))
             beside.enter_context(neighbour).wait_for("computing")
         (folder / "gate").touch()
         job.wait_for(scenario.last_logged, scenario.ranks, 60)
@@ -117,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses it on gloo")
+    parser.add_argument("--device", choices=["cuda", "testbed", "cpu"], default="cuda", help="the last two rehearse")
     options = parser.parse_args()
     if unknown := set(options.names) - {case.name for case in CASES}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")

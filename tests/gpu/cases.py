@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tests.support.scenarios import BY_NAME
-from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH, P2P
+from tests.support.scenarios.run_ahead import ahead, beside_neighbours
 from tests.support.scenarios.scenario import Scenario
 
 
@@ -13,23 +13,20 @@ class Case:
     with_tools: bool = False  # also keep what NCCL, torch and py-spy themselves say of it
     also_blind: bool = False  # look without ptrace too, which leaves RAS and the Flight Recorder
     run_status: int | None = None  # it is started by `hangdoc run`, which has to end with this
-    with_a_neighbour: bool = False  # another process computes on the card
 
     @property
     def name(self):
         return self.scenario.name
 
-
-def _ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
-    command = f"run_ahead.py --way {way} {options}"
-    return Scenario(f"ahead-{way}", command, ranks, finding, suspects, marker=marker, imports="torch", **more)
+    @property
+    def with_a_neighbour(self):
+        return beside_neighbours in self.scenario.launchers
 
 
 def _under_run(name, scenario, status):
     return Case(replace(scenario, name=name), run_status=status)
 
 
-_HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
 _WITH_TOOLS = (
     "speech main-metric-ddp uneven-short-ddp head-fsdp2 p2p-exchange crossed-kind crossed-group rank-nap rank-stop-fsdp"
 )
@@ -43,16 +40,12 @@ _OTHERS = (
 
 CASES = [
     *(Case(BY_NAME[name], with_tools=True, also_blind=name in _ALSO_BLIND) for name in _WITH_TOOLS.split()),
-    Case(_ahead("ring", P2P, [0, 1, 2], "receives", ranks=3), with_tools=True),
-    Case(_ahead("shorter", MISMATCH, [1], "gathers", ranks=3), with_tools=True),
-    Case(_ahead("metric", CONDITIONAL, [1], "reports"), with_tools=True),
-    Case(_ahead("kernel", "busy-rank", [1], **_HEALTHY), with_tools=True),
-    Case(_ahead("ahead", None, [], **_HEALTHY)),
-    Case(_ahead("checkpoint", "busy-rank", [1], "saves", **_HEALTHY)),
-    Case(replace(BY_NAME["speech-one-of-two"], name="speech-neighbour"), with_tools=True, with_a_neighbour=True),
+    *(Case(BY_NAME[f"ahead-{way}"], with_tools=True) for way in ("ring", "shorter", "metric", "kernel")),
+    *(Case(BY_NAME[f"ahead-{way}"]) for way in ("ahead", "checkpoint")),
+    Case(BY_NAME["speech-neighbour"], with_tools=True),
     _under_run("run-speech", BY_NAME["speech"], 124),
-    _under_run("run-kernel", _ahead("kernel", None, [], options="--seconds 12", verdict="finished"), 0),
-    _under_run("run-timeout", _ahead("absent", "busy-rank", [1], "sleeps", options="--timeout 25"), 1),
+    _under_run("run-kernel", ahead("kernel", None, [], options="--seconds 12", verdict="finished"), 0),
+    _under_run("run-timeout", ahead("absent", "busy-rank", [1], "sleeps", options="--timeout 25"), 1),
     *(Case(BY_NAME[name]) for name in _OTHERS.split()),
 ]
 

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,10 +10,18 @@ from pathlib import Path
 
 import psutil
 
-from hangdoc.collect import gpu, pyspy
+from hangdoc.collect import pyspy
+from tests import testbed
 from tests.support.jobs import wait_until
 
 _RAS = ("localhost", 28028)
+_ASK_NVML = """
+import sys, pynvml
+pynvml.nvmlInit()
+card, since = map(int, sys.argv[1:])
+for each in pynvml.nvmlDeviceGetProcessUtilization(pynvml.nvmlDeviceGetHandleByIndex(card), since):
+    print(each.pid, each.smUtil, each.memUtil)
+"""
 
 
 def recorder_settings(folder):
@@ -25,11 +34,11 @@ def recorder_settings(folder):
 
 def ask_all(pids, folder):
     """Bytes by file name. `pids` are by rank."""
-    found = {"load.txt": _load(pids)}  # first, since the others wake threads
+    found = {"load.txt": _load(pids, folder)}  # first, since the others wake threads
     with ThreadPoolExecutor() as pool:
         asked = {"ras.txt": pool.submit(_ras, b""), "ras.json": pool.submit(_ras, b"SET FORMAT json\n")}
         running = {rank: pid for rank, pid in pids.items() if psutil.Process(pid).status() != psutil.STATUS_STOPPED}
-        asked |= {f"trace_{rank}": pool.submit(_flight_record, folder, rank) for rank in running}
+        asked |= {f"trace_{rank}": pool.submit(flight_record, folder, rank) for rank in running}
         found |= {name: answer.result() for name, answer in asked.items()}
         stacks = pool.map(_native_stacks, running.values())
         found |= {f"py-spy-{rank}.txt": text for rank, text in zip(running, stacks, strict=True)}
@@ -46,7 +55,7 @@ def _ras(setting):
     return None
 
 
-def _flight_record(folder, rank):
+def flight_record(folder, rank):
     pipe, dump = Path(folder, f"pipe{rank}.pipe"), Path(folder, f"trace_{rank}")
     if not pipe.exists():
         return None
@@ -64,7 +73,7 @@ def _native_stacks(pid):
     return None
 
 
-def _load(pids):
+def _load(pids, folder):
     """Over one second: the CPU time of each thread that has a name or a load, and each process's share of the card."""
 
     def spent():
@@ -77,9 +86,16 @@ def _load(pids):
     for (rank, thread), seconds in spent().items():
         name = Path(f"/proc/{thread}/comm").read_text().strip() + " (main)" * (thread == pids[rank])
         lines.append(f"rank {rank} thread {name}: {seconds - before.get((rank, thread), 0):.0%} CPU")
-    if nvml := gpu.library():
-        owners = {pid: f"rank {rank}" for rank, pid in pids.items()}
-        with suppress(nvml.NVMLError):
-            for each in nvml.nvmlDeviceGetProcessUtilization(nvml.nvmlDeviceGetHandleByIndex(0), int(began * 1e6)):
-                lines.append(f"{owners.get(each.pid, 'another process')}: {each.smUtil}% SM, {each.memUtil}% memory")
+    owners = {pid: f"rank {rank}" for rank, pid in pids.items()}
+    for pid, kernel, memory in shares_of_a_card(0, folder, began):
+        lines.append(f"{owners.get(pid, 'another process')}: {kernel}% SM, {memory}% memory")
     return "".join(f"{line}\n" for line in lines).encode()
+
+
+def shares_of_a_card(card, folder, since=0):
+    """Each busy process's PID, kernel load and memory load. NVML is chosen as a process starts, so a new one asks."""
+    command = [*testbed.prefix(folder), sys.executable, "-c", _ASK_NVML, str(card), str(int(since * 1e6))]
+    with suppress(subprocess.TimeoutExpired):
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
+        return [tuple(map(int, line.split())) for line in answer.splitlines()]
+    return []

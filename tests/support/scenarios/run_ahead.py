@@ -1,7 +1,12 @@
 """What only NCCL's timing shows: the calls return at once, and the host rests later."""
 
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tests.support.scenarios import zero3
 from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH, P2P
 from tests.support.scenarios.scenario import Scenario
+from tests.support.warm import forked
 
 
 def ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
@@ -9,6 +14,20 @@ def ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
     return Scenario(f"ahead-{way}", command, ranks, finding, suspects, marker=marker, imports="torch", **more)
 
 
+@contextmanager
+def beside_neighbours(scenario, folder):
+    """One on each rank's card."""
+    with forked(["neighbour.py"], scenario.ranks, folder, scenario.imports, scenario.env) as neighbours:
+        neighbours.wait_for("computing", scenario.ranks)
+        with forked(scenario.command.split(), scenario.ranks, folder, scenario.imports, scenario.env) as job:
+            yield job
+
+
+def _with_neighbours(name, scenario):
+    return replace(scenario, name=name, launchers=(beside_neighbours,))
+
+
+_SPEECH = next(scenario for scenario in zero3.SCENARIOS if scenario.name == "speech-one-of-two")
 _HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
 
 SCENARIOS = [
@@ -18,4 +37,6 @@ SCENARIOS = [
     ahead("kernel", "busy-rank", [1], **_HEALTHY),
     ahead("ahead", None, [], **_HEALTHY),
     ahead("checkpoint", "busy-rank", [1], "saves", **_HEALTHY),
+    _with_neighbours("ahead-neighbour", ahead("absent", "busy-rank", [1], "sleeps", verdict="waiting")),
+    _with_neighbours("speech-neighbour", _SPEECH),
 ]

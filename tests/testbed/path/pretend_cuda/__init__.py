@@ -9,7 +9,7 @@ def install():
 
 
 def work(seconds):
-    """Queues a kernel that keeps the card and its memory busy. torch.cuda._sleep() queues one that leaves memory idle."""
+    """Queues a kernel that keeps the card and its memory busy. That of torch.cuda._sleep() leaves memory idle."""
     from pretend_cuda import device
 
     device.switched_on().occupy(seconds, 60)
