@@ -224,6 +224,9 @@ def _places(readers: list[RankReader], departed: list[Departure]) -> Iterator[Pl
     for life in lives:
         for lingerer in life.lingerers:
             yield from lingerer.frames
+    for group in (group for reader in readers for group in reader.rank.process_groups):
+        for call in group.pending:
+            yield from call.frames
 
 
 def _append(rank: Rank, sample: Sample) -> None:

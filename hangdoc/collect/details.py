@@ -14,12 +14,12 @@ from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 from hangdoc.collect.memory.mesh import read_mesh
 from hangdoc.collect.memory.modules import ModelReading
-from hangdoc.collect.memory.process_groups import read_process_groups
 from hangdoc.collect.memory.replica import read_replicas
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.replica import Replica
+from hangdoc.evidence.snapshot import as_frames
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model, Zero3State
 
@@ -51,11 +51,14 @@ def add_details(readers: list[RankReader], models: dict[str, Model], library: So
                 # A string that picks a module by name is no secret: the name is in the snapshot already.
                 library.vocabulary.literals |= {module.path.rpartition(".")[2] for module in reading.model.modules}
     for reader in readers:
-        for thread in reader.rank.samples[-1].threads:
-            for frame in reader.stacks[thread.stack]:
-                library.add_frame(frame, reader.pid, reader.started)
-                if library.is_user_code(frame):
-                    library.add_helpers(frame, reader.pid, reader.started)
+        if reader.pid in paths:
+            deadline.within(_SECONDS, reader.add_open_calls)
+        stacks = [reader.stacks[thread.stack] for thread in reader.rank.samples[-1].threads]
+        stacks += [as_frames(call.frames) for group in reader.rank.process_groups for call in group.pending]
+        for frame in (frame for stack in stacks for frame in stack):
+            library.add_frame(frame, reader.pid, reader.started)
+            if library.is_user_code(frame):
+                library.add_helpers(frame, reader.pid, reader.started)
     library.vocabulary.names.add("model")  # where a Trainer keeps it
     by_type = (methods for model in models.values() for methods in model.methods.values())
     in_models = {(method.file, name) for methods in by_type for name, method in methods.items()}
@@ -142,11 +145,10 @@ def _add_values(
         if heap is None:
             return
         modules = Modules(heap, find_sys(heap, reader.dump.interpreter))
-        values = ValueReader(heap, library.vocabulary, paths, modules.process_groups)
-        reader.rank.process_groups = read_process_groups(heap, modules)
+        values = ValueReader(heap, library.vocabulary, paths, reader.groups.table)
         if reader.rank.rank is not None:
             held = [at for each in reader.dump.threads for own in reader.variables(heap, each) for at in own.values()]
-            reader.rank.mesh = read_mesh(heap, modules, held, reader.rank.rank)
+            reader.rank.mesh = read_mesh(heap, modules, reader.groups.table, held, reader.rank.rank)
         for spied, thread in zip(reader.dump.threads, reader.rank.samples[-1].threads, strict=True):
             frames = reader.stacks[thread.stack]
             for index, addresses in enumerate(reader.variables(heap, spied)):

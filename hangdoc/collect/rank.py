@@ -9,7 +9,7 @@ import time
 import zlib
 from contextlib import suppress
 
-from hangdoc.collect import access, activity, awaited, gpu, procfs, pyspy, ray_threads, redact, stacks
+from hangdoc.collect import access, activity, awaited, gpu, groups, procfs, pyspy, ray_threads, redact, stacks
 from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.host import serving
 from hangdoc.collect.host.finder import Finder
@@ -19,7 +19,8 @@ from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.host import HostWaits, Sleeper
-from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, stack_key
+from hangdoc.evidence.lifecycle import Place
+from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, as_places, stack_key
 from hangdoc.evidence.values import Value
 
 _ROUTINE_SAMPLES = 8
@@ -39,6 +40,7 @@ class RankReader:
         self.main_id = self.pid
         self.stacks: dict[str, list[Frame]] = {}
         self.engines: list[int] = []
+        self.groups = groups.GroupReader(self.pid)
         self._start_ticks = member.process.stat.start_ticks
         self._apart = member.apart
         self._main_module: int | None = None
@@ -65,9 +67,13 @@ class RankReader:
             sample.wakeups -= self._wakeups_by_us
         if dump is None:
             activity.add_children_and_sockets(sample, self.pid, own, counted.descendants)
-            return sample if self.is_alive() else None
+            if not self.is_alive():
+                return None
+            self.rank.process_groups = self.groups.unread()
+            return sample
         with open_heap(self.pid, dump.python) as heap:
             self._add_threads(counted, heap, dump, routine)
+            self._add_groups(sample, heap, dump)
             children = awaited.children(heap, dump.main, counted.descendants)
         activity.add_children_and_sockets(sample, self.pid, own, children)
         threads = [thread.usage.id for thread in sample.threads if thread.usage]
@@ -103,6 +109,24 @@ class RankReader:
                 woken = counted.sample.wakeups if thread.main else activity.wakeups(self.pid, thread.usage.id)
                 thread.usage.wakeups = woken
             counted.sample.threads.append(thread)
+
+    def _add_groups(self, sample: Sample, heap: Heap | None, dump: pyspy.Dump) -> None:
+        found = self.groups.read(heap, lambda: Modules(heap, self._sys(heap, dump))) if heap else self.groups.unread()
+        self.rank.process_groups, sample.calls = found, groups.counts(found)
+
+    def add_open_calls(self) -> None:
+        """The close look at the Flight Recorder."""
+        with open_heap(self.pid, self.rank.python) as heap:
+            if heap:
+                self.groups.add_open_calls(heap, self._places)
+
+    def _places(self, stack: list[pyspy.SpyFrame]) -> list[Place]:
+        """As they would be on a live stack."""
+        live = (frame for thread in self.dump.threads for frame in thread.frames) if self.dump else ()
+        short = {frame.filename: frame.short_filename for frame in live}
+        for frame in stack:
+            frame.short_filename = short.get(frame.filename) or stacks.shortened(frame.filename)
+        return as_places(map(self._frame, stacks.of_the_job(stack)))
 
     def _counters(self, heap: Heap, variables: list[int], routine: bool) -> dict[str, int]:
         """To find the engines, and the names of their hundreds of attributes, costs half as much as py-spy."""

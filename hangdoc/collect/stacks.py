@@ -81,5 +81,10 @@ def _without_the_agent(found: Dump, pid: int) -> Dump:
         thread for thread in found.threads if thread is found.main or not any(thread is each for each in own)
     ]
     for thread in found.threads:
-        thread.frames = [frame for frame in thread.frames if not _AGENT.fullmatch(frame.filename)]
+        thread.frames = of_the_job(thread.frames)
     return found
+
+
+def of_the_job(stack: list[pyspy.SpyFrame]) -> list[pyspy.SpyFrame]:
+    """Without the agent's hooks."""
+    return [frame for frame in stack if not _AGENT.fullmatch(frame.filename)]

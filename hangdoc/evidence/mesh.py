@@ -41,14 +41,16 @@ class ProcessGroup(Struct, omit_defaults=True):
     backend: str
     timeout_seconds: float | None = None
     issued: int | None = None  # sequence numbers of the last calls
-    completed: int | None = None
+    completed: int | None = None  # on gloo, where calls end in any order: `issued` less those that are open
     operation: str | None = None  # the last one issued, as c10d spells it
     elements: tuple[int, int] | None = None  # of that one, in and out
     started: int | None = None  # the last that the device got to. NCCL tracks that only if asked to.
     completed_operation: str | None = None
     # From the Flight Recorder, which may be off.
     pending: list[Call] = []  # the oldest that have not ended
-    collectives: int | None = None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
+    collectives: int | None = (
+        None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
+    )
 
     @property
     def key(self) -> str:

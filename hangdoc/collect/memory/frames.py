@@ -66,26 +66,34 @@ def _frames(heap: Heap, state: int) -> Iterator[SpyFrame]:
 
 
 def frame_at(heap: Heap, frame: int) -> SpyFrame | None:
-    layout, where = heap.layout, heap.layout.frames
+    where = heap.layout.frames
     code = heap.word(frame + where.code) & ~where.tag_bits
+    if where.instruction_bytes:
+        offset = _int32(heap, frame + where.instruction) * where.instruction_bytes
+    else:
+        offset = heap.word(frame + where.instruction) - code - heap.type_of(code).basic_size
+    if (found := place_in(heap, code, offset)) is None:
+        return None
+    names = heap.sequence(heap.word(code + where.local_names), min(_int32(heap, code + where.local_count), _MAX_LOCALS))
+    slots = zip(names, heap.words(frame + where.locals, len(names)), strict=True)
+    found.locals = [
+        Local(heap.text(name), held) for name, slot in slots if (held := slot & ~where.tag_bits) and slot & 3 != 3
+    ]
+    return found
+
+
+def place_in(heap: Heap, code: int, offset: int) -> SpyFrame | None:
+    """Of the instruction so many bytes into a code object."""
+    layout, where = heap.layout, heap.layout.frames
     if not heap.is_a(code, "code"):
         raise BadRead(f"no code at {code:#x}")
     first_line = _int32(heap, code + layout.code_first_line)
     table = heap.word(code + where.line_table)
     if not first_line or not heap.is_a(table, "bytes") or heap.length(table) > _MAX_TABLE:
         return None  # the interpreter's own clean-up after __init__
-    if where.instruction_bytes:
-        offset = _int32(heap, frame + where.instruction) * where.instruction_bytes
-    else:
-        offset = heap.word(frame + where.instruction) - code - heap.type_of(code).basic_size
     line = line_at(heap.read(table + at.BYTES_DATA, heap.length(table)), where.line_format, first_line, offset)
-    names = heap.sequence(heap.word(code + where.local_names), min(_int32(heap, code + where.local_count), _MAX_LOCALS))
-    slots = zip(names, heap.words(frame + where.locals, len(names)), strict=True)
-    variables = [
-        Local(heap.text(name), held) for name, slot in slots if (held := slot & ~where.tag_bits) and slot & 3 != 3
-    ]
     function, file = (heap.text(heap.word(code + field)) for field in (layout.code_filename + 8, layout.code_filename))
-    return SpyFrame(function, file, line, locals=variables)
+    return SpyFrame(function, file, line)
 
 
 def _int32(heap: Heap, address: int) -> int:

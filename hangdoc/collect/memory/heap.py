@@ -59,6 +59,10 @@ class Heap:
             chunk = self._chunks[address - offset] = self._read(address - offset, _CHUNK)
         return chunk[offset : offset + size]
 
+    def forget_memory(self) -> None:
+        """So that the next read shows whether something has changed."""
+        self._chunks.clear()
+
     def _read(self, address: int, size: int) -> bytes:
         try:
             data = os.pread(self._memory, size, address) if size else b""

@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from hangdoc.collect.memory.heap import MAX_TEXT, BadRead, Heap
 from hangdoc.collect.memory.layout import BYTES_DATA
+from hangdoc.evidence.mesh import Team
 
 # The pointer to sys.__dict__ lies within this many words of the start of the interpreter's state.
 _SEARCHED_WORDS = 1400
 _COUNT_OR_HASH = re.compile(r"[0-9a-f]+")
+C10D = "torch.distributed.distributed_c10d"
+
+
+@dataclass(frozen=True)
+class ListedGroup:
+    members: Sequence[int]  # in the group's own order
+    team: Team
+    given_name: str  # which may be the job's own text
+
+    @property
+    def name(self) -> str | None:
+        if isinstance(self.members, range):  # the world
+            return "0"
+        return self.given_name if _COUNT_OR_HASH.fullmatch(self.given_name) else None
+
+
+GroupTable = dict[int, ListedGroup]
 
 
 def find_sys(heap: Heap, interpreter: int | None, last_seen: int | None = None) -> int | None:
@@ -45,6 +65,22 @@ def script_globals(heap: Heap, main_module: int | None, file: str) -> dict[str, 
     return {}
 
 
+def group_table(heap: Heap, ranks: int, names: int) -> GroupTable:
+    """torch.distributed's process groups by their addresses, from its two dicts. The world comes first."""
+    found: GroupTable = {}
+    named = {group: heap.text(name) for group, name in heap.pairs(names)}
+    size = 0
+    for group, own in heap.pairs(ranks):
+        size = size or heap.length(own)
+        if not found:
+            found[group] = ListedGroup(range(size), Team.of_the_job(size), named.get(group, ""))
+            continue
+        members = [heap.integer(rank) for rank, _ in heap.pairs(own)]
+        team = Team.of_the_job(size) if len(members) in (0, size) else Team.of(members)
+        found[group] = ListedGroup(members, team, named.get(group, ""))
+    return found
+
+
 class Modules:
     """sys.modules of the process. Each method gives nothing where it cannot read."""
 
@@ -54,6 +90,9 @@ class Modules:
         if sys_dict:
             with suppress(BadRead, KeyError):
                 self._table = heap.mapping(sys_dict)["modules"]
+
+    def count(self) -> int:
+        return self._heap.length(self._table) if self._table else 0
 
     def find(self, name: str) -> int | None:
         with suppress(BadRead):
@@ -90,22 +129,9 @@ class Modules:
         size = min(self._heap.length(address), MAX_TEXT)
         return self._heap.read(address + BYTES_DATA, size).decode(errors="replace")
 
-    def process_groups(self) -> dict[int, tuple[list[int], str | None]]:
-        """The ranks and the name of each, by its address. The world comes first, without its ranks."""
-        heap = self._heap
-        found: dict[int, tuple[list[int], str | None]] = {}
-        with suppress(BadRead, KeyError):
-            c10d = self.globals_of("torch.distributed.distributed_c10d")
-            names = {group: heap.text(name) for group, name in heap.pairs(c10d["_pg_names"])}
-            for group, ranks in heap.pairs(c10d["_pg_group_ranks"]):
-                name = names.get(group, "") if found else "0"
-                members = sorted(heap.integer(rank) for rank, _ in heap.pairs(ranks)) if found else []
-                found[group] = members, name if _COUNT_OR_HASH.fullmatch(name) else None
-        return found
-
     def default_group_size(self) -> int | None:
         """The size of the first process group that torch.distributed made: the world."""
         with suppress(BadRead, KeyError, IndexError):
-            groups = self.globals_of("torch.distributed.distributed_c10d")["_pg_group_ranks"]
+            groups = self.globals_of(C10D)["_pg_group_ranks"]
             return self._heap.length(self._heap.pairs(groups)[0][1])
         return None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import Modules
+from hangdoc.collect.memory.interpreter import GroupTable, Modules
 from hangdoc.collect.memory.replica import WRAPPERS, sharing_groups
 from hangdoc.collect.memory.zero3 import find_instances
 from hangdoc.evidence.mesh import Axis, Mesh, Team
@@ -37,10 +37,12 @@ _IN_DEEPSPEED = {
 _UNREADABLE = (BadRead, KeyError, IndexError)
 
 
-def read_mesh(heap: Heap, modules: Modules, variables: list[int], rank: int) -> Mesh | None:
+def read_mesh(heap: Heap, modules: Modules, groups: GroupTable, variables: list[int], rank: int) -> Mesh | None:
     """None for a job whose every group is the whole job, and that has no pipeline."""
+    if not groups:
+        return None
     try:
-        reader = _Reader(heap, modules, variables, rank)
+        reader = _Reader(heap, modules, groups, variables, rank)
         mesh = Mesh(reader.axes(), reader.teams(), reader.sharers())
     except _UNREADABLE:
         return None
@@ -48,18 +50,16 @@ def read_mesh(heap: Heap, modules: Modules, variables: list[int], rank: int) -> 
 
 
 class _Reader:
-    def __init__(self, heap: Heap, modules: Modules, variables: list[int], rank: int) -> None:
+    def __init__(self, heap: Heap, modules: Modules, groups: GroupTable, variables: list[int], rank: int) -> None:
         self._heap, self._modules = heap, modules
-        c10d = modules.globals_of("torch.distributed.distributed_c10d")
-        groups = heap.pairs(c10d["_pg_group_ranks"])
-        self._world, self._size = groups[0][0], heap.length(groups[0][1])
-        self._named = {heap.text(name): group for group, name in heap.pairs(c10d["_pg_names"])}
+        self._world, self._size = next((group, listed.team.size) for group, listed in groups.items())
+        self._named = {listed.given_name: group for group, listed in groups.items()}
         self._places: dict[int, tuple[int, Team]] = {}  # by the group's address: this rank's index in it
-        for group, ranks in groups:
-            if heap.length(ranks) == self._size:
-                self._places[group] = rank, Team.of_the_job(self._size)
-            elif rank in (indexes := {heap.integer(member): index for member, index in heap.pairs(ranks)}):
-                self._places[group] = heap.integer(indexes[rank]), Team.of(indexes)
+        for group, listed in groups.items():
+            if len(listed.members) == self._size:
+                self._places[group] = rank, listed.team
+            elif rank in listed.members:
+                self._places[group] = listed.members.index(rank), listed.team
         self._found = find_instances(heap, variables, frozenset({_MESH, _STAGE, _SCHEDULE, *WRAPPERS}))
         self._stages = [*self._each(_STAGE, lambda stage: [stage]), *self._each(_SCHEDULE, self._stages_of)]
 

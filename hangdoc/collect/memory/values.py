@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 
 from hangdoc.collect.memory import layout, requests
 from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.collect.memory.interpreter import GroupTable
 from hangdoc.collect.memory.tensors import shape_and_dtype
 from hangdoc.collect.redact import Vocabulary, is_secret_name
 from hangdoc.evidence.values import BOTH_WAYS, Value
@@ -26,9 +26,9 @@ class ValueReader:
         heap: Heap,
         vocabulary: Vocabulary,
         module_paths: Mapping[int, str],
-        process_groups: Callable[[], Mapping[int, tuple[list[int], str | None]]] = dict,
+        process_groups: GroupTable | None = None,
     ) -> None:
-        self._process_groups = cache(process_groups)
+        self._process_groups = process_groups or {}
         self._heap = heap
         self._vocabulary = vocabulary
         self._module_paths = module_paths
@@ -89,10 +89,11 @@ class ValueReader:
         return value
 
     def _process_group(self, type_name: str, address: int) -> Value:
-        known = self._process_groups()
+        known = self._process_groups
         if address == next(iter(known), address):  # the world, or nothing could be read
             return Value("object", type_name)
-        members, name = known.get(address, (None, None))
+        listed = known.get(address)
+        members, name = (sorted(listed.members), listed.name) if listed else (None, None)
         return Value("object", type_name, members=members, group=name, foreign=name is None)
 
     def _batches(self, loader: Mapping[str, int]) -> int | None:
