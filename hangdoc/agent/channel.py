@@ -1,4 +1,4 @@
-"""The agent's socket. It has no file, answers its own user alone, and takes five fixed requests.
+"""The agent's socket. It has no file, answers its own user alone, and takes four fixed requests.
 
 Unless the job chose the agent, they are for one who can read the memory already, and sends a descriptor to show it.
 """
@@ -9,7 +9,6 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import os
 import struct
-import sys
 from _thread import LockType, allocate_lock, get_ident, get_native_id, start_new_thread
 from select import POLLIN, poll
 
@@ -100,7 +99,7 @@ def _answer(agent: Agent, client: _socket.socket) -> None:
         if not is_trusted:
             reply = wire.DONE + _for_finding_it(request, path.decode())
         else:
-            reply = wire.DONE + (_flight_record() if request == wire.FLIGHT else _from_proc(request, path.decode()))
+            reply = wire.DONE + _from_proc(request, path.decode())
     except Exception:
         reply = wire.FAILED
     client.sendall(reply, _socket.MSG_NOSIGNAL)
@@ -162,12 +161,6 @@ def _descriptors() -> list[tuple[str, str]]:
         except OSError:
             continue
     return found
-
-
-def _flight_record() -> bytes:
-    """PyTorch's own, which also has the collectives that DDP issues in C++. NCCL's needs the GPU, and is left alone."""
-    record: bytes = sys.modules["torch._C._distributed_c10d"]._dump_fr_trace_json(True, True)
-    return record
 
 
 class Run:

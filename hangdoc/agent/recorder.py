@@ -19,7 +19,7 @@ from sys import _getframe
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from . import imports, outline, wire
+from . import flight, imports, outline, wire
 from .descriptors import Descriptor
 from .faults import FRAMEWORKS, is_the_jobs
 from .ring import Ring
@@ -92,6 +92,7 @@ class _Recorder:
         return self._ring
 
     def joining(self, *_: Any, **__: Any) -> None:
+        flight.turn_on()
         if self.share:
             self.share(None)
 

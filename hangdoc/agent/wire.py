@@ -10,7 +10,7 @@ RUN_VARIABLE = "HANGDOC_RUN"
 # What the kernel calls the agent's thread.
 THREAD_NAME = "hangdoc-agent"
 # The requests. Each is one message, with a path beneath /proc/self where it needs one.
-HELLO, READ, LINK, LIST, FLIGHT = b"hello", b"read", b"link", b"list", b"flight"
+HELLO, READ, LINK, LIST = b"hello", b"read", b"link", b"list"
 DEPUTY = b"deputy"  # to `run` alone
 DONE, FAILED = b"+", b"-"
 CREDENTIALS = struct.Struct("3i")  # of SO_PEERCRED: PID, user, group

@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from hangdoc.collect import access, activity, deadline, procfs, pyspy
-from hangdoc.collect.agent import flight, rings, sessions
+from hangdoc.collect.agent import rings, sessions
 from hangdoc.collect.agent.histories import Histories
 from hangdoc.collect.details import add_details
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.pytest_name import current_test
 from hangdoc.collect.host.finder import Finder
 from hangdoc.collect.lifecycle import departures, look, tcp
+from hangdoc.collect.outside.ras_watch import RasWatch
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.lifecycle import Departure, Place
@@ -32,6 +33,7 @@ class Capture:
     def __init__(self, job: Job, is_user_code: Callable[[Frame], bool]) -> None:
         pyspy.executable()  # fail now, and once, if there is none
         self.job = job
+        self.ras = RasWatch(job)
         self._library = SourceLibrary(is_user_code)
         finder = Finder(job)
         self._readers = [RankReader(member, self._library, finder) for member in job.members]
@@ -145,6 +147,7 @@ class Capture:
             ray=self.job.ray.view if self.job.ray else None,
         )
         found.sources = self._library.kept(files | self._histories.add_to(found))
+        self.ras.add_to(found)
         return found
 
     def add_details(self) -> None:
@@ -178,7 +181,9 @@ class Capture:
         reader = next((reader for reader in self.readers if reader.rank.id == rank_id), None)
         if reader is None or not reader.is_alive():
             return
-        operation = flight.unfinished(reader.pid)  # where an agent can tell, no pause is needed
+        # Where the Flight Recorder can tell, no pause is needed.
+        calls = [call for group in reader.rank.process_groups if group.backend == "gloo" for call in group.pending]
+        operation = min(calls, key=lambda call: call.order or 0).operation if calls else None
         working = [thread for thread in reader.rank.samples[-1].threads if thread.main]
         for thread in working:
             thread.awaits = operation

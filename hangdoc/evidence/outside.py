@@ -158,13 +158,14 @@ class Files(Struct, omit_defaults=True):
     moved: list[str] = []  # processes that were dumped twice, in different places
 
 
+# "old" is found only in saved snapshots.
 RasGap = Literal["hidden", "absent", "shared", "elsewhere", "old", "silent", "garbled"]
 RecorderGap = Literal["hidden", "absent", "not-held", "not-asked", "silent", "garbled"]
 
 
 class Outside(Struct, omit_defaults=True):
     logs: list[Log] = []
-    ras: list[list[Communicator]] = []  # two answers, at least 2 seconds apart
+    ras: list[list[Communicator]] = []  # up to two answers, 2 seconds apart or more. Text has no equal counts.
     ras_gap: RasGap | None = None
     records: dict[str, list[GroupRecord]] = {}  # by rank id
     recorder_gaps: dict[str, RecorderGap] = {}

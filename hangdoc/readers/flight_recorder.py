@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import re
 import zlib
-from typing import Any
+from collections.abc import Collection
 
 import msgspec
 
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import Call, GroupRecord
-from hangdoc.readers import Refused, Unreadable, plain_pickle
-from hangdoc.readers.operations import operation
+from hangdoc.readers import Refused, Unreadable, open_calls, plain_pickle
+from hangdoc.readers.open_calls import Entry, Launch
 
-_MAX_PENDING = 16
 _MAX_FRAMES = 64
 _MAX_RECENT = 2000
-_MAX_TENSORS = 4096
-_MAX_DIMENSIONS = 16
-# What every rank must pass in equal size. The others' parts may be uneven.
-_EQUAL_SIZES = {"all_reduce": "input", "broadcast": "input", "reduce_scatter": "input", "all_gather": "output"}
 
 
 class _Frame(msgspec.Struct):
@@ -30,21 +24,11 @@ class _Frame(msgspec.Struct):
     line: int
 
 
-class _Entry(msgspec.Struct):
-    """The lists stay unchecked until they are needed: a pickle can repeat a long one at no cost."""
+class _Status(msgspec.Struct):
+    """JSON has these as strings."""
 
-    process_group: tuple[str, str]
-    profiling_name: str
-    time_created_ns: int
-    state: str
-    retired: bool
-    collective_seq_id: int = 0
-    seq_id: int = 0  # its name before PyTorch 2.4
-    time_discovered_completed_ns: int | None = None
-    is_p2p: bool = False
-    input_sizes: Any = None
-    output_sizes: Any = None
-    frames: Any = None
+    last_enqueued_collective: int | str = -1
+    last_completed_collective: int | str = -1
 
 
 class _Group(msgspec.Struct):
@@ -53,8 +37,11 @@ class _Group(msgspec.Struct):
 
 class _Dump(msgspec.Struct):
     version: str
-    entries: list[_Entry] = []
+    entries: list[Entry] = []
     pg_config: dict[str, _Group] = {}
+    pg_status: dict[str, _Status] = {}  # by the group's number in this process, which only its entries tell
+    comm_lib_version: str = ""  # gloo gives none
+    nccl_version: str = ""
 
 
 def read(data: bytes, now: float) -> list[GroupRecord]:
@@ -91,54 +78,65 @@ def _load(data: bytes) -> _Dump:
 
 def _records(dump: _Dump, now: float, with_recent: bool = False) -> list[GroupRecord]:
     try:
-        by_group: dict[str, list[_Entry]] = {}
+        by_group: dict[str, list[Entry]] = {}
         for entry in dump.entries:
             entry.collective_seq_id = entry.collective_seq_id or entry.seq_id
             by_group.setdefault(entry.process_group[0], []).append(entry)
         records = []
         for name, entries in by_group.items():
-            records.append(record := _record(name, dump.pg_config.get(name, _Group()), entries, now))
+            status = dump.pg_status.get(str(entries[-1].pg_id), _Status())
+            records.append(record := _record(_key(dump, name), entries, status, now))
             if with_recent and record.pending and not record.has_transfers:
                 record.recent = _recent(entries, record.last_sequence)
-        return records
-    except (msgspec.ValidationError, TypeError, KeyError, OverflowError):
+        return records + _without_entries(dump, by_group.keys())
+    except (TypeError, KeyError, OverflowError, ValueError, msgspec.ValidationError):
         raise Unreadable from None
 
 
-def _record(name: str, group: _Group, entries: list[_Entry], now: float) -> GroupRecord:
-    collectives = [entry for entry in entries if not _is_a_transfer(entry)]
-    pending: dict[int, _Entry] = {}
-    for entry in collectives:
-        if entry.state != "completed" and not entry.retired:
-            pending.setdefault(entry.collective_seq_id, entry)  # coalesced calls share a number
-    # The parts of a split group can share a name.
-    key = hashlib.blake2b(f"{name} {group.ranks}".encode(errors="replace"), digest_size=4).hexdigest()
-    calls = [_call(pending[sequence], now) for sequence in sorted(pending)[:_MAX_PENDING]]
-    last = max(entry.collective_seq_id for entry in collectives or entries)
-    return GroupRecord(key, last, calls, len(collectives) < len(entries))
+def _key(dump: _Dump, name: str) -> str:
+    """The parts of a split group can share a name."""
+    ranks = dump.pg_config.get(name, _Group()).ranks
+    return hashlib.blake2b(f"{name} {ranks}".encode(errors="replace"), digest_size=4).hexdigest()
 
 
-def _recent(entries: list[_Entry], last: int) -> list[int]:
+def _record(key: str, entries: list[Entry], status: _Status, now: float) -> GroupRecord:
+    last = max(entry.collective_seq_id for entry in [each for each in entries if not each.is_a_transfer] or entries)
+    has_transfers = any(entry.is_a_transfer for entry in entries)
+    launches = [launch for launch in open_calls.open_launches(entries) if not launch.is_a_transfer]
+    # Transfers write their own numbers into the status, and gloo records none.
+    if not has_transfers and entries[-1].profiling_name.startswith("nccl"):
+        issued, completed = int(status.last_enqueued_collective), int(status.last_completed_collective)
+        if completed <= issued <= last:
+            launches = [launch for launch in launches if launch.parts[0].collective_seq_id > completed]
+    calls = [_call(launch.calls[0], launch, now) for launch in launches[: open_calls.MAX_PENDING]]
+    return GroupRecord(key, last, calls, has_transfers)
+
+
+def _without_entries(dump: _Dump, recorded: Collection[str]) -> list[GroupRecord]:
+    """A group of NCCL's whose entries were left out or overwritten, where it is clear which status is whose."""
+    names = dump.pg_config.keys() - recorded
+    numbers = dump.pg_status.keys() - {str(entry.pg_id) for entry in dump.entries}
+    if not (dump.comm_lib_version or dump.nccl_version):
+        return []
+    pairs = zip(names, numbers, strict=True) if len(names) == len(numbers) == 1 else [("0", "0")]  # the world
+    statuses = [(name, dump.pg_status[number]) for name, number in pairs if name in names and number in numbers]
+    lasts = [(name, int(status.last_enqueued_collective)) for name, status in statuses]
+    # The number may be a transfer's.
+    return [GroupRecord(_key(dump, name), last, has_transfers=True) for name, last in lasts if 0 < last < 1 << 63]
+
+
+def _recent(entries: list[Entry], last: int) -> list[int]:
     by_number = {entry.collective_seq_id: entry for entry in reversed(entries)}
     marks: list[int] = []
     while len(marks) < _MAX_RECENT and (entry := by_number.get(last - len(marks))):
-        call = _call(entry, 0)
+        call = _call(entry, Launch([entry]), 0)
         stack = [(place.function[:100], place.line) for place in call.frames]
         marks.append(zlib.crc32(ascii((call.operation, call.elements, stack)).encode()))
     return marks[::-1]
 
 
-def _is_a_transfer(entry: _Entry) -> bool:
-    return entry.is_p2p or operation(entry.profiling_name) in ("send", "recv")
-
-
-def _call(entry: _Entry, now: float) -> Call:
-    call = Call(entry.collective_seq_id, operation(entry.profiling_name), round(now - entry.time_created_ns / 1e9, 1))
-    if side := _EQUAL_SIZES.get(call.operation or ""):
-        given = (entry.input_sizes if side == "input" else entry.output_sizes) or []
-        shapes = msgspec.convert([shape[:_MAX_DIMENSIONS] for shape in given[:_MAX_TENSORS]], list[list[int]])
-        elements = sum(map(math.prod, shapes))
-        call.elements = elements if 0 < elements < 1 << 63 else None
+def _call(entry: Entry, launch: Launch, now: float) -> Call:
+    call = open_calls.as_call(entry, launch, now)
     frames = msgspec.convert((entry.frames or [])[:_MAX_FRAMES], list[_Frame])
     call.frames = [Place(frame.name, frame.filename, frame.line) for frame in frames]
     return call

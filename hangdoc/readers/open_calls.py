@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -14,7 +13,7 @@ from hangdoc.evidence.outside import Call
 from hangdoc.readers.operations import operation
 
 MAX_PENDING = 16
-MAX_TENSORS = 4096
+_MAX_TENSORS = 4096
 _MAX_DIMENSIONS = 16
 _TRANSFERS = ("send", "recv")
 # What every rank must pass in equal size. The others' parts may be uneven.
@@ -49,6 +48,10 @@ class Entry(msgspec.Struct):
     output_sizes: Any = None
     input_dtypes: Any = None
     frames: Any = None
+
+    @property
+    def numbers(self) -> tuple[int, int]:
+        return self.collective_seq_id, self.p2p_seq_id
 
     @property
     def has_ended(self) -> bool:
@@ -107,11 +110,16 @@ def open_launches(entries: Sequence[Entry]) -> list[Launch]:
 
 
 def _launches(entries: Sequence[Entry]) -> list[Launch]:
-    found = []
-    for _, alike in groupby(entries, lambda entry: (entry.collective_seq_id, entry.p2p_seq_id)):
-        *parts, last = alike
-        is_closed = parts and last.profiling_name.endswith("coalesced")
-        found.append(Launch(parts, last) if is_closed else Launch([*parts, last]))
+    """The entries of one have the same numbers."""
+    found: list[Launch] = []
+    for entry in entries:
+        last = found[-1] if found and not found[-1].closing and found[-1].parts[0].numbers == entry.numbers else None
+        if last and entry.profiling_name.endswith("coalesced"):
+            last.closing = entry
+        elif last and last.is_a_transfer == entry.is_a_transfer:
+            last.parts.append(entry)
+        else:
+            found.append(Launch([entry]))
     return found
 
 
@@ -121,7 +129,7 @@ def as_call(entry: Entry, launch: Launch, now: float, members: Sequence[int] = (
     call = Call(sequence, _name(entry), round(now - entry.time_created_ns / 1e9, 1), order=entry.record_id)
     if side := _EQUAL_SIZES.get(call.operation or ""):
         given = (entry.input_sizes if side == "input" else entry.output_sizes) or []
-        shapes = msgspec.convert([shape[:_MAX_DIMENSIONS] for shape in given[:MAX_TENSORS]], list[list[int]])
+        shapes = msgspec.convert([shape[:_MAX_DIMENSIONS] for shape in given[:_MAX_TENSORS]], list[list[int]])
         elements = sum(map(math.prod, shapes))
         call.elements = elements if 0 < elements < 1 << 63 else None
     if call.operation != "barrier":  # NCCL's reduces a tensor of its own

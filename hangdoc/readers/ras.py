@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import ipaddress
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -13,6 +14,8 @@ from hangdoc.readers import Unreadable
 from hangdoc.readers.operations import operation
 
 _Process = tuple[str, int]
+# NCCL 2.28.7 and 2.28.9 write none after this field of a missing rank.
+_LACKS_A_COMMA = re.compile(rb'("nvml_dev": -?\d{1,10})(?=\s{1,40}"status")')
 
 
 class _Status(msgspec.Struct):
@@ -60,7 +63,7 @@ def read_saved(data: bytes) -> list[Communicator]:
 
 def _decode(data: bytes) -> list[_Communicator]:
     try:
-        return msgspec.json.decode(data, type=_Answer).communicators
+        return msgspec.json.decode(_LACKS_A_COMMA.sub(rb"\1,", data), type=_Answer).communicators
     except (msgspec.MsgspecError, ValueError, RecursionError):
         raise Unreadable from None
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hangdoc.evidence.outside import Communicator
+from hangdoc.readers import Unreadable
 from hangdoc.readers.cleanup import Line
 from hangdoc.readers.operations import operation
 from hangdoc.readers.ras import unnumbered
@@ -29,13 +31,23 @@ class _Tally:
     ranks: list[str] = field(default_factory=list)
 
 
-def read(lines: list[Line]) -> list[list[Communicator]]:
+def read_live(data: bytes, local: Mapping[int, str], world_size: int | None) -> list[Communicator]:
+    """One answer. `local` has the ids of one host's ranks by their PIDs."""
+    rows = data.decode(errors="replace").splitlines()
+    if "Job summary" not in rows or "Warnings" not in rows:  # the last of its headings
+        raise Unreadable
+    lines = [Line(number, row, row) for number, row in enumerate(rows, 1)]
+    # Other hosts may use the same PIDs.
+    return read(lines, world_size or 0, local if len(local) == world_size else {})[-1]
+
+
+def read(lines: list[Line], world_size: int = 0, ids: Mapping[int, str] = {}) -> list[list[Communicator]]:
     """One list for each query, of the communicators that it complains of."""
     queries: list[dict[str, Communicator]] = []
     counted: list[tuple[Communicator, str, list[_Tally]]] = []
     sizes: dict[str, int] = {}
     of_a_part: set[str] = set()
-    current, incomplete, largest = None, False, 0
+    current, incomplete, largest = None, False, world_size
     for line in lines:
         text = line.text.strip()
         if text == "Job summary":
@@ -53,10 +65,10 @@ def read(lines: list[Line]) -> list[list[Communicator]]:
         elif current and (found := _OPERATION.match(text)):
             counted.append((current, operation(found[1]) or "collective", []))
         elif current and (found := _COUNT.match(text)):
-            members = [_id(found[2], text, current.key in of_a_part)] if found[2] else []
+            members = [_id(found[2], text, current.key in of_a_part, ids)] if found[2] else []
             counted[-1][2].append(_Tally(int(found[1] or 1), int(found[3] or 0), members))
         elif current and (found := _MEMBER.match(text)):
-            id = _id(found[1], text, current.key in of_a_part)
+            id = _id(found[1], text, current.key in of_a_part, ids)
             if incomplete:
                 current.unresponsive.append(id)
             elif counted[-1][2]:
@@ -79,7 +91,7 @@ def read(lines: list[Line]) -> list[list[Communicator]]:
     return [list(query.values()) for query in queries]
 
 
-def _id(rank: str, text: str, is_of_a_part: bool) -> str:
+def _id(rank: str, text: str, is_of_a_part: bool, ids: Mapping[int, str]) -> str:
     """RAS numbers ranks within their communicator."""
     found = _PROCESS.search(text) if is_of_a_part else None
-    return unnumbered(found[2], int(found[1])) if found else rank
+    return ids.get(int(found[1])) or unnumbered(found[2], int(found[1])) if found else rank

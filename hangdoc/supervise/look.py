@@ -43,6 +43,8 @@ def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Sna
         began = time.monotonic()
         capture.sample()
         case = Case(capture.snapshot())
+        if not hurried:
+            capture.ras.ask(case.snapshot)  # from the start, so that a second answer comes by the end
         resting = min((rank.still_samples for rank in case.readable), default=0)
         has_details = detailed_at > 0 and taken - resting < detailed_at
         if _is_enough(case, taken) or (hurried and taken > 1 and case.quiet_seconds == 0):
@@ -54,6 +56,7 @@ def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Sna
         time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
     if not has_details:
         return look_closely(capture, may_pause=may_pause and not hurried)
+    capture.ras.finish(case.snapshot)
     return _with_native_frames(capture) if may_pause and not hurried else capture.snapshot()
 
 
@@ -70,9 +73,11 @@ def _is_enough(case: Case, taken: int) -> bool:
 def look_closely(capture: Capture, may_pause: bool = True) -> Snapshot:
     """Memory is read after the last sample, so one more has to show that the ranks were still there."""
     add_details(capture)
-    if not Case(capture.snapshot()).settled:
-        return capture.snapshot()
+    if not Case(snapshot := capture.snapshot()).settled:
+        return snapshot
+    capture.ras.ask(snapshot)
     capture.sample()
+    capture.ras.finish(snapshot)
     return _with_native_frames(capture) if may_pause else capture.snapshot()
 
 

@@ -94,6 +94,40 @@ def test_a_rank_that_dumps_counts_and_joins_its_threads(version, tmp_path):
     assert both_ways([machine.python(version), "-c", script], tmp_path, RANK="0")[1] == "2\n"
 
 
+@pytest.mark.parametrize(
+    ("version", "setting", "size"),
+    [
+        ("2.10.0+cu128", "", "2000"),
+        ("2.5.1", "", "2000"),
+        ("2.8.0", "os.environ['TORCH_NCCL_TRACE_BUFFER_SIZE'] = '0'", None),
+        ("2.8.0", "os.environ.setdefault('TORCH_FR_BUFFER_SIZE', '9')", None),
+        ("2.11.0", "", None),
+    ],
+)
+def test_the_flight_recorder_is_turned_on_and_leaves_no_variable(version, setting, size, tmp_path):
+    (tmp_path / "torch/distributed").mkdir(parents=True)
+    (tmp_path / "torch/distributed/distributed_c10d.py").write_text("def _check_valid_timeout(timeout): pass")
+    (tmp_path / "torch/__init__.py").write_text(f"""if 1:
+        import ctypes, sys, types
+        __version__ = {version!r}
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        def first_use(with_entries, only_open):
+            print(with_entries, getenv(b"TORCH_NCCL_TRACE_BUFFER_SIZE").decode(), file=sys.stderr)
+        sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace(_dump_nccl_trace_json=first_use)
+    """)
+    script = f"""if 1:
+        import os
+        from torch.distributed import distributed_c10d
+        {setting}
+        distributed_c10d._check_valid_timeout(1)
+        distributed_c10d._check_valid_timeout(2)
+        print([each for each in os.environ.items() if "BUFFER" in each[0]], flush=True)
+        os.system("env | grep BUFFER")
+    """
+    assert both_ways([sys.executable, "-c", script], tmp_path)[1] == (f"False {size}\n" if size else "")
+
+
 def test_a_new_user_namespace_in_a_ranks_process_without_torch(tmp_path):
     (tmp_path / "job.py").write_text("""if 1:
         import ctypes, multiprocessing, sys

@@ -69,7 +69,7 @@ def test_a_visitor_without_ptrace_gets_no_memory_and_no_secret(hung):
         wrong = [(), ("/proc/self/mem", os.O_RDONLY), ("/dev/zero", os.O_RDONLY), (memory, os.O_PATH)]
         assert [count for _, count in visit(*((address, hello, *proof) for proof in wrong))] == [0] * len(wrong)
         assert visit((address, hello, memory, os.O_RDONLY), prefix=())[0][1] >= 1
-    refused = ["read syscall", "read io", "read fdinfo/0", "list fd", "link cwd", "link fd/0", "flight "]
+    refused = ["read syscall", "read io", "read fdinfo/0", "list fd", "link cwd", "link fd/0"]
     assert visit(*((agent, request) for request in refused)) == [["-", 0]] * len(refused)
     (environment, _), (maps, _) = visit((agent, "read environ"), (agent, "read maps"))
     assert "RANK=0" in environment and SECRET not in environment

@@ -5,12 +5,16 @@ import os
 import select
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from hangdoc.collect import pyspy
+from hangdoc.collect.discovery.target import find_job
 from hangdoc.collect.outside import restart
+from hangdoc.supervise.look import look, start_capture
 from tests.support import machine, mock_channels
+from tests.support.gpu import pretend_gpu
 from tests.support.jobs import ROOT, free_port, hangdoc, started, wait_until
 from tests.support.seccomp import refusing
 from tests.support.standin import ENDLESS, at_step_3, at_the_start, prepare, rank_processes, standin, under_run
@@ -123,8 +127,9 @@ def ras_job(folder, arguments, port=None):
     return standin(folder, with_mocks(f"server = m.serve_ras({arguments})"), env=address)
 
 
-def test_launch_counts_that_stay_apart_name_the_rank(tmp_path):
-    with ras_job(tmp_path, "lambda rank, query: {'AllGather': 12 - (rank == 2)}") as job:
+@pytest.mark.parametrize("knows_json", [True, False], ids=["json", "text"])
+def test_launch_counts_that_stay_apart_name_the_rank(knows_json, tmp_path):
+    with ras_job(tmp_path, f"lambda rank, query: {{'AllGather': 12 - (rank == 2)}}, {knows_json}") as job:
         found = report(job)
     assert gist(found) == ("waiting", "unknown", "medium", [2])
     assert found["findings"][0]["summary"].startswith("Rank 2 has not reached all_gather number 12")
@@ -136,12 +141,29 @@ def test_launch_counts_that_differ_and_grow_are_progress(tmp_path):
     assert (found["verdict"], found["findings"]) == ("progressing", [])
 
 
-@pytest.mark.parametrize(
-    ("server", "told"), [("knows_json=False", "older than 2.28.7"), ("answers=False", "did not answer in time")]
-)
-def test_ras_that_cannot_help_is_told_of(server, told, tmp_path):
-    with ras_job(tmp_path, f"None, {server}") as job:
-        assert told in refusal(job)
+def test_ras_that_does_not_answer_is_told_of(tmp_path):
+    with ras_job(tmp_path, "None, answers=False") as job:
+        assert "did not answer in time" in refusal(job)
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_ras_is_asked_beside_the_stacks_of_a_job_on_gpus_and_holds_no_dump_up(answers, tmp_path):
+    server = with_mocks(f"server = m.serve_ras(lambda rank, query: {{'AllGather': 12 - (rank == 2)}}, True, {answers})")
+    address = {"NCCL_RAS_ADDR": f"localhost:{free_port()}"}
+    with (
+        pretend_gpu(tmp_path) as gpu,
+        standin(tmp_path, server, *at_step_3(gpu.WAIT, "True"), env=address, ready="on the GPU") as job,
+    ):
+        capture = start_capture(find_job(job.pid, False))
+        capture.sample()
+        assert capture.snapshot().outside is None and not (tmp_path / "query0").exists()  # as in a routine poll
+        seen = look(capture).outside
+        waits_still = any(thread.name.endswith("(_answer)") for thread in threading.enumerate())
+    if answers:
+        counts = [{id: own["all_gather"] for id, own in each.launches.items()} for (each,) in seen.ras]
+        assert counts and counts == [{"0": 12, "1": 12, "2": 11, "3": 12}] * len(counts)
+    else:
+        assert (seen.ras, seen.ras_gap, waits_still) == ([], "silent", True)
 
 
 @pytest.mark.parametrize("job_listens_too", [False, True])

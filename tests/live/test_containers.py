@@ -180,7 +180,7 @@ def test_a_download_in_the_containers_own_network_is_seen(tmp_path, python, pref
 
 @pytest.mark.patient
 def test_a_real_job_from_both_sides(tmp_path):
-    """DDP's wait shows only in native frames, which py-spy gets only from inside. So only there is the hang proven."""
+    """py-spy gets no native frames from outside, but DDP's wait shows in the Flight Recorder."""
     copy_jobs(tmp_path / "job")
     assert hangdoc("portable", tmp_path / "job" / "one.py").returncode == 0
     # The network is its own, so any port is free.
@@ -190,8 +190,8 @@ def test_a_real_job_from_both_sides(tmp_path):
         reports = [dump_at_rest(job.pid, "--save", outer := tmp_path / "hang.json")]
         collecting = [sys.executable, "-S", f"{WORKSPACE}/one.py", "--save", f"{WORKSPACE}/hang.json"]
         reports.append(until_at_rest(lambda: inside(job, *collecting), inner := tmp_path / "job" / "hang.json"))
-    for report, saved, verdict in zip(reports, (outer, inner), ("waiting", "hung"), strict=True):
+    for report, saved in zip(reports, (outer, inner), strict=True):
         finding, told = report["findings"][0], hangdoc("analyze", saved).stdout
-        assert (report["verdict"], finding["id"], finding["suspect_ranks"]) == (verdict, "unused-parameters", [1])
+        assert (report["verdict"], finding["id"], finding["suspect_ranks"]) == ("hung", "unused-parameters", [1])
         assert report["ranks"][0]["container"]["versions"]["torch"] == importlib.metadata.version("torch")
-        assert "if caption is not None:" in told and ("hangdoc portable" in told) == (saved == outer)
+        assert "if caption is not None:" in told and "hangdoc portable" not in told

@@ -2,16 +2,20 @@
 
 import math
 import pickle
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.evidence import fileformat
+from hangdoc.supervise.cluster import saved
 from hangdoc.supervise.look import start_capture
+from hangdoc.supervise.portable import build
 from tests.support import machine, warm
-from tests.support.jobs import JOBS, hangdoc, wait_until
+from tests.support.jobs import JOBS, hangdoc, started, wait_until
 
 pytestmark = [pytest.mark.live]
 SCRIPT = JOBS / "open_calls.py"
@@ -71,8 +75,11 @@ def seen(tmp_path_factory):
         closely = copied(capture)
         capture.sample()
         later = copied(capture)
-        if machine.IS_ROOT:
-            hangdoc("dump", job.pid, "--save", folder / "lent.json", prefix=machine.WITHOUT_PTRACE)
+        (one_file := folder / "one.py").write_bytes(build.build())
+        with started([sys.executable, "-I", "-S", one_file, job.pid, "--save", "portable.json"], folder) as portable:
+            if machine.IS_ROOT:
+                hangdoc("dump", job.pid, "--save", folder / "lent.json", prefix=machine.WITHOUT_PTRACE)
+            portable.finish()
         (folder / "answer").touch()
         job.wait_for("before end", 2)
         sample_until(capture, lambda calls: calls[0][WORLD] == (88, 71))
@@ -149,13 +156,23 @@ def test_open_calls_stay_until_their_groups_counts_change(seen):
     assert answered[PAIR] == closely[PAIR]
 
 
+def state_in(snapshot):
+    groups = [group for rank in snapshot.ranks for group in rank.process_groups]
+    ageless = [replace(group, pending=[replace(call, age_seconds=0) for call in group.pending]) for group in groups]
+    return [rank.samples[-1].calls for rank in snapshot.ranks], ageless, snapshot.sources[str(SCRIPT)]
+
+
 @machine.needs_root
-def test_a_rank_that_refuses_ptrace_shows_the_same(seen):
+def test_a_deputy_shows_the_same_without_ptrace(seen):
     lent = fileformat.decode((seen.folder / "lent.json").read_bytes())
     assert [rank.source for rank in lent.ranks] == ["agent"] * 3
+    assert state_in(lent) == state_in(seen.closely)
 
-    def described(rank):
-        calls = [(call.order, call.elements, call.frames) for group in rank.process_groups for call in group.pending]
-        return rank.samples[-1].calls, calls
 
-    assert list(map(described, lent.ranks)) == list(map(described, seen.closely.ranks))
+def test_the_portable_file_shows_the_same(seen):
+    assert state_in(fileformat.decode((seen.folder / "portable.json").read_bytes())) == state_in(seen.closely)
+
+
+def test_the_snapshots_of_several_hosts_merge_to_the_same(seen):
+    parts = {rank.id: replace(seen.closely, ranks=[replace(rank, host=rank.id)]) for rank in seen.closely.ranks}
+    assert state_in(saved.merged(parts)) == state_in(seen.closely)

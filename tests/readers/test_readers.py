@@ -6,9 +6,9 @@ import time
 import pytest
 
 from hangdoc.evidence.outside import Timeout
-from hangdoc.readers import Unreadable, flight_recorder, plain_pickle, ras
+from hangdoc.readers import Unreadable, flight_recorder, plain_pickle, ras, ras_text
 from hangdoc.readers.timeouts import final_timeouts
-from tests.support.mock_channels import communicator, dump, entry, here, status
+from tests.support.mock_channels import communicator, dump, entry, here, status, text_status
 
 WATCHDOG = (
     "[rank5]:[E101 ProcessGroupNCCL.cpp:632] [Rank 1] Watchdog caught collective operation timeout: "
@@ -60,6 +60,44 @@ def test_dump_keeps_open_collectives_and_no_name_of_the_jobs():
     ]
 
 
+def open_in(*entries, **more):
+    return [
+        [(call.sequence, call.operation, call.elements) for call in record.pending]
+        for record in flight_recorder.read(dump(*entries, **more), time.time())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("closing", "found"), [("coalesced", (1, "broadcast", 4)), ("ALLGATHER_coalesced", (1, "all_gather", None))]
+)
+def test_the_parts_of_a_coalesced_call_are_open_only_while_its_closing_entry_is(closing, found):
+    parts = [entry(1, "_broadcast_oop", 9), entry(1, "_broadcast_oop", 9, size=6)]
+    assert open_in(*parts, entry(1, closing, 9, size=0)) == [[found]]
+    assert open_in(*parts, entry(1, closing, 9, done=True)) == [[]]
+
+
+def test_a_call_that_a_later_one_has_passed_is_open_on_gloo_alone():
+    """On NCCL it was captured in a CUDA graph."""
+    entries = [entry(1, "all_reduce", 9), entry(2, "broadcast", 8, done=True)]
+    assert open_in(*entries) == [[]]
+    on_gloo = [each | {"profiling_name": each["profiling_name"].replace("nccl", "gloo")} for each in entries]
+    assert open_in(*on_gloo) == [[(1, "all_reduce", 4)]]
+
+
+@pytest.mark.parametrize("number", [int, str], ids=["pickle", "json"])
+def test_the_groups_status_closes_calls_and_stands_in_for_lost_entries(number):
+    def status(issued, completed):
+        return {"last_enqueued_collective": number(issued), "last_completed_collective": number(completed)}
+
+    entries = [entry(sequence, "all_reduce", 9, group="5") | {"pg_id": 1} for sequence in (1, 2)]
+    groups = {"pg_config": {"0": {}, "5": {}}, "pg_status": {"0": status(40, 40), "1": status(2, 1)}}
+    assert open_in(*entries, **groups) == [[(2, "all_reduce", 4)]]
+    records = flight_recorder.read(dump(*entries, **groups, comm_lib_version="2.27.5"), 0)
+    assert [record.last_sequence for record in records] == [2, 40]
+    transfer = entry(2, "send 0->1", 9, done=True, group="5") | {"pg_id": 1, "p2p_seq_id": 1}
+    assert len(open_in(*entries, transfer, **groups)[0]) == 2  # the status may hold the transfer's number
+
+
 @pytest.mark.parametrize(
     ("lines", "found"),
     [
@@ -86,6 +124,21 @@ def test_ras_ranks_are_named_by_their_global_numbers():
 def test_ras_ranks_that_cannot_be_numbered_keep_their_pid():
     answer = status(communicator([("10.0.0.1", 7, {}), ("10.0.0.2", 9, {}), ("free text", 10, {})]))
     assert list(ras.read(answer, {7: "4"}, 8)[0].launches) == ["4", "pid 9 on 10.0.0.2", "pid 10 on another host"]
+
+
+def test_the_missing_rank_of_nccl_2_28_is_read_without_its_comma():
+    answer = status(communicator([("10.0.0.1", 7, {})], missing=[("10.0.0.2", 8)]))
+    answer = answer.replace(b'"pid": 8, ', b'"pid": 8,\n          "nvml_dev": 1\n          ')
+    assert b"nvml_dev" in answer and ras.read(answer, {7: "0"}, 2)[0].unresponsive == ["1"]
+
+
+def test_ras_text_of_a_subgroup_names_a_rank_only_where_its_pid_is_surely_ours():
+    answer = text_status([("10.0.0.1", pid, {"AllReduce": 5 - (pid == 9)}) for pid in (7, 8, 9)])
+    local = {6: "0", 7: "1", 8: "2", 9: "3"}
+    assert ras_text.read_live(answer, local, 4)[0].launches["3"] == {"all_reduce": 4}
+    assert ras_text.read_live(answer, local, 8)[0].launches["pid 9 on 10.0.0.1"] == {"all_reduce": 4}
+    with pytest.raises(Unreadable):
+        ras_text.read_live(answer.partition(b"Warnings")[0], local, 4)
 
 
 @pytest.mark.parametrize("answer", [b"", b"[]", b"\xff", b"{", status(communicator([("10.0.0.1", 99, {})]))])

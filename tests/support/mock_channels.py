@@ -31,6 +31,23 @@ def status(*communicators):
     return json.dumps({"nccl_version": "2.29.1", "communicators": communicators}).encode()
 
 
+def text_status(members):
+    """As NCCL 2.27 words it: only the counts that differ, and the names of the few."""
+    size = len(members)
+    lines = ["Job summary", "Communicators... (0.00s)", f"0   1   1   {size}   {size}   {size}   RUNNING   MISMATCH"]
+    lines += ["Errors", "Warnings"]
+    for operation in OPERATIONS:
+        counts = [own.get(operation, 0) for _, _, own in members]
+        if behind := [rank for rank, count in enumerate(counts) if count < max(counts)]:
+            lines += ["#0-0 (00000000000000a1) MISMATCH"]
+            lines += [f"  Communicator ranks have different {operation} operation counts"]
+            lines += [f"  {size - len(behind)} ranks have launched up to operation {max(counts)}"]
+        for rank in behind:
+            place = "GPU {} managed by process {} on node {}".format(rank, *members[rank][1::-1])
+            lines += [f"  Rank {rank} has launched up to operation {counts[rank]} -- {place}"]
+    return "\n".join(lines).encode()
+
+
 def listen(port):
     return socket.create_server(("127.0.0.1", port), reuse_port=True)
 
@@ -42,11 +59,11 @@ def serve_ras(counts, knows_json=True, answers=True):
     server = listen(int(os.environ["NCCL_RAS_ADDR"].rpartition(":")[2]))
 
     def answer(client, command):
-        if command == "status":
+        if command.endswith("status"):
             query = next(number for number in itertools.count() if not os.path.exists(f"query{number}"))
             open(f"query{query}", "w").close()
             members = [("10.0.0.1", _pid_of(rank), counts(rank, query)) for rank in range(WORLD_SIZE)]
-            client.sendall(status(communicator(members)))
+            client.sendall(status(communicator(members)) if knows_json else text_status(members))
         elif command.startswith("timeout ") or (knows_json and command == "set format json"):
             client.sendall(b"OK\n")
         else:
@@ -57,7 +74,7 @@ def serve_ras(counts, knows_json=True, answers=True):
             with server.accept()[0] as client, client.makefile() as lines:
                 for line in lines:
                     answer(client, command := line.strip().lower())
-                    if command == "status":
+                    if command.endswith("status"):
                         break
         threading.Event().wait()
 
@@ -85,8 +102,8 @@ def entry(sequence, name, age, done=False, group="0", size=4, frames=()):
     }
 
 
-def dump(*entries):
-    return pickle.dumps({"version": "2.10", "entries": list(entries)}, protocol=2)
+def dump(*entries, **more):
+    return pickle.dumps({"version": "2.10", "entries": list(entries), **more}, protocol=2)
 
 
 def here():

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from hangdoc.collect.discovery.job import Job
+from hangdoc.collect.outside.ras_watch import RasWatch
 from hangdoc.evidence.mesh import ProcessGroup, Team
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Sample, Snapshot, Thread, stack_key
 from hangdoc.supervise.job_watch import JobWatch
@@ -42,6 +44,7 @@ class SimulatedJob:
         self.ranks = [Rank(str(rank), rank, "node", 100 + rank) for rank in range(self.size)]
         self.stacks = {}
         self.readers = []  # of real processes
+        self.ras = RasWatch(Job([], self.size))  # no rank here has a GPU, so it asks nothing
         self.watch = JobWatch(self, self.stall, self.told.append, clock=lambda: self.now)
 
     def watch_until(self, end):

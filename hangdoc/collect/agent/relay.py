@@ -102,9 +102,9 @@ class RelayedCapture(Capture):
                 reader.is_refused = reader.rank.id in refused
         if left := {rank.id for rank in own.ranks}.difference(*(ids for _, ids in parts)):
             parts.append((own, left))
-        if len(parts) < 2:
-            return parts[0][0] if parts else own
-        return _merged(parts)
+        whole = _merged(parts) if len(parts) > 1 else parts[0][0] if parts else own
+        self.ras.add_to(whole)
+        return whole
 
 
 def _merged(parts: list[tuple[Snapshot, set[str]]]) -> Snapshot:

@@ -12,7 +12,6 @@ from hangdoc.evidence.outside import Outside
 
 _FILE_SECONDS = 2.0
 _PARSE_SECONDS = 1.0  # for each rank's dump
-_APART_SECONDS = 2.0
 
 
 class OutsideLook:
@@ -22,7 +21,7 @@ class OutsideLook:
         self._job, self._seen = job, Outside()
         self._files = deadline.within(_FILE_SECONDS, partial(logs.find, job)) or []
         self._ask_ras()
-        self._ready_at = time.monotonic() + _APART_SECONDS
+        self._ready_at = time.monotonic() + ras.APART_SECONDS
 
     def finish(self) -> Outside:
         if self._seen.ras:

@@ -10,9 +10,10 @@ from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.lifecycle import tcp
 from hangdoc.evidence.outside import Communicator, RasGap
-from hangdoc.readers import Unreadable, ras
+from hangdoc.readers import Unreadable, ras, ras_text
 
 SECONDS = 5.0
+APART_SECONDS = 2.0  # between two queries that are compared
 _DEFAULT_ADDRESS = "localhost:28028"
 _SETTINGS = b"TIMEOUT 2\nSET FORMAT json\n"  # how long RAS waits for a silent rank
 _MAX_BYTES = 64 << 20
@@ -25,8 +26,8 @@ def ask(job: Job) -> list[Communicator] | RasGap:
         return address
     local = {procfs.own_pid(member.process.pid): member.id for member in job.members}
     try:
-        answer = _status(address)
-        return "old" if answer is None else ras.read(answer, local, job.world_size)
+        answer, is_json = _status(address)
+        return (ras.read if is_json else ras_text.read_live)(answer, local, job.world_size)
     except OSError:
         return "silent"
     except Unreadable:
@@ -55,18 +56,17 @@ def _address(job: Job) -> tcp.End | RasGap:
     return "absent"
 
 
-def _status(address: tcp.End) -> bytes | None:
-    """None from a version without JSON."""
+def _status(address: tcp.End) -> tuple[bytes, bool]:
+    """And whether it is JSON, which came with NCCL 2.28.7."""
     end = time.monotonic() + SECONDS
     with socket.create_connection(address, SECONDS) as server:
         server.sendall(_SETTINGS)
-        replies = _receive(server, end, lines=2).split(b"\n")
-        if replies[:2] != [b"OK", b"OK"]:
-            if replies[0] == b"OK" and replies[1:] and replies[1].startswith(b"ERROR"):
-                return None
+        timeout, as_json, *_ = (*_receive(server, end, lines=2).split(b"\n"), b"")
+        if timeout != b"OK" or not as_json.startswith((b"OK", b"ERROR")):
             raise Unreadable
-        server.sendall(b"STATUS\n")
-        return _receive(server, end)
+        # The plain text leaves out the names of all but a few ranks.
+        server.sendall(b"STATUS\n" if as_json == b"OK" else b"VERBOSE STATUS\n")
+        return _receive(server, end), as_json == b"OK"
 
 
 def _receive(server: socket.socket, end: float, lines: int | None = None) -> bytes:

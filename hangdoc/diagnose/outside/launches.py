@@ -24,7 +24,7 @@ def seen(outside: Outside) -> str:
     if outside.ras_gap:
         return _GAPS[outside.ras_gap]
     if not _pairs(outside):
-        return "NCCL RAS knows of no communicator." if outside.ras else ""
+        return "NCCL RAS names no communicator in both of its answers." if outside.ras else ""
     if moved := _moved(outside):
         return f"NCCL RAS: {name_ranks(in_order(moved))} launched collectives while hangdoc looked."
     if uneven := [told for each in _steady(outside) for told in _differences(each)]:

@@ -66,6 +66,7 @@ class Collector:
             case messages.Pulse():
                 return self._beat(watch)
             case messages.Look() if watch:
+                watch.capture.ras.is_wanted = 0 in watch.capture.job.ranks  # its evidence is always fetched
                 watch.last_look(hurried=False, may_pause=False)
             case messages.Confirm():
                 return Listing(self._roster(watch))

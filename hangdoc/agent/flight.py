@@ -1,0 +1,41 @@
+"""Turns PyTorch's Flight Recorder on where it is off by default. hangdoc reads it from memory."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from .faults import is_the_jobs
+
+_VARIABLE, _NEWER_NAME = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+_ENTRIES = "2000"  # the default from torch 2.11 on
+_VERSIONS = re.compile(r"2\.([5-9]|10)\b")
+# NCCL's and gloo's. Without its entries, a dump touches no device.
+_DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
+_is_decided = False
+
+
+def turn_on() -> None:
+    """As the job makes its first group, by when it has set its own variables.
+
+    A recorder reads its size once, when it is first used. So the variable is there for that moment alone, and not in
+    `os.environ`: neither the job nor its children find it.
+    """
+    global _is_decided
+    if _is_decided:
+        return
+    _is_decided = True
+    version = str(getattr(sys.modules.get("torch"), "__version__", ""))
+    if not _VERSIONS.match(version) or _VARIABLE in os.environ or _NEWER_NAME in os.environ:
+        return
+    os.putenv(_VARIABLE, _ENTRIES)
+    try:
+        for name in _DUMPS:
+            if dump := getattr(sys.modules["torch._C._distributed_c10d"], name, None):
+                dump(False, True)
+    except Exception as error:
+        if is_the_jobs(error):
+            raise
+    finally:
+        os.unsetenv(_VARIABLE)
