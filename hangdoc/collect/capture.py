@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from hangdoc.collect import access, activity, deadline, procfs, pyspy
-from hangdoc.collect.agent import flight, rings, sessions
+from hangdoc.collect.agent import rings, sessions
 from hangdoc.collect.agent.histories import Histories
 from hangdoc.collect.details import add_details
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.pytest_name import current_test
 from hangdoc.collect.host.finder import Finder
 from hangdoc.collect.lifecycle import departures, look, tcp
+from hangdoc.collect.outside.ras_watch import RasWatch
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.lifecycle import Departure, Place
@@ -32,6 +33,7 @@ class Capture:
     def __init__(self, job: Job, is_user_code: Callable[[Frame], bool]) -> None:
         pyspy.executable()  # fail now, and once, if there is none
         self.job = job
+        self.ras = RasWatch(job)
         self._library = SourceLibrary(is_user_code)
         finder = Finder(job)
         self._readers = [RankReader(member, self._library, finder) for member in job.members]
@@ -145,6 +147,7 @@ class Capture:
             ray=self.job.ray.view if self.job.ray else None,
         )
         found.sources = self._library.kept(files | self._histories.add_to(found))
+        self.ras.add_to(found)
         return found
 
     def add_details(self) -> None:
@@ -176,13 +179,7 @@ class Capture:
     def add_native_frames(self, rank_id: str) -> None:
         """The one read that pauses a rank. A thread in state D would not stop, and would leave the rest frozen."""
         reader = next((reader for reader in self.readers if reader.rank.id == rank_id), None)
-        if reader is None or not reader.is_alive():
-            return
-        operation = flight.unfinished(reader.pid)  # where an agent can tell, no pause is needed
-        working = [thread for thread in reader.rank.samples[-1].threads if thread.main]
-        for thread in working:
-            thread.awaits = operation
-        if operation or reader.by_agent:
+        if reader is None or not reader.is_alive() or reader.by_agent:
             return
         states = {id: thread.state for id, thread in procfs.thread_stats(reader.pid).items()}
         if states.get(reader.main_id) != "S" or "D" in states.values():
@@ -193,7 +190,7 @@ class Capture:
             if frame.module is None:
                 break
             names.append(frame.name)
-        for thread in working:
+        for thread in (thread for thread in reader.rank.samples[-1].threads if thread.main):
             thread.native = names[:_NATIVE_FRAMES]
 
     def _missing(self, readers: list[RankReader]) -> list[MissingRanks]:
@@ -224,6 +221,9 @@ def _places(readers: list[RankReader], departed: list[Departure]) -> Iterator[Pl
     for life in lives:
         for lingerer in life.lingerers:
             yield from lingerer.frames
+    for group in (group for reader in readers for group in reader.rank.process_groups):
+        for call in (*group.ended, *group.pending):
+            yield from call.frames
 
 
 def _append(rank: Rank, sample: Sample) -> None:
@@ -231,7 +231,7 @@ def _append(rank: Rank, sample: Sample) -> None:
         earlier = {(thread.stack, thread.locals_digest): thread for thread in before.threads}
         for thread in sample.threads:
             if same := earlier.get((thread.stack, thread.locals_digest)):
-                thread.locals, thread.native, thread.awaits = same.locals, same.native, same.awaits
+                thread.locals, thread.native = same.locals, same.native
         for thread in before.threads:
             thread.locals, thread.native = {}, []
         if sample.counters != before.counters:

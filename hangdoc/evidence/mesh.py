@@ -49,9 +49,7 @@ class ProcessGroup(Struct, omit_defaults=True):
     # From the Flight Recorder, which may be off.
     pending: list[Call] = []  # the oldest that have not ended
     ended: list[Call] = []  # the last few collectives before those
-    collectives: int | None = (
-        None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
-    )
+    collectives: int | None = None  # how many were issued. Transfers put their own numbers into the status.
 
     @property
     def key(self) -> str:
