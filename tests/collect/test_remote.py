@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangdoc.collect.remote import failures, framing, names
+from hangdoc.collect.remote import failures, framing, names, slurm
 from hangdoc.collect.remote.routes import Route
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import JobMark, fold_hosts
@@ -61,7 +61,7 @@ def test_hostfiles(tmp_path, encoding):
 @pytest.mark.parametrize("job", ["1;id", "$(id)", "-A", "", "1,2", "1 2"])
 def test_what_is_no_job_id_is_refused(job):
     with pytest.raises(CannotLook, match="not a job id"):
-        names.of_slurm_job(job)
+        slurm.running_job(job)
 
 
 @given(st.sets(st.builds(str.__add__, st.sampled_from(["n", "r1n", "a-"]), st.text("0189", max_size=3)), min_size=1))

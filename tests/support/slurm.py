@@ -24,15 +24,15 @@ def _end_step_daemons(folder):
 
 
 @contextmanager
-def slurm(folder, cluster=None):
-    """Gives the environment in which srun reaches it."""
+def slurm(folder, cluster=None, gpus=0):
+    """Gives the environment in which srun reaches it. Each node of a cluster has `gpus`, in name only."""
     # A socket's path may have 107 characters, which a batch step's exceeds beneath a test's folder.
-    with tempfile.TemporaryDirectory(dir="/tmp") as spool, _slurm(folder, Path(spool), cluster) as env:
+    with tempfile.TemporaryDirectory(dir="/tmp") as spool, _slurm(folder, Path(spool), cluster, gpus) as env:
         yield env
 
 
 @contextmanager
-def _slurm(folder, spool, cluster):
+def _slurm(folder, spool, cluster, gpus):
     key, munge_socket, host = folder / "munge.key", spool / "munge.socket", socket.gethostname().partition(".")[0]
     key.write_bytes(os.urandom(128))
     key.chmod(0o600)
@@ -49,7 +49,7 @@ def _slurm(folder, spool, cluster):
         "SlurmdPidFile": folder / "slurmd.pid",
         "ProctrackType": "proctrack/linuxproc",
         "SlurmdParameters": "config_overrides",
-        "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+        "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
         "MailProg": "/bin/true",
         "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
         "PartitionName": "all Nodes=ALL Default=YES",
@@ -63,6 +63,10 @@ def _slurm(folder, spool, cluster):
             "SelectType": "select/cons_tres",
             "NodeName": f"{names} NodeAddr={addresses} CPUs=4",
         }
+    if gpus:
+        settings |= {"GresTypes": "gpu", "NodeName": f"{settings['NodeName']} Gres=gpu:a100:{gpus}"}
+        devices = ("null", "zero", "full")[:gpus]
+        (folder / "gres.conf").write_text("".join(f"Name=gpu Type=a100 File=/dev/{each}\n" for each in devices))
     login = cluster.on("login") if cluster else []
     slurmds = [[*cluster.on(name), program("slurmd"), "-N", name] for name in cluster.names] if cluster else None
     commands = [[*login, program("slurmctld")], *(slurmds or [[program("slurmd")]])]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import shutil
-import subprocess
 from collections.abc import Iterable
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
@@ -16,8 +14,6 @@ from hangdoc.readers.excerpt import as_utf8
 
 MOST_HOSTS = 100_000
 _MOST_FILE_BYTES = 16 << 20
-_SLURM_SECONDS = 30
-_JOB_ID = re.compile(r"[0-9]{1,18}([_+][0-9]{1,9})?")
 _RANGES = re.compile(r"\[[^][]*\]")
 # MPICH's "node:8", and not an IPv6 address.
 _WITH_SLOTS = re.compile(r"([^:]+):[0-9]+(:[a-z]+=.*)?")
@@ -73,43 +69,3 @@ def from_file(path: str) -> list[str]:
         plain = (found[1] if (found := _WITH_SLOTS.fullmatch(word)) else word for word in words)
         names += [word for word in plain if "=" not in word]
     return expanded(names, shown)
-
-
-def _squeue(job: str) -> subprocess.CompletedProcess[str]:
-    if not shutil.which("squeue"):
-        raise CannotLook("--slurm needs Slurm's squeue and srun, which are not on PATH.", "Run this on a login node.")
-    try:
-        command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", "--format=%A %T %N"]
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SLURM_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise CannotLook(f"Slurm did not answer in {_SLURM_SECONDS} s.", "Use --hosts, which goes by ssh.") from None
-
-
-def of_slurm_job(job: str) -> tuple[int, list[str]]:
-    """Its plain number, which for a task of an array is another, and its nodes."""
-    if not _JOB_ID.fullmatch(job):
-        raise CannotLook(f"--slurm {job[:80]!r} is not a job id.", "`squeue --me` lists yours, such as 4121 or 4121_3.")
-    done = _squeue(job)
-    rows = [line.split() for line in done.stdout.splitlines() if line.strip()]
-    if not rows:
-        said = done.stderr.strip().rpartition("\n")[2]
-        raise CannotLook(f"Slurm knows no job {job}{f' ({said})' if said else ''}.", "`squeue --me` lists yours.")
-    if len(rows) > 1:
-        raise CannotLook(f"Slurm job {job} has {len(rows)} parts.", f"Name one, as `squeue -j {job}` lists them.")
-    if rows[0][1:2] != ["RUNNING"] or len(rows[0]) < 3 or not _JOB_ID.fullmatch(rows[0][0]):
-        raise CannotLook(
-            f"Slurm job {job} is not running: it is {''.join(rows[0][1:2]).lower()}.",
-            f"If it is over, its log may tell: hangdoc analyze slurm-{job}.out",
-        )
-    return int(rows[0][0]), expanded(rows[0][2:], f"Slurm job {job}")
-
-
-def slurm_job_has_ended(job: int) -> bool:
-    """False where Slurm does not say."""
-    try:
-        done = _squeue(str(job))
-    except CannotLook:
-        return False
-    if done.returncode:
-        return "Invalid job id" in done.stderr
-    return not {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING"}.intersection(done.stdout.split())

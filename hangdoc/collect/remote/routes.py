@@ -7,8 +7,9 @@ import re
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hangdoc.collect.remote.slurm import Share
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import fold_hosts
 
@@ -33,6 +34,7 @@ class Route:
     via: str | None = None
     slurm_job: int | None = None
     remote_command: str | None = None
+    shares: dict[str, Share] = field(default_factory=dict)  # of the Slurm job's nodes
 
     def __post_init__(self) -> None:
         self._via = _words("--via", self.via)
@@ -56,7 +58,10 @@ class Route:
     def batches(self, hosts: list[str]) -> list[list[str]]:
         """The hosts that each command reaches."""
         size = -(-len(hosts) // MOST_SRUNS) if self.is_srun else 1
-        return [hosts[start : start + size] for start in range(0, len(hosts), max(1, size))]
+        alike: dict[Share | None, list[str]] = {}
+        for host in hosts:
+            alike.setdefault(self.shares.get(host), []).append(host)
+        return [each[start : start + size] for each in alike.values() for start in range(0, len(each), size)]
 
     def command(self, hosts: list[str], attempt: int) -> list[str]:
         words = [*self._commands[attempt], SUBCOMMAND]
@@ -80,6 +85,7 @@ class Route:
             *("--overlap", "--whole", "--job-name=hangdoc", "--mpi=none", "--cpu-bind=none", "--chdir=/"),
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--input=all"),
             *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
+            *self.shares.get(hosts[0], Share()).options(len(hosts)),
             *(
                 f"--nodelist={','.join(fold_hosts(hosts))}",
                 "/bin/bash" if self.remote_command else "/bin/sh",

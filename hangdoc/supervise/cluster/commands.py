@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.remote import names
+from hangdoc.collect.remote import names, slurm
 from hangdoc.collect.remote.fleet import Fleet
 from hangdoc.collect.remote.routes import Route
 from hangdoc.errors import CannotLook
@@ -46,7 +46,7 @@ class HostOptions:
     seconds: float
 
     def resolve(self) -> tuple[list[str], Route, Reach]:
-        slurm_job, nodes = (None, []) if self.slurm is None else names.of_slurm_job(self.slurm)
+        slurm_job, nodes = (None, {}) if self.slurm is None else slurm.running_job(self.slurm)
         listed = names.expanded(self.hosts, "--hosts") if self.hosts else []
         listed += [] if self.hostfile is None else names.from_file(self.hostfile)
         hosts = list(dict.fromkeys(listed or nodes))
@@ -59,7 +59,7 @@ class HostOptions:
                 else "--via has a {host}, and no host is named.",
                 "For example: --hosts 'worker-[0-3]' --via 'kubectl exec -i {host} --'",
             )
-        route = Route(self.seconds, self.via, slurm_job, self.remote_command)
+        route = Route(self.seconds, self.via, slurm_job, self.remote_command, nodes)
         reach = Reach("via" if self.via else "ssh" if slurm_job is None else "slurm", self._again(), slurm_job)
         return hosts or ["remote"], route, reach
 
@@ -152,7 +152,7 @@ def watch(
 
 
 def _slurm_job_has_ended(cluster: _Cluster) -> bool:
-    return cluster.reach.slurm_job is not None and names.slurm_job_has_ended(cluster.reach.slurm_job)
+    return cluster.reach.slurm_job is not None and slurm.has_ended(cluster.reach.slurm_job)
 
 
 def _await_the_job(cluster: _Cluster, display: Display) -> bool:
