@@ -14,7 +14,7 @@ from hangdoc.readers.timeouts import timeouts_in
 
 _STATUS = phrase(
     r"\[ (?:pg (?:id \d{1,9} pg guid)? (\w{1,40}?) (?:\([^()]{0,80}\))?)? rank (\d{1,5}) \] [^\[\]]{0,60}?"
-    r"(?:timeout at nccl work|detected by watchdog at work (?:sequence id)?): (\d{1,18})"
+    r"(?:timeout at [nh]ccl work|detected by watchdog at work (?:sequence id)?): (\d{1,18})"
 )
 _FINGERPRINT = phrase(
     r"rank (\d{1,5}) is running (?:inconsistent)? collective: (?:collectivefingerprint\("

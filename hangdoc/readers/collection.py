@@ -54,7 +54,7 @@ _JSON_START = re.compile(
 )
 # Errors that only follow from another rank's trouble, or from somebody ending the job.
 _FROM_WAITING = phrase(
-    r"nccl|gloo|timed? out|connection (?:closed|reset)|broken pipe|mismatch between collectives|monitoredbarrier"
+    r"[nh]ccl|gloo|timed? out|connection (?:closed|reset)|broken pipe|mismatch between collectives|monitoredbarrier"
     r"|disagreement|finished reduction|got signal"
 )
 _WRITER = phrase(r"(?:between collectives on ranks\. rank|was aborted on rank|^\[rank) (\d{1,5})")

@@ -13,7 +13,7 @@ _START, _FIRST_MARKED, _LAST_MARKED, _END = 16, 16, 32, 64
 # Up to this length, a log's trouble is read whole: thousands of ranks each write a timeout or a stack.
 _ALL_MARKED = 384
 _MARKS = (
-    *(b"WorkNCCL(", b"Timed out ", b"most recent call", b'"MainThread"', b"CollectiveFingerPrint"),
+    *(b"WorkNCCL(", b"WorkHCCL(", b"Timed out ", b"most recent call", b'"MainThread"', b"CollectiveFingerPrint"),
     *(b"monitoredBarrier", b"watchdog got stuck", b"NCCL WARN", b"(exitcode: "),
 )
 _OVERLAP = max(map(len, _MARKS))

@@ -89,7 +89,9 @@ _MESSAGES: tuple[tuple[SignKind, str, tuple[str, ...]], ...] = (
         r"connection (?:closed|reset) by (?:remote)? peer", r"remote process exited or there was a network",
     )),
     ("network", "network errors", (
-        r"nccl warn (?:net/ib: got completion|socket\w{0,20}:? (?:connect to|exceeded)|call to ibv_(?:modify|create))",
+        r"nccl warn (?:net/ib: got completion|call to ibv_(?:modify|create))",
+        r"nccl warn (?:ncclos)? socket\w{0,20}:? (?:connect to|exceeded|accept failed)",
+        r"nccl warn (?:ncclos)? socket\w{0,20}: call to (?:recv|send) .{0,100}? failed: connection timed out",
         r"nccl warn call to connect (?!.{0,60}? retrying)",
         r"nccl warn bootstrap: no socket", r"gloo connectfullmesh failed", r"no route to host",
     )),
@@ -107,11 +109,11 @@ _MESSAGES: tuple[tuple[SignKind, str, tuple[str, ...]], ...] = (
     )),
 )  # fmt: skip
 _PATTERNS = [(kind, format, phrase(each)) for kind, format, spellings in _MESSAGES for each in spellings]
-_AFTERMATH = phrase(r"some nccl operations have failed|to avoid data inconsistency|terminate called after|frame\#\d")
+_AFTERMATH = phrase(r"some [nh]ccl operations have failed|to avoid data inconsistency|terminate called after|frame\#\d")
 # A rank that hears of another's timeout says how far it has come itself, but only in the default group.
 _HEARD = phrase(
     r"timeout from (?:another)? rank .{0,200}?"
-    r"last enqueued nccl work: (-?\d{1,18}), last completed nccl work: (-?\d{1,18}?)\."
+    r"last enqueued [nh]ccl work: (-?\d{1,18}), last completed [nh]ccl work: (-?\d{1,18}?)\."
 )
 
 

@@ -1,4 +1,4 @@
-"""The lines in which NCCL's watchdog and gloo give a collective up."""
+"""The lines in which NCCL's watchdog and gloo give a collective up. Ascend's HCCL has a copy of that watchdog."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MAX_LINE = 2000
 _RANK = re.compile(r"\[rank(\d{1,7})\]:")
 _PREFIX = re.compile(r"(\[(rank|default)\d+\]: ?)*")
 _WATCHDOG = phrase(
-    r"worknccl\( (?:seqnum=(\d{1,18}),)? optype=(\w{1,40}), (?:numelin=(\d{1,18}), numelout=(\d{1,18}),)?"
+    r"work[nh]ccl\( (?:seqnum=(\d{1,18}),)? optype=(\w{1,40}), (?:numelin=(\d{1,18}), numelout=(\d{1,18}),)?"
     r"[^()]{0,200}? timeout\(ms\)=(\d{1,12})\)"
 )
 # Older versions say only this much.

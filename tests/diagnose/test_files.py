@@ -189,6 +189,17 @@ CASES = {
         "a:1:2 [0] NCCL WARN NET/IB : req 0/1 collective mismatch error, local size 8 remote size 4",
         *("failed", "collective-mismatch", []),
     ),
+    **{
+        f"NCCL 2.29: {text}": (f"a:1:2 [0] NCCL WARN ncclOsSocket{text}", "inconclusive", "transport-stall", [])
+        for text in (
+            "PollConnect: connect to 10.0.0.2<4100> returned Connection refused, exceeded error retry count after 35",
+            "PollConnect to 10.0.0.2<4100> failed with error Invalid argument",
+            "StartConnect: connect to 10.0.0.2<4100> failed : Network is unreachable",
+            "TryAccept: exceeded error retry count after 34 attempts, Network is down",
+            "TryAccept: Accept failed: Too many open files",
+            "ProgressOpt: Call to recv from 10.0.0.2<4100> failed : Connection timed out",
+        )
+    },
     "will retry": ("a:1:2 [0] NCCL WARN Call to connect returned Connection refused, retrying", "inconclusive"),
     "CUDA's error": (LAUNCH + "Process group watchdog thread terminated with exception: CUDA error: x", "failed"),
     "exit barrier": ("Error waiting on exit barrier\nRuntimeError: Socket Timeout", "failed", "busy-rank", []),
@@ -223,6 +234,12 @@ CASES = {
 def test_answer(name):
     text, *expected = CASES[name]
     assert list(answer(text)) == expected
+
+
+@pytest.mark.parametrize("log", [ZERO3 + GATHERS, BARRIERS, BARRIERS + HEARD.format(0, "rank 1")])
+def test_hccl_is_read_as_nccl_is(log):
+    on_ascend = log.replace("NCCL", "HCCL")
+    assert snapshot_of(on_ascend) == snapshot_of(log) and answer(on_ascend)[0] == "hung"
 
 
 def test_remedy_that_is_in_place_is_not_advised():
