@@ -149,6 +149,24 @@ def test_variables(server, given, expected):
     assert variables.check(machine(server, **dict(pair.split("=") for pair in given.split()))).status == expected
 
 
+@pytest.mark.parametrize(
+    ("release", "given", "expected"),
+    [
+        ("2.10.0+cu128", {}, "warn"),
+        ("2.10.0+cu128", {"link": None}, "ok"),
+        ("2.11.0", {}, "ok"),
+        ("2.8.0", {"TORCH_FR_BUFFER_SIZE": "2000"}, "ok"),
+        ("2.7.1", {"TORCH_FR_BUFFER_SIZE": "2000"}, "warn"),
+        ("2.4.0a0+git1", {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}, "ok"),
+    ],
+)
+def test_flight_recorder_is_off_by_default_in_older_torch(monkeypatch, server, tmp_path, release, given, expected):
+    (tmp_path / "version.py").write_text(f"__all__ = ['__version__']\n__version__ = '{release}'\n")
+    monkeypatch.setattr(python, "find", lambda *_: python.Python("python", tmp_path))
+    found = variables.check(machine(server, **given))
+    assert (found.status, "TRACE_BUFFER_SIZE=2000" in repr(found.remedies)) == (expected, expected == "warn")
+
+
 def test_files_of_nccl_give_what_the_environment_lacks(tmp_path):
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/nccl.conf").write_text("NCCL_IB_TIMEOUT=20\nNCCL_SHM_DISABLE=yes\n")

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
+from hangdoc.collect import deadline
+from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, Status, together
 from hangdoc.doctor.settings import Settings
@@ -14,12 +18,14 @@ _LONGEST_SECONDS = 4 * 3600
 _SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE")
 _LEVELS = re.compile(r"LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS|\d.*|")
 _ON, _OFF = ("1", "y", "yes", "t", "true"), ("0", "n", "no", "f", "false")  # as torch reads a switch
+_BUFFER = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # the name that every release knows
+_READ_SECONDS = 3.0
 _NO_RECORD = "A timeout then leaves no Flight Recorder dump, which would name the rank that is behind."
 
 
 def check(machine: Machine) -> Check:
     settings = machine.settings
-    found = [*_causes(machine), *_without_effect(settings), *_endless(settings), *_losing_evidence(settings)]
+    found = [*_causes(machine), *_without_effect(settings), *_endless(settings), *_losing_evidence(machine)]
     found += [Check("unknown", f"Cannot read {file}, where NCCL looks for settings.") for file in settings.unread_files]
     return together(found) if found else Check("ok", "None that is known to cause or hide a hang is set.")
 
@@ -85,10 +91,25 @@ def _endless(settings: Settings) -> Iterator[Check]:
         yield _found(settings, "NCCL_IB_TIMEOUT", "means no limit: a dead InfiniBand link raises no error.", "22")
 
 
-def _losing_evidence(settings: Settings) -> Iterator[Check]:
-    name, entries = _of_torch(settings, "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+def _losing_evidence(machine: Machine) -> Iterator[Check]:
+    settings = machine.settings
+    found = python.find(machine.python, settings.environment) if machine.gpus.cards else None
+    release = deadline.within(_READ_SECONDS, lambda: _release(found.torch)) if found else None
+    names = [_BUFFER] if release and release < (2, 8) else ["TORCH_FR_BUFFER_SIZE", _BUFFER]
+    name, entries = _of_torch(settings, *names)
+    if not name and release and release < (2, 11):
+        summary = f"torch {release[0]}.{release[1]} records no collectives unless {_BUFFER} is set. {_NO_RECORD}"
+        lines = (f"export {_BUFFER}=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1",)
+        yield Check("warn", summary, remedies=[Remedy("Turn the Flight Recorder on before the job starts.", lines)])
     if entries == "0":
         yield _found(settings, name, f"turns recording off. {_NO_RECORD}", "2000")
     name, dumps = _of_torch(settings, "TORCH_NCCL_DUMP_ON_TIMEOUT")
     if dumps in _OFF:
         yield _found(settings, name, f"turns dumps off. {_NO_RECORD}", "1")
+
+
+def _release(torch: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if found := re.search(rb"__version__ = ['\"](\d+)\.(\d+)", (torch / "version.py").read_bytes()):
+            return int(found[1]), int(found[2])
+    return None
