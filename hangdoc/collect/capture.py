@@ -13,6 +13,7 @@ from hangdoc.collect import access, activity, deadline, procfs, pyspy
 from hangdoc.collect.agent import flight, rings, sessions
 from hangdoc.collect.agent.histories import Histories
 from hangdoc.collect.details import add_details
+from hangdoc.collect.devices import add_devices
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.pytest_name import current_test
 from hangdoc.collect.host.finder import Finder
@@ -151,6 +152,7 @@ class Capture:
         """Models, source and values for the last sample. They pass on to later ones while a thread does not move."""
         add_details(self.readers, self._models, self._library)
         self._add_lifecycle()
+        add_devices([reader for reader in self._readers if reader.pid not in self._stuck], self._departures)
         self._add_histories()
         ages = deadline.each(lambda reader: activity.output_age(reader.pid), self.readers, 0.5)
         for reader, age in zip(self.readers, ages, strict=True):

@@ -1,39 +1,50 @@
-"""How busy a rank's GPUs are, through NVML."""
+"""Whether a process uses an accelerator, and through NVML, how busy it keeps it."""
 
 from __future__ import annotations
 
 import functools
 import re
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from hangdoc.collect import deadline, procfs
+from hangdoc.collect import cards, deadline, procfs
 from hangdoc.evidence.snapshot import GpuLoad
 
+Result = TypeVar("Result")
+
 _SECONDS = 1.0
+_RECENT_SECONDS = 2.0  # the driver takes a sample at least once a second
+# Ascend, Intel's XPU and WSL, whose devices need not show among the mappings. Intel's also serves mere drawing.
+_OPENED_BY = {"/libascend_hal.so": r"davinci\w*", "/libze_intel_gpu.so": r"dri/\w+", "/libdxcore.so": "dxg"}
 # Held for as long as a call is in the driver, so that a wedged one costs a single thread.
 _in_the_driver = threading.Lock()
 
 
 def mapped_devices(pid: int) -> set[str]:
-    """A CUDA build of torch loads its libraries on any machine. Only a process that uses a GPU maps the device."""
-    maps = procfs.read(pid, "maps") or ""
-    return set(re.findall(r"/dev/(nvidia[\w-]*|kfd)", maps))
+    """A CUDA build of torch loads its libraries on any machine. Only a process that uses a GPU holds the device."""
+    held = procfs.read(pid, "maps") or ""
+    others = [device for driver, device in _OPENED_BY.items() if driver in held]
+    with suppress(OSError):
+        held += "\n".join(procfs.link(pid, f"fd/{each}") or "" for each in (procfs.descriptors(pid) if others else ()))
+    names = "|".join([r"nvidia[\w-]*", "kfd", *others])
+    return set(re.findall(f"/dev/({names})", held))
 
 
-def load(pid: int, devices: set[str]) -> GpuLoad | None:
-    """None without a driver, or if it does not answer."""
+def ask(question: Callable[[Any], Result]) -> Result | None:
+    """Of NVML. None without a driver, or if it does not answer."""
     if not _in_the_driver.acquire(timeout=_SECONDS):
         return None
 
-    def ask() -> GpuLoad | None:
+    def in_the_driver() -> Result | None:
         try:
-            return _ask(pid, devices)
+            return None if (nvml := library()) is None else question(nvml)
         finally:
             _in_the_driver.release()
 
-    return deadline.within(_SECONDS, ask)
+    return deadline.within(_SECONDS, in_the_driver)
 
 
 @functools.cache
@@ -48,22 +59,30 @@ def library() -> Any:
     return pynvml
 
 
-def _ask(pid: int, devices: set[str]) -> GpuLoad | None:
-    if (nvml := library()) is None:
+def load(pid: int, devices: set[str]) -> GpuLoad | None:
+    return ask(lambda nvml: load_on(nvml, cards.of_process(cards.listed(nvml), pid, devices)[0], pid))
+
+
+def load_on(nvml: Any, own: list[cards.Seen], pid: int) -> GpuLoad | None:
+    """None unless the process's part of each card's load is known."""
+    shares = [_share(nvml, each, pid) for each in own]
+    if not (known := list(filter(None, shares))) or None in shares:
         return None
-    listed, mapped = [], []
-    with suppress(nvml.NVMLError):
-        for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # a card that is not ours, or in MIG mode, which has no such figures
-                card = nvml.nvmlDeviceGetHandleByIndex(index)
-                rates = nvml.nvmlDeviceGetUtilizationRates(card)
-                found = GpuLoad(rates.gpu, rates.memory)
-                if f"nvidia{nvml.nvmlDeviceGetMinorNumber(card)}" in devices:
-                    mapped.append(found)
-                if any(user.pid == pid for user in nvml.nvmlDeviceGetComputeRunningProcesses(card)):
-                    listed.append(found)
-    # In a container NVML may list the host's PIDs, which are not ours.
-    if not (loads := listed or mapped):
+    kernels, memory = zip(*known, strict=True)
+    return GpuLoad(max(kernels), max(memory), min(kernels))
+
+
+def _share(nvml: Any, seen: cards.Seen, pid: int) -> tuple[int, int] | None:
+    rates = seen.handle and cards.answer(nvml, nvml.nvmlDeviceGetUtilizationRates, seen.handle)
+    if not rates:  # lost, or in MIG mode, which has no such figures
         return None
-    kernels = [each.kernel_percent for each in loads]
-    return GpuLoad(max(kernels), max(each.memory_percent for each in loads), min(kernels))
+    if len(users := seen.users or []) < 2 or not (rates.gpu or rates.memory):
+        return rates.gpu, rates.memory
+    since = int((time.time() - _RECENT_SECONDS) * 1e6)
+    samples = cards.answer(nvml, nvml.nvmlDeviceGetProcessUtilization, seen.handle, since) or []
+    # Under MPS the work is its server's. And some drivers fill the list with garbage.
+    samples = [each for each in samples if each.pid in users and max(each.smUtil, each.memUtil) <= 100]
+    if pid not in users or not samples:
+        return None
+    own = max((each for each in samples if each.pid == pid), key=lambda each: each.timeStamp, default=None)
+    return (own.smUtil, own.memUtil) if own else (0, 0)  # an idle process has no sample

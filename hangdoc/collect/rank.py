@@ -10,6 +10,7 @@ import zlib
 from contextlib import suppress
 
 from hangdoc.collect import access, activity, awaited, gpu, procfs, pyspy, ray_threads, redact, stacks
+from hangdoc.collect.devices import Devices
 from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.host import serving
 from hangdoc.collect.host.finder import Finder
@@ -32,6 +33,7 @@ class RankReader:
         self.started = member.process.stat.started
         self.rank = Rank(id=member.id, rank=member.rank, host=socket.gethostname(), pid=self.pid)
         self.ended_at: float | None = None  # when that was noticed
+        self.devices = Devices(self.pid)
         self.is_refused = self.by_agent = False
         self.reads_stacks = True  # not where another process of ours does
         # These belong to the last sample.
@@ -148,7 +150,7 @@ class RankReader:
         if not any(name[-1].isdigit() for name in self._devices):  # a rank opens the driver before it picks a card
             self._devices = gpu.mapped_devices(self.pid)
         self.rank.uses_cuda = bool(self._devices)
-        sample.gpu = gpu.load(self.pid, self._devices) if self._devices else None
+        sample.gpu = self.devices.load(self.pid, self._devices) if self._devices else None
 
     def unwind_main(self) -> pyspy.SpyThread | None:
         """The pause wakes the rank, which must not pass for progress."""

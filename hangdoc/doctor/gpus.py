@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from hangdoc.collect import deadline, gpu
+from hangdoc.collect.cards import Card as Card
+from hangdoc.collect.cards import answer, describe, text, visible
 
 Link = Literal["nvlink", "pcie", "none", "unknown"]
 
@@ -20,14 +22,6 @@ _OFFERED, _NOT_KNOWN = 0, 6
 # A desktop and the driver's reserve stay below these. They show a job whose processes a container hides from us.
 _BUSY_BYTES = 2 * 2**30
 _BUSY_PERCENT = 30
-
-
-@dataclass(frozen=True)
-class Card:
-    index: int  # as nvidia-smi counts
-    name: str
-    uuid: str
-    address: str  # on the PCI bus, as /sys writes it
 
 
 @dataclass
@@ -64,56 +58,24 @@ def _listed(nvml: Any, environment: Mapping[str, str]) -> Gpus:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
         except nvml.NVMLError_NoPermission:  # another job's; CUDA does not count it either
             continue
-        bus = nvml.nvmlDeviceGetPciInfo(handle)
-        name, uuid = _text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle))
-        handles[Card(index, name, uuid, f"{bus.domain:04x}:{bus.bus:02x}:{bus.device:02x}.0")] = handle
+        nvml.nvmlDeviceGetPciInfo(handle)  # raises for a card that has failed
+        handles[describe(nvml, index, handle)] = handle
     chosen = visible(list(handles), environment)
     cards = list(handles) if chosen is None else chosen
     links = {(a, b): _link(nvml, handles[a], handles[b]) for a, b in itertools.combinations(cards, 2)}
-    return Gpus(cards, links, _text(nvml.nvmlSystemGetDriverVersion()), is_a_guess=chosen is None)
-
-
-def _text(answer: str | bytes) -> str:
-    return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
-
-
-def visible(cards: list[Card], environment: Mapping[str, str]) -> list[Card] | None:
-    """None if numbers are given for unlike cards: CUDA then counts the fastest first, and NVML does not."""
-    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is None:
-        return cards
-    in_order = len({card.name for card in cards}) < 2 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    entries = [entry.strip() for entry in listed.split(",")]
-    chosen: list[Card] = []
-    for entry in entries:
-        if entry.isascii() and entry.isdecimal() and len(entry) < 6:
-            if not in_order and len(entries) > 1:
-                return None
-            named = cards[int(entry) : int(entry) + 1]
-        else:
-            named = [card for card in cards if entry.startswith("GPU-") and card.uuid.startswith(entry)]
-        if len(named) != 1 or named[0] in chosen:  # CUDA stops at the first that it cannot use
-            break
-        chosen += named
-    return chosen
+    return Gpus(cards, links, text(nvml.nvmlSystemGetDriverVersion()), is_a_guess=chosen is None)
 
 
 def _link(nvml: Any, one: Any, other: Any) -> Link:
     """NCCL asks the same, and copies directly only where both reading and writing are offered."""
     read, write, nvlink = (
-        _answer(nvml, nvml.nvmlDeviceGetP2PStatus, one, other, kind) for kind in (_READ, _WRITE, _NVLINK)
+        answer(nvml, nvml.nvmlDeviceGetP2PStatus, one, other, kind) for kind in (_READ, _WRITE, _NVLINK)
     )
     if {read, write} & {None, _NOT_KNOWN}:
         return "unknown"
     if read != _OFFERED or write != _OFFERED:
         return "none"
     return "nvlink" if nvlink == _OFFERED else "pcie"
-
-
-def _answer(nvml: Any, question: Callable[..., Any], *arguments: object) -> Any:
-    try:
-        return question(*arguments)
-    except nvml.NVMLError:
-        return None
 
 
 def in_use(cards: list[Card]) -> dict[Card, str]:

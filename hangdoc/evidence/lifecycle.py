@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hangdoc.evidence.device import Device
+
 
 class Place(Struct, frozen=True, omit_defaults=True):
     """A frame of a traceback, or a line that no stack shows."""
@@ -41,6 +43,7 @@ class Departure(Struct, omit_defaults=True):
     oom_kills: int | None = None  # in the job's cgroup, since that was made
     heirs: list[Process] = []  # forked children that outlived it, and hold its connections open
     host: str | None = None  # in a snapshot of several
+    devices: list[Device] = []
 
 
 class Stop(Struct, omit_defaults=True):

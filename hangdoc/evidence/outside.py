@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from hangdoc.evidence.device import LoggedFault
 from hangdoc.evidence.lifecycle import Place
 
 
@@ -131,6 +132,7 @@ class Transcript(Struct, omit_defaults=True):
     bar: Bar | None = None  # the last before any timeout
     steps_before_timeouts: list[int] = []  # the lines of the last few
     steps_after_timeouts: int = 0
+    faults: list[LoggedFault] = []
 
 
 class Settings(Struct, omit_defaults=True):

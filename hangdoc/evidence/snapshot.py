@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from hangdoc.evidence.config import Config
 from hangdoc.evidence.container import Container
+from hangdoc.evidence.device import Device
 from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
 from hangdoc.evidence.hosts import Crowd, Gap, JobMark, Reach
@@ -39,7 +40,7 @@ class Usage(Struct, omit_defaults=True):
 
 
 class GpuLoad(Struct):
-    """Shares of the driver's last sample period."""
+    """Shares of the driver's last sample period. On a card with other users, they are the rank's own."""
 
     kernel_percent: int  # a kernel ran, which may be one that spins
     memory_percent: int  # the GPU's memory was read or written
@@ -112,6 +113,7 @@ class Rank(Struct, omit_defaults=True):
     mesh: Mesh | None = None  # after a close look
     process_groups: list[ProcessGroup] = []  # as of the last sample; their pending calls after a close look
     versions: dict[str, str] = {}  # of the frameworks, after a close look
+    devices: list[Device] = []  # after a close look
 
 
 MissingReason = Literal["dead", "never-started", "out-of-sight"]

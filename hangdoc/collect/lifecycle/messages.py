@@ -15,18 +15,19 @@ assertion at attribute available backward bad batch be because been before betwe
 byte bytes call callable called can can't cannot capacity channel channels check checkpoint class closed code column
 communicator connect connection contains convert corrupt corrupted could cpu cuda data dataset decode defined denied
 detected device device-side devices dict did different dim dimension dimensions directory disk divide division do does
-doesn't download dtype during element elements empty encountered end epoch errno error exceeded exceeds exception exist
-exists exited expected failed failure few file find finite float for format forward found free from function gib gloo
-got gpu grad gradient gradients graph group has have host identify illegal image implemented in incompatible index
+doesn't download dtype during ecc element elements empty encountered end epoch errno error exceeded exceeds exception
+exist exists exited expected failed failure few file find finite float for format forward found free from function gib
+gloo got gpu grad gradient gradients graph group has have host identify illegal image implemented in incompatible index
 indices inf input inputs instead int integer interrupted into invalid is it item iterable key killed label labels large
 layer least left length less limit line list literal load loading long loss many mat1 mat2 match maximum memory method
 mib mismatch missing mode model module modulo more multiplied must name named nan nccl negative no non-finite
-non-singleton none nonetype not number object of on one only open operand operation or out output overflow parameter
-parameters path peer permission pid pipe positional process quota range rank ranks read reading received record refused
-remote required requires reset row same sample samples sequence shape shapes shard should signal size sizes small socket
-space state step str stream string subscriptable such supported target tensor tensors than that the this time timed
-timeout to too total tried triggered truncated tuple two type types unable unexpected unexpectedly unknown unpack
-unsupported valid value values variable waiting was weight weights were when while with without worker write wrong zero
+non-singleton none nonetype not number nvlink object of on one only open operand operation or out output overflow
+parameter parameters path peer permission pid pipe positional process quota range rank ranks read reading received
+record refused remote required requires reset row same sample samples sequence shape shapes shard should signal size
+sizes small socket space state step str stream string subscriptable such supported target tensor tensors than that the
+this time timed timeout to too total tried triggered truncated tuple two type types unable uncorrectable unexpected
+unexpectedly unknown unpack unsupported valid value values variable waiting was weight weights were when while with
+without worker write wrong zero
 """
 _USUAL = frozenset(_WORDS.split())
 _SMALL_NUMBER = re.compile(r"-?\d{1,5}(\.\d{1,4})?(x\d{1,5})*")
