@@ -3,10 +3,12 @@
 import pytest
 
 from hangdoc.diagnose.signatures import SIGNATURES
+from tests.live.test_device_fault import JOBS as ON_PRETENDED_GPUS
 from tests.support.scenarios import SCENARIOS
 
 IDS = sorted({signature.ID for signature in SIGNATURES})
-OUTSIDE_THE_CODE = {"rank-died", "rank-stopped", "transport-stall", "compile-stall"}
+OUTSIDE_THE_CODE = {"rank-died", "rank-stopped", "transport-stall", "compile-stall", "device-fault"}
+JOBS = [*SCENARIOS, *ON_PRETENDED_GPUS]
 OUTSIDE_THE_COLLECTIVES = (
     "rank-died",
     "rank-stopped",
@@ -18,13 +20,13 @@ OUTSIDE_THE_COLLECTIVES = (
 
 
 def jobs_of(name):
-    return [scenario for scenario in SCENARIOS if scenario.finding == name]
+    return [scenario for scenario in JOBS if scenario.finding == name]
 
 
 @pytest.mark.parametrize("name", IDS)
 def test_signature_has_a_hanging_job_and_a_look_alike(name):
     assert jobs_of(name)
-    assert any(name in scenario.unlike and scenario.finding != name for scenario in SCENARIOS)
+    assert any(name in scenario.unlike and scenario.finding != name for scenario in JOBS)
 
 
 @pytest.mark.parametrize("name", sorted(set(IDS) - OUTSIDE_THE_CODE))

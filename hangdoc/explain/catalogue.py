@@ -22,6 +22,7 @@ GROUPS = {
     "One rank holds up the others": (
         "rank-died",
         "rank-stopped",
+        "device-fault",
         "dataloader-stall",
         "stale-lock",
         "debugger-prompt",

@@ -25,6 +25,7 @@ from hangdoc.readers import (
     Refused,
     Unreadable,
     attempts,
+    faults,
     flight_recorder,
     gdb,
     messages,
@@ -106,6 +107,7 @@ class Collection:
         squeezed = Squeezed(lines)
         transcript.attempts = attempts.read(squeezed, rank)
         transcript.signs, formats = messages.read(squeezed, rank)
+        transcript.faults = faults.read(squeezed, rank)
         has_gaps = skimmed or any(sign.kind == "folded" for sign in transcript.signs)
         self._nccl_calls.read(lines, len(self.files.transcripts), has_gaps)
         self._stacks(lines, traces, transcript, rank)
@@ -122,6 +124,7 @@ class Collection:
         others = {
             "collective timeouts": "timeout" in sources,
             "collective fingerprints": "fingerprint" in sources,
+            "driver messages": any(each.fault.xid for each in transcript.faults),
             "py-spy top": profile,
             "process table": states,
             "NCCL RAS status": queries,

@@ -14,7 +14,7 @@ _START, _FIRST_MARKED, _LAST_MARKED, _END = 16, 16, 32, 64
 _ALL_MARKED = 384
 _MARKS = (
     *(b"WorkNCCL(", b"WorkHCCL(", b"Timed out ", b"most recent call", b'"MainThread"', b"CollectiveFingerPrint"),
-    *(b"monitoredBarrier", b"watchdog got stuck", b"NCCL WARN", b"(exitcode: "),
+    *(b"monitoredBarrier", b"watchdog got stuck", b"NCCL WARN", b"(exitcode: ", b"NVRM: Xid", b"uncorrectable "),
 )
 _OVERLAP = max(map(len, _MARKS))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from hangdoc.evidence.device import CUDA_ERRORS
 from hangdoc.evidence.outside import Sign, SignKind
 from hangdoc.readers.cleanup import MAX_RANKS, Line, Squeezed, phrase
 from hangdoc.readers.traces import rank_list
@@ -95,8 +96,7 @@ _MESSAGES: tuple[tuple[SignKind, str, tuple[str, ...]], ...] = (
         r"nccl warn call to connect (?!.{0,60}? retrying)",
         r"nccl warn bootstrap: no socket", r"gloo connectfullmesh failed", r"no route to host",
     )),
-    ("gpu-fault", "driver messages", (r"nvrm: xid", r"uncorrectable (?:ecc|nvlink) error", r"fallen off the bus")),
-    ("gpu-fault", "CUDA errors", (r"watchdog thread terminated with exception: cuda error",)),
+    ("gpu-fault", "CUDA errors", (r"watchdog thread terminated with exception: cuda error", *CUDA_ERRORS.values())),
     ("loader-timeout", "DataLoader errors", (r"dataloader timed out after",)),
     ("killed", "launcher output", (
         r"rank: (?P<ranks>\d{1,5}) \(local_rank: \d{1,5}\) exitcode: -(9|11|7) \(", r"failed \(exitcode: -(9|11|7)\)",

@@ -46,6 +46,8 @@ HEARD = (
     "Last enqueued NCCL work: 6, last completed NCCL work: 6.This may be\n"
 )
 IN_GROUP_3 = "[rank1]:[E203 x.cpp:1] [PG ID 3 PG GUID 3 Rank 1] Timeout at NCCL work: 400, last enqueued\n"
+XID = "[Tue Mar  4 10:00:01 2025] NVRM: Xid (PCI:0000:3b:00): {}\n"
+ECC = traceback(BACKWARD, "RuntimeError: CUDA error: uncorrectable ECC error encountered", "[rank2]: ")
 TENSOR = "<Tensor at 0x7f01>"
 EPILOGUE = [
     ("__reduce_and_partition_ipg_grads", "deepspeed/runtime/zero/stage3.py", 2),
@@ -200,6 +202,21 @@ CASES = {
             "ProgressOpt: Call to recv from 10.0.0.2<4100> failed : Connection timed out",
         )
     },
+    "card off the bus": (BARRIERS + XID.format("79, GPU has fallen off the bus."), "hung", "device-fault", []),
+    "dmesg alone": ("[ 91.5] NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", "inconclusive", "device-fault", []),
+    "quoted fault": ("health check: GPU has fallen off the bus", "inconclusive", "device-fault", []),
+    "ECC error": (ECC + watchdogs([0, 1, 3]), "hung", "device-fault", ["2"]),
+    "ECC error and a peer's link": (
+        ECC + ECC.replace("ECC", "NVLink").replace("k2", "k1"),
+        "failed",
+        "device-fault",
+        ["2"],
+    ),
+    "link error": (watchdogs(range(4)) + XID.format("74, NVLink: fatal error"), "hung", "device-fault", []),
+    "link error beside a mismatch": (ZERO3 + GATHERS + XID.format("74, x"), "hung", "zero3-divergent-module", ["3"]),
+    "Xid of the code": (XID.format("31, pid=7, name=python, Ch 08"), "inconclusive"),
+    "nonfatal link error": (XID.format("145, pid=7, name=python, RLW_RXPIPE Nonfatal XC0"), "inconclusive"),
+    "Xid that was outlived": (XID.format("48, pid=7") + steps(8), "progressing"),
     "will retry": ("a:1:2 [0] NCCL WARN Call to connect returned Connection refused, retrying", "inconclusive"),
     "CUDA's error": (LAUNCH + "Process group watchdog thread terminated with exception: CUDA error: x", "failed"),
     "exit barrier": ("Error waiting on exit barrier\nRuntimeError: Socket Timeout", "failed", "busy-rank", []),

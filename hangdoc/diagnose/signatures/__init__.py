@@ -13,6 +13,7 @@ from hangdoc.diagnose.signatures import (
     compile_stall,
     dataloader_stall,
     debugger_prompt,
+    device_fault,
     fsdp_divergent_module,
     p2p_deadlock,
     rank_conditional_collective,
@@ -38,6 +39,7 @@ class Signature(Protocol):
 
 # Narrower ones before wider. Several of these can hold at once, on different ranks.
 OUTSIDE_THE_COLLECTIVES: tuple[Signature, ...] = (
+    device_fault,
     rank_died,
     rank_stopped,
     debugger_prompt,

@@ -64,10 +64,13 @@ def _candidates(case: FileCase) -> Iterator[Finding]:
     """Causes before their symptoms, and what a stack shows before what a log suggests."""
     if case.outlived_its_timeouts or _ras_shows_progress(case):
         return
+    faults = logs.from_faults(case)
+    yield from (each for each in faults if each.confidence == "medium")
     yield from logs.from_errors(case)
     yield from hosts.from_process_states(case)
     yield from filter(None, (debugger_prompt.check(case), teardown_hang.check(case)))
     if _crashed(case) and not (case.timed_out or case.attempts or case.signs("heartbeat")):
+        yield from faults
         return
     yield from hosts.from_stacks(case)
     if not absence.silent(case):
@@ -79,6 +82,7 @@ def _candidates(case: FileCase) -> Iterator[Finding]:
     is_awaited = lag and case.attempt_of.keys().isdisjoint(lag.suspect_ids)
     parted = differing or ([] if is_awaited else list(paths.from_stacks(case)))
     yield from (each for each in parted if each.id != UNKNOWN)
+    yield from faults
     if case.timed_out and not parted:
         yield from absence.from_timeouts(case)
     if not parted:

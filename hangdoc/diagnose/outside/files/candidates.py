@@ -12,6 +12,7 @@ from hangdoc.diagnose.result import Confidence, Finding, Fix
 from hangdoc.diagnose.signatures import (
     collective_mismatch,
     dataloader_stall,
+    device_fault,
     p2p_deadlock,
     transport_stall,
     zero3_unsynced_generate,
@@ -82,6 +83,7 @@ _ADVICE: dict[str, tuple[str, list[Fix]]] = {
             )
         ],
     ),
+    device_fault.ID: (device_fault.WHY, device_fault.fixes()),
     STOPPED: (_HOLDS_UP, [Fix("If nobody stopped it on purpose, let it go on: kill -CONT PID", "", "None.")]),
     PROMPT: (
         "Under a launcher, often nobody can type at it.",

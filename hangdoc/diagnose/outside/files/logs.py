@@ -12,6 +12,7 @@ from hangdoc.diagnose.outside.files.absence import silent
 from hangdoc.diagnose.outside.files.candidates import candidate
 from hangdoc.diagnose.outside.files.case import FileCase, first_line, last_line
 from hangdoc.diagnose.result import Finding
+from hangdoc.diagnose.signatures import device_fault
 from hangdoc.evidence.outside import Raised, SignKind, Transcript
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import as_frames
@@ -23,6 +24,7 @@ _STATED: tuple[tuple[SignKind, str, str], ...] = (
     ("sizes-differ", MISMATCH, "A rank received another amount of data than its collective expected."),
 )
 _WAITS: tuple[SignKind, ...] = ("store-timeout", "clients-missing", "heartbeat", "sizes-differ", "network")
+_STEPS_AFTER_A_FAULT = 3  # a host runs ahead of its device
 _START_UP: tuple[SignKind, ...] = ("launched", "joining", "joined", "starting", "nccl-init", "training", "built")
 
 
@@ -56,6 +58,27 @@ def from_errors(case: FileCase) -> Iterator[Finding]:
         summary = "The ranks did not all reach the store at which they meet."
         summary = f"Only {counts[0]} of {counts[1]} reached the store at which the ranks meet." if counts else summary
         yield candidate(case, ids.RENDEZVOUS, "medium", summary)
+
+
+def from_faults(case: FileCase) -> list[Finding]:
+    """`low` for one that a job can outlive. Not one that the log shows it to have outlived."""
+    faults = [
+        logged
+        for each in case.files.transcripts
+        for logged in each.faults
+        if device_fault.is_the_cards(logged.fault)
+        and sum(line > logged.line for line in each.steps_before_timeouts) <= _STEPS_AFTER_A_FAULT
+    ]
+    if not faults or case.ends_in("finished", "gpu-fault"):
+        return []
+    first = min(faults, key=lambda each: device_fault.gravest_first(each.fault))
+    is_fatal = device_fault.is_fatal(first.fault)
+    alike = (each for each in faults if device_fault.is_fatal(each.fault) or not is_fatal)
+    suspects = {str(each.rank) for each in alike if each.rank is not None}
+    card = f"The GPU at {first.address}" if first.address else f"The GPU of {name_ranks(suspects) or 'a rank'}"
+    doubt = "See that the job used that card, and stopped at the time of that line." * bool(first.fault.xid)
+    summary = f"{card} {device_fault.told(first.fault)}."
+    return [candidate(case, device_fault.ID, "medium" if is_fatal else "low", summary, suspects, doubt)]
 
 
 def _ended_before_the_trouble(case: FileCase) -> bool:
@@ -112,7 +135,7 @@ def _died(case: FileCase) -> Iterator[Finding]:
         summary = "A rank lost its connection to another, which has probably died. These lines do not show why."
         yield candidate(case, ids.DIED, "low", summary)
     elif case.signs("gpu-fault") and (case.timed_out or case.signs("heartbeat")):
-        yield candidate(case, ids.DIED, "low", "The log has a fault of a GPU.", case.ids_in("gpu-fault"))
+        yield candidate(case, ids.DIED, "low", "The log has an error of CUDA.", case.ids_in("gpu-fault"))
 
 
 def from_last_lines(case: FileCase) -> Iterator[Finding]:
