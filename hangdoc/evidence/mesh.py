@@ -48,9 +48,7 @@ class ProcessGroup(Struct, omit_defaults=True):
     completed_operation: str | None = None
     # From the Flight Recorder, which may be off.
     pending: list[Call] = []  # the oldest that have not ended
-    collectives: int | None = (
-        None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
-    )
+    collectives: int | None = None  # how many were issued. In `issued` and `completed`, transfers put their own numbers.
 
     @property
     def key(self) -> str:
