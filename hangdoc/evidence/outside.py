@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from hangdoc.evidence.device import LoggedFault
 from hangdoc.evidence.lifecycle import Place
 
 MAX_PENDING = 16  # of a group's open calls, only the oldest are kept
@@ -133,6 +134,7 @@ class Transcript(Struct, omit_defaults=True):
     bar: Bar | None = None  # the last before any timeout
     steps_before_timeouts: list[int] = []  # the lines of the last few
     steps_after_timeouts: int = 0
+    faults: list[LoggedFault] = []
 
 
 class Settings(Struct, omit_defaults=True):

@@ -25,6 +25,7 @@ from hangdoc.readers import (
     Refused,
     Unreadable,
     attempts,
+    faults,
     flight_recorder,
     gdb,
     messages,
@@ -54,7 +55,7 @@ _JSON_START = re.compile(
 )
 # Errors that only follow from another rank's trouble, or from somebody ending the job.
 _FROM_WAITING = phrase(
-    r"nccl|gloo|timed? out|connection (?:closed|reset)|broken pipe|mismatch between collectives|monitoredbarrier"
+    r"[nh]ccl|gloo|timed? out|connection (?:closed|reset)|broken pipe|mismatch between collectives|monitoredbarrier"
     r"|disagreement|finished reduction|got signal"
 )
 _WRITER = phrase(r"(?:between collectives on ranks\. rank|was aborted on rank|^\[rank) (\d{1,5})")
@@ -106,6 +107,7 @@ class Collection:
         squeezed = Squeezed(lines)
         transcript.attempts = attempts.read(squeezed, rank)
         transcript.signs, formats = messages.read(squeezed, rank)
+        transcript.faults = faults.read(squeezed, rank)
         has_gaps = skimmed or any(sign.kind == "folded" for sign in transcript.signs)
         self._nccl_calls.read(lines, len(self.files.transcripts), has_gaps)
         self._stacks(lines, traces, transcript, rank)
@@ -122,6 +124,7 @@ class Collection:
         others = {
             "collective timeouts": "timeout" in sources,
             "collective fingerprints": "fingerprint" in sources,
+            "driver messages": any(each.fault.xid for each in transcript.faults),
             "py-spy top": profile,
             "process table": states,
             "NCCL RAS status": queries,

@@ -24,7 +24,7 @@ def on_host(snapshot: Snapshot, host: str | None, command: str) -> str:
         return f"ssh {host} {shlex.quote(command) if '$' in command else command}"
     if reach.slurm_job is not None and HOST_NAME.fullmatch(host or ""):
         whole = f"sh -c {shlex.quote(command)}" if "$" in command else command
-        return f"srun --jobid={reach.slurm_job} --overlap -N1 -n1 -w {host} {whole}"
+        return f"srun --jobid={reach.slurm_job} --overlap --gres=none -N1 -n1 -w {host} {whole}"
     return f"# on {host or 'its host'}: {command}"
 
 

@@ -42,6 +42,8 @@ _BLOCKED = {
 
 
 def doing(snapshot: Snapshot, rank: RankState, names_the_peer: bool = True) -> str:
+    if rank.behind_its_device:
+        return _WORK["gpu"] if rank.busy else "waiting for a kernel on the GPU"
     if rank.waits and rank.roles & {Role.ZERO3_FETCH, Role.FSDP_GATHER}:
         return f"gathering {_module_entered(snapshot, rank) or 'weights'}" + (f" in {rank.phase}" if rank.phase else "")
     if rank.waits and Role.ZERO3_REDUCE in rank.roles:
@@ -58,7 +60,7 @@ def doing(snapshot: Snapshot, rank: RankState, names_the_peer: bool = True) -> s
         return f"in {op_of(rank).operation or 'a transfer'}"
     if rank.state == "collective":
         return f"in {rank.operation or 'a collective'}"
-    if rank.state == "device" and not rank.behind_its_device and (ops := rank.record.on_device) and ops[0].operation:
+    if rank.state == "device" and (ops := rank.record.on_device) and ops[0].operation:
         return f"{_PLAIN['device']}, with {ops[0].operation} open"
     return _on_the_host(rank) if rank.state in ("running", "blocked", "sleeping") else _PLAIN[rank.state]
 

@@ -102,6 +102,8 @@ def _links(case: Case, ranks: list[RankState]) -> list[Link]:
 
 
 def _is_busy(case: Case, rank: RankState) -> bool:
+    if rank.behind_its_device:
+        return rank.busy
     gets_on = rank.state == "blocked" and (_gets_on(rank) or _handed_on(case, rank))
     if rank.state not in ("running", "sleeping") and not gets_on:
         return False

@@ -86,6 +86,7 @@ def _life(case: Case, rank: RankState) -> object:
         [each.frames for each in life.lingerers],
         teardown_of(case, rank),
         life.nccl_settings,
+        [(fault.kind, fault.xid) for device in rank.rank.devices for fault in device.faults],
     )
 
 

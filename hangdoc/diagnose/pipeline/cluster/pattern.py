@@ -53,7 +53,7 @@ def _groups(case: Case) -> Iterable[list[int]]:
 
 
 def _is_the_hosts(case: Case, finding: Finding, suspects: set[int], are_whole: bool) -> bool:
-    if finding.id == "transport-stall":
+    if finding.id == "transport-stall" or finding.lies_in == "host":
         return True
     if finding.id == "rank-died":
         down = {gap.host for gap in case.snapshot.gaps if gap.reason != "no-ranks"}
