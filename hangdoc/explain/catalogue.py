@@ -4,36 +4,15 @@ from __future__ import annotations
 
 import re
 from difflib import get_close_matches
+from functools import cache
 from importlib.resources import files
 
+from hangdoc.diagnose.model.traits import Tier
+from hangdoc.diagnose.signatures import SIGNATURES, unknown
 from hangdoc.errors import CannotLook
 
-GROUPS = {
-    "The ranks took different paths": (
-        "zero3-divergent-module",
-        "zero3-unsynced-generate",
-        "fsdp-divergent-module",
-        "collective-mismatch",
-        "rank-conditional-collective",
-        "uneven-steps",
-        "unused-parameters",
-        "p2p-deadlock",
-    ),
-    "One rank holds up the others": (
-        "rank-died",
-        "rank-stopped",
-        "device-fault",
-        "dataloader-stall",
-        "stale-lock",
-        "debugger-prompt",
-        "thread-deadlock",
-        "blocking-io",
-        "busy-rank",
-        "compile-stall",
-    ),
-    "The start, the network and the end": ("rendezvous-incomplete", "transport-stall", "teardown-hang"),
-    "Anything else": ("unknown",),
-}
+_PATHS, _ONE_RANK = "The ranks took different paths", "One rank holds up the others"
+_AROUND = "The start, the network and the end"
 # Every page uses these words, and a reader may arrive at any of them first.
 TERMS = (
     "A rank is one process of the job. A collective is a call that all ranks of a group must make together, "
@@ -42,8 +21,18 @@ TERMS = (
 _SUGGESTIONS = 3
 
 
+@cache
+def groups() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {title: [] for title in (_PATHS, _ONE_RANK, _AROUND)}
+    for signature in SIGNATURES:
+        tier = signature.TRAITS.tier
+        is_around = tier in (Tier.START, Tier.TRANSPORT, Tier.EXIT)
+        found[_AROUND if is_around else _PATHS if tier.is_a_divergence else _ONE_RANK].append(signature.ID)
+    return found | {"Anything else": [unknown.ID]}
+
+
 def ids() -> tuple[str, ...]:
-    return tuple(name for names in GROUPS.values() for name in names)
+    return tuple(name for names in groups().values() for name in names)
 
 
 def source(name: str) -> str:

@@ -40,7 +40,7 @@ def write(folder: Path) -> None:
 
 def _index() -> str:
     lines = [_NOTICE, _INTRODUCTION]
-    for group, names in catalogue.GROUPS.items():
+    for group, names in catalogue.groups().items():
         lines += [f"## {group}", "", "| id | what happened | suspects |", "| --- | --- | --- |"]
         for name in names:
             article = parse(catalogue.source(name))

@@ -31,7 +31,7 @@ def render_for(stream: TextIO | None, typed: str | None) -> str:
 def _listing(width: int) -> Page:
     page = Page(width)
     column = max(map(len, catalogue.ids())) + 2
-    for group, names in catalogue.GROUPS.items():
+    for group, names in catalogue.groups().items():
         page.line(styled(group, "bold"))
         for name in names:
             page.line(_INDENT, styled(name.ljust(column), _CODE), parse(catalogue.source(name)).summary)

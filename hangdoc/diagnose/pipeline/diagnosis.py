@@ -27,6 +27,9 @@ from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import MissingRanks, Snapshot
 
 _MAX_UNWOUND = 2
+_TO_RECORD = "To have each collective's size and line recorded, restart with: TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
+# On the CPU, torch 2.13 can crash under this setting.
+_TO_COMPARE = "To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL"
 
 
 def diagnose(snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
@@ -224,11 +227,9 @@ def _next_steps(case: Case, decided: Verdict, findings: list[Finding], job_runs_
         steps.append(f"See whether it moves again: hangdoc {again}")
     elif decided == "hung" and case.readable:
         steps.append(f"Keep the whole stacks, to read or to share: hangdoc dump {whole} -v --save hang.json")
-    # On the CPU, torch 2.13 can crash under this setting.
-    if case.all_wait and not case.dead and case.on_gpus:
-        steps.append(
-            "To have PyTorch name the first collective that differs, restart with: TORCH_DISTRIBUTED_DEBUG=DETAIL"
-        )
+    groups = [group for rank in case.ranks for group in rank.rank.process_groups if group.has_an_open_call]
+    if case.all_wait and not case.dead and case.on_gpus and not any(group.pending for group in groups):
+        steps.append(_TO_RECORD if groups else _TO_COMPARE)
     return steps
 
 

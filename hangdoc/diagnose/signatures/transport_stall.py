@@ -16,6 +16,12 @@ from hangdoc.diagnose.model.traits import Tier, Traits
 ID = "transport-stall"
 TRAITS = Traits(Tier.TRANSPORT, is_default=True)
 _MAX_LINKS = 4
+_TIMING = Fix(
+    "Have PyTorch record which GPUs have started the collective.",
+    "hangdoc then tells a stuck kernel from a stuck transport.",
+    "A restart, and one more CUDA event for each collective.",
+    example=["export TORCH_NCCL_ENABLE_TIMING=1"],
+)
 
 
 def check(case: Case) -> Finding | None:
@@ -47,9 +53,15 @@ def _without_a_cut(case: Case) -> Finding | None:
     )
     finding.suspect_ids = []
     finding.evidence = ["Nothing tells the ranks' calls apart."]
-    if on_gpus:
-        finding.evidence.append("hangdoc cannot see traffic over NVLink, PCIe or InfiniBand.")
-    finding.fixes = gpu_fixes(_in_force(case)) if on_gpus else [other_interface(_in_force(case), "GLOO_SOCKET_IFNAME")]
+    if not on_gpus:
+        finding.fixes = [other_interface(_in_force(case), "GLOO_SOCKET_IFNAME")]
+        return finding
+    finding.evidence.append("hangdoc cannot see traffic over NVLink, PCIe or InfiniBand.")
+    has_worked = bool(case.step) and all(rank.record.is_whole for rank in ranks)
+    finding.fixes = gpu_fixes(_in_force(case), has_worked)
+    if all(rank.record.on_device for rank in ranks):
+        finding.explanation += " So does a kernel on one GPU that has not ended before it."
+        finding.fixes.insert(0 if has_worked else len(finding.fixes), _TIMING)
     return finding
 
 
@@ -110,10 +122,11 @@ def other_interface(in_force: set[str], variable: str) -> Fix:
     return Fix(title, "`ip -br addr` lists them.", "A restart.", example=[f"export {variable}=eth0"])
 
 
-def gpu_fixes(in_force: set[str]) -> list[Fix]:
+def gpu_fixes(in_force: set[str], has_worked: bool = False) -> list[Fix]:
+    """Where steps have passed, direct copies between the GPUs do work."""
     fixes = []
     probe = "Once the job has ended, `hangdoc doctor --probe` on each host tries its transports in turn."
-    if "NCCL_P2P_DISABLE" not in in_force:
+    if "NCCL_P2P_DISABLE" not in in_force and not has_worked:
         test = "As a test, turn off direct copies between GPUs."
         cost = "Slower collectives: it turns NVLink off too."
         lasting = "If that helps, turn ACS off or boot with iommu=pt, and drop the variable."
@@ -121,7 +134,7 @@ def gpu_fixes(in_force: set[str]) -> list[Fix]:
         fixes.append(Fix(test, probe, cost, example=["export NCCL_P2P_DISABLE=1"]))
         fixes.append(Fix(lasting, "This shows ACS that is on:", "A reboot. Virtual machines need ACS.", example=sign))
     fixes.append(other_interface(in_force, "NCCL_SOCKET_IFNAME"))
-    if "NCCL_P2P_DISABLE" in in_force:
+    if "NCCL_P2P_DISABLE" in in_force or has_worked:
         fixes.append(Fix("Find the transport that is broken.", probe, "About a minute."))
     if "NCCL_DEBUG" not in in_force:
         title = "Have NCCL log the transport that it picks."

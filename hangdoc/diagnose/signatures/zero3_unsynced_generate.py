@@ -16,7 +16,7 @@ from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "zero3-unsynced-generate"
-TRAITS = Traits(Tier.TOKEN, peers="model")
+TRAITS = Traits(Tier.TOKEN, peers="model", reads_calls=True)
 _LIMITS = ("max_new_tokens", "max_length")
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from hangdoc.diagnose.frameworks.names import FRAMEWORK_COUNTERS, SAME_LENGTH
 from hangdoc.diagnose.source.call_path import Level, Loop, Trail
-from hangdoc.diagnose.source.evaluate import integer
+from hangdoc.diagnose.source.evaluate import Lookup, integer, literal
 from hangdoc.diagnose.source.index import called_name
+from hangdoc.evidence.values import Value
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,16 @@ def lead(one: Trail, other: Trail) -> Lead:
         if ours.line != theirs.line:
             return Lead(lines=ours.line - theirs.line, counted=counted)
     return Lead(counted=counted)
+
+
+def a_round_earlier(level: Level) -> Lookup:
+    counters = {counter_of(loop) for outer in level.outwards() for loop in outer.loops}
+
+    def lookup(name: str) -> Value | None:
+        given = level.argument(name)
+        if (given.id if isinstance(given, ast.Name) else name) not in counters:
+            return level.steady(name)
+        now = integer(level.lookup(name))
+        return literal(now - 1) if now else None
+
+    return lookup

@@ -46,6 +46,9 @@ class _Departure:
             found.no_gradient = self._widened({tip for tip in ran if self._left_pending(tip)}, self.gradients, None)
         if not found.modules:
             found.runs = self._begun_again() or self._other_counts(runs, passed)
+        if not found.modules and entering is not None and self.odd.stage == "forward" and self.position is not None:
+            early = [tip for tip in sorted(ran) if self.forward[tip] and self.forward[tip][0] > self.position]
+            found.reordered = [entering, early[0]] if early and self.tree.weights(early[0]) else []
         if not found.modules:
             found.skipped, found.tentative = self._fitting_the_shortfall(ran), True
         return found

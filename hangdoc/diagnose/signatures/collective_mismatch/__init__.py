@@ -59,6 +59,10 @@ def check(case: Case) -> Finding | None:
         (_across_groups if case.layout.is_divided and not case.runs_ahead else _at_rest)(case) if at_rest else None
     )
     mismatch = first_mismatch(case) if at_rest or case.snapshot.exit_status else None
+    if at_rest and not (finding or mismatch) and (graph := wait_graph(case)).deadlocks:
+        # The groups' status shows it, without the calls' lines.
+        mismatch = next(iter(graph.mismatches.values()), None)
+        finding = None if mismatch else circle.finding(ID, case)
     if mismatch and finding:
         finding.first_divergence = [recorded.told(case, mismatch)]
     elif mismatch:
@@ -161,9 +165,8 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork |
         summary = f"{sentence(told[0])}, and {told[1]}."
     else:
         assert fork
-        summary = (
-            f"{sentence(named(fork.through))} called {ast.unparse(fork.call.func)}(), and {named(fork.others)} did not."
-        )
+        callee = ast.unparse(fork.call.func)
+        summary = f"{sentence(named(fork.through))} took a branch with {callee}(), and {named(fork.others)} did not."
     finding = draft.new_finding(ID, confidence if chosen else "medium", summary, _WHY, case, odd)
     places = [rank.user_frames[0][0] for _, ranks in sides for rank in ranks[:1] if rank.user_frames]
     draft.locate(finding, case, places)
@@ -180,6 +183,8 @@ def _told(case: Case, call: Op, ranks: list[RankState], shown: set[str]) -> str:
     text = doing(case.snapshot, ranks[0])
     if "operation" in shown:
         return text
+    if not text.startswith("in ") and call.operation:  # a framework's, whose size would read as that of its work
+        text += f", in {call.operation}"
     if shown & {"elements", "dtype"} and call.elements is not None:
         text += f" of {call.elements:,} {call.dtype or 'element'}{'s' * (call.elements != 1)}"
     if "root" in shown and call.root is not None:

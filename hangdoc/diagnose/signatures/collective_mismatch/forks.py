@@ -11,10 +11,8 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.layout import stage_of
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.call_path import Level, conditions
-from hangdoc.diagnose.source.evaluate import Lookup, integer, literal
 from hangdoc.diagnose.source.guards import Guard
-from hangdoc.diagnose.source.order import counter_of, lead
-from hangdoc.evidence.values import Value
+from hangdoc.diagnose.source.order import a_round_earlier, lead
 
 
 @dataclass
@@ -100,24 +98,11 @@ def newcomers(case: Case, fork: Fork) -> list[RankState] | None:
     """The side that took the other arm one round earlier, where the condition is on the round."""
     changed = []
     for side, now in ((fork.through, fork.guard.runs_when), (fork.others, not fork.guard.runs_when)):
-        earlier = _a_round_earlier(fork.level)
+        earlier = a_round_earlier(fork.level)
         outcomes = {case.rank_tests.outcome(fork.guard.test, fork.level, rank, earlier) for rank in side}
         if outcomes == {not now} and case.rank_tests.asks_for_rank(fork.guard.test, fork.level):
             changed.append(side)
     return changed[0] if len(changed) == 1 else None
-
-
-def _a_round_earlier(level: Level) -> Lookup:
-    counters = {counter_of(loop) for outer in level.outwards() for loop in outer.loops}
-
-    def lookup(name: str) -> Value | None:
-        given = level.argument(name)
-        if (given.id if isinstance(given, ast.Name) else name) not in counters:
-            return level.steady(name)
-        now = integer(level.lookup(name))
-        return literal(now - 1) if now else None
-
-    return lookup
 
 
 def above(fork: Fork) -> list[Guard]:

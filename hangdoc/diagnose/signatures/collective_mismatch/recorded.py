@@ -1,4 +1,4 @@
-"""The finding where only the agents' records show the calls: after a crash, or where they have returned."""
+"""The finding where only the records show the calls: after a crash, or where they have returned."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from hangdoc.diagnose.core.match import Mismatch
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named, sentence
 from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.frameworks import is_user_code
 from hangdoc.diagnose.model.result import Finding, Link, Location
 
 _MAX_SIDES = 4
@@ -13,7 +14,7 @@ _MAX_SIDES = 4
 
 def told(case: Case, mismatch: Mismatch) -> str:
     first, calls = mismatch.first, "; ".join(f"{link.who} {link.does}" for link in reversed(_links(case, mismatch)))
-    return f"First divergence: call {first.sequence} on group {(first.queue or '')[:8]}: {calls}."
+    return f"First divergence: call {first.sequence} on group {(first.group or first.queue or '')[:8]}: {calls}."
 
 
 def fill(finding: Finding, case: Case, mismatch: Mismatch) -> None:
@@ -24,6 +25,9 @@ def fill(finding: Finding, case: Case, mismatch: Mismatch) -> None:
     if places := list(dict.fromkeys(link.location for link in reversed(finding.chain) if link.location)):
         draft.point_at(finding, case, places[0])
         finding.related_locations = places[1:]
+    else:
+        draft.locate_at_rest(finding, case, [case.by_id[id] for id in finding.suspect_ids])
+        finding.evidence.append("The calls' own lines were not recorded. The line shown is where the rank waits now.")
     finding.first_divergence = [told(case, mismatch)]
 
 
@@ -37,7 +41,7 @@ def _links(case: Case, mismatch: Mismatch) -> list[Link]:
         Link(
             named([case.by_id[id] for id in ids]),
             f"called {op.operation}" + (f" of {op.elements:,} elements" if by_size and op.elements else ""),
-            Location.of(op.frames[0]) if op.frames else None,
+            next(map(Location.of, filter(is_user_code, op.frames)), None),
         )
         for op, ids in mismatch.sides[:_MAX_SIDES]
     ]

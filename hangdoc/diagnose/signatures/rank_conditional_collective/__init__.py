@@ -10,12 +10,14 @@ from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import all_held
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start
-from hangdoc.diagnose.model.result import Finding
+from hangdoc.diagnose.model.result import Confidence, Finding
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.rank_conditional_collective import fixes, gates, own_group
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate
+from hangdoc.diagnose.source.call_path import conditions
+from hangdoc.diagnose.source.guards import names_in
 from hangdoc.diagnose.source.index import last_line
-from hangdoc.diagnose.source.order import lead
+from hangdoc.diagnose.source.order import a_round_earlier, lead
 
 ID = "rank-conditional-collective"
 TRAITS = Traits(Tier.BRANCH, reads_calls=True)
@@ -33,20 +35,44 @@ def _fits_the_stacks(case: Case, gate: Gate) -> bool:
     """An extra call leaves those who made it behind. On a GPU all may come to rest at one line."""
     inside, outside = case.trail(gate.inside[0]), case.trail(gate.outside[0])
     if case.runs_ahead:
-        return True
+        return _was_taken(case, gate) is not False
     ids = set(draft.ids(gate.inside))
     together = any(set(group.ids) == ids for group in case.groups) and not lead(inside, outside).ahead
     return together or (len(case.groups) == 1 and lead(outside, inside).ahead)
 
 
+def _was_taken(case: Case, gate: Gate) -> bool | None:
+    """In the last round that went by it. A rank that waits for its GPU only now and then may be many rounds on."""
+    rank, level, scope = gate.inside[0], gate.level, gate.level.scope
+    resting = next((own for outer in level.outwards() if (own := case.trail(rank).level_in(outer.scope))), None)
+    is_before_it = resting is not None and resting.scope is scope and resting.line < gate.guard.line
+    lookup = a_round_earlier(level) if is_before_it else level.lookup
+    said = {
+        (guard.runs_when, case.rank_tests.outcome(guard.test, level, rank, lookup))
+        for guard in conditions(scope, gate.call)
+    }
+    if all(outcome == wanted for wanted, outcome in said):
+        return True
+    waits_in_each_round = resting is not None and not resting.guards and (resting.loops or resting.is_called_in_a_loop)
+    return False if waits_in_each_round and any(outcome is (not wanted) for wanted, outcome in said) else None
+
+
+def _confidence(case: Case, gate: Gate) -> Confidence:
+    if not gate.passed:
+        return "high" if gate.certain or case.all_at_their_ops else "medium"
+    depends_on_the_round = any(
+        gate.level.changes(name) for guard in conditions(gate.level.scope, gate.call) for name in names_in(guard.test)
+    )
+    return "low" if case.runs_ahead and depends_on_the_round and not _was_taken(case, gate) else "medium"
+
+
 def _finding(case: Case, gate: Gate) -> Finding:
     guard, scope, inside = gate.guard, gate.level.scope, gate.inside
     callee = f"{ast.unparse(gate.call.func)}()"
-    calls = "called" if gate.passed else verb(inside, "calls", "call")
-    proven = not gate.passed and (gate.certain or case.all_at_their_ops)
+    calls = "can have called" if gate.passed else verb(inside, "calls", "call")
     finding = draft.new_finding(
         ID,
-        "high" if proven else "medium",
+        _confidence(case, gate),
         f"Only {named(inside)} {calls} {callee}, which needs {named(gate.outside)} too.",
         "The call is under a condition on the rank, and it is or contains a collective, which every rank must join.",
         case,

@@ -31,7 +31,7 @@ _DID = {"ran out": "ran out of batches", "skipped": "skipped a step", "left": "l
 
 
 def check(case: Case) -> Finding | None:
-    if not all_held(case) or case.as_it_rests.generation:
+    if not all_held(case) or case.generation:
         return None
     for lag in lags(case):
         if _counters_agree(lag) is False:
