@@ -142,7 +142,7 @@ def _possible_peers(case: Case, rank: RankState, op: Op) -> Members:
         has_lost_one, has_unseen = _has_lost_one(case, pipeline.team), len(stages) < pipeline.team.size
     else:
         possible = (layout.in_sight(op.members) if op.members else layout.everyone) - {rank.id}
-        has_lost_one, has_unseen = any(map(op.includes, case.dead)), False
+        has_lost_one, has_unseen = any(map(op.includes, case.dead)), not (op.members or case.sees_everything)
     if not (pipeline and possible <= stages):
         return Members(possible, has_lost_one, has_unseen)
     # A stage's request does not name its peer. That is a stage next to it, but for skips and loops.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, listed, sentence
+from hangdoc.diagnose.facts.describe import conjugate, listed, named, sentence
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
+from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Link
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.rank_died import errors
 from hangdoc.evidence.lifecycle import Departure
 from hangdoc.evidence.ranges import name_ranks
@@ -46,17 +48,20 @@ def finding(case: Case, departed: list[Departure], others_raised: bool = False) 
             return None
         # A wait on the device may be for the rank's own kernels, and any wait may be for a rank that is still here.
         certain = len(waiting) == len(case.ranks) and any(rank.state != "device" or rank.phase for rank in waiting)
+    may_have_finished = not failed(first) and bool(waiting) and all(_is_past_its_steps(case, rank) for rank in waiting)
     alike = all(_fate(each) == _fate(first) for each in departed)
     fate = _fate(first, len(ids) > 1) if alike else f"{conjugate(ids, 'is', 'are')} gone"
     found = Finding(
         errors.ID,
-        "high" if certain else "medium",
+        "high" if certain and not may_have_finished else "medium",
         f"{sentence(name_ranks(ids))} {fate}{while_they_wait(case, ids)}",
         "A collective needs every rank, and nothing has told the others that one is gone.",
         ids,
         step=case.step,
         chain=chain_start(case, ids),
     )
+    if may_have_finished:
+        found.explanation += f" Or the job is over, and {named(waiting)} made one call more than the others on the way."
     for each in departed[:_SHOWN]:
         found.chain.append(Link(name_ranks([each.rank]), _fate(each), errors.place(each.error) if each.error else None))
         found.evidence += _evidence(each)
@@ -64,6 +69,15 @@ def finding(case: Case, departed: list[Departure], others_raised: bool = False) 
         draft.locate(found, case, errors.user_frames(first.error))
     found.fixes = [_first_fix(first), *(_release(case, departed) if failed(first) or not unseen else [])]
     return found
+
+
+def _is_past_its_steps(case: Case, rank: RankState) -> bool:
+    """On a GPU an extra call may pair with the others' next, and then only the last call is left without peers."""
+    levels = case.trail(rank).levels
+    in_a_loop = (
+        any(level.loops for level in levels) or rank.phase or rank.roles & {Role.TRAINER_LOOP, Role.FRAMEWORK_STEP}
+    )
+    return bool(rank.record.ended and rank.record.on_device and levels) and not in_a_loop
 
 
 def _fate(gone: Departure, several: bool = False) -> str:
