@@ -58,7 +58,7 @@ def _root(operand: ast.expr) -> str:
 def values_of(case: Case, expression: ast.expr, level: Level, ranks: list[RankState]) -> dict[str, list[str]]:
     shown: dict[str, list[str]] = {}
     for rank in ranks:
-        if (value := case.trail(rank).value(expression, level)) and (
+        if (value := case.call_path(rank).value(expression, level)) and (
             value.kind != "object" or value.length is not None
         ):
             shown.setdefault(show(value), []).append(rank.id)
@@ -67,7 +67,7 @@ def values_of(case: Case, expression: ast.expr, level: Level, ranks: list[RankSt
 
 def differing(case: Case, test: ast.expr, level: Level, ranks: list[RankState]) -> list[DecidingValue]:
     """The variables of a condition that differ among the ranks in the first one's round."""
-    ranks = [rank for rank in ranks if not lead(case.trail(rank), case.trail(ranks[0])).rounds]
+    ranks = [rank for rank in ranks if not lead(case.call_path(rank), case.call_path(ranks[0])).rounds]
     found = {ast.unparse(operand): values_of(case, operand, level, ranks) for operand in operands(test)}
     return [
         DecidingValue(text, [(ids, value) for value, ids in shown.items()])

@@ -11,11 +11,11 @@ from hangdoc.diagnose.facts.activity import mark_those_behind_their_device, rank
 from hangdoc.diagnose.facts.layout import Layout, mesh_of, stage_of
 from hangdoc.diagnose.facts.places import with_places
 from hangdoc.diagnose.facts.stack_groups import group_ranks
+from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence, find_zero3_divergence
 from hangdoc.diagnose.facts.zero3.generation import UnsyncedGeneration, find_unsynced_generation
-from hangdoc.diagnose.facts.zero3.parting import Parting, find_parting
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Group
-from hangdoc.diagnose.source.call_path import Trail
+from hangdoc.diagnose.source.call_path import CallPath
 from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.diagnose.source.loops import loop_count
 from hangdoc.diagnose.source.rank_tests import RankTests
@@ -40,7 +40,7 @@ class Case:
         self.ranks = [rank_state(snapshot, self.code, rank, unwound) for rank in placed]
         mark_those_behind_their_device(self.ranks)
         self.readable = [rank for rank in self.ranks if rank.readable]
-        self._trails: dict[str, Trail] = {}
+        self._call_paths: dict[str, CallPath] = {}
         self._worked_out: dict[object, object] = {}
 
     @property
@@ -74,14 +74,14 @@ class Case:
         parts = split(self.readable, by)
         return [Peers(self, ranks) for ranks in parts] if parts[1:] else [self]
 
-    def trail(self, rank: RankState) -> Trail:
-        if rank.id not in self._trails:
-            self._trails[rank.id] = Trail(rank, self.code)
-        return self._trails[rank.id]
+    def call_path(self, rank: RankState) -> CallPath:
+        if rank.id not in self._call_paths:
+            self._call_paths[rank.id] = CallPath(rank, self.code)
+        return self._call_paths[rank.id]
 
     @cached_property
     def rank_tests(self) -> RankTests:
-        return RankTests(list(map(self.trail, self.readable)), self.code, self.by_host)
+        return RankTests(list(map(self.call_path, self.readable)), self.code, self.by_host)
 
     @cached_property
     def syncs(self) -> Syncs:
@@ -182,8 +182,8 @@ class Case:
         return find_unsynced_generation(self.readable, self.code) if self.all_wait else None
 
     @cached_property
-    def parting(self) -> Parting | None:
-        return find_parting(self.snapshot, self.readable, self.all_at_their_ops) if self.all_wait else None
+    def zero3_divergence(self) -> Zero3Divergence | None:
+        return find_zero3_divergence(self.snapshot, self.readable, self.all_at_their_ops) if self.all_wait else None
 
     def steps_of(self, rank: RankState) -> int | None:
         """An engine that only generates or evaluates counts no steps, so the user's own loop has to."""
@@ -204,7 +204,7 @@ class Peers(Case):
 
     def __init__(self, whole: Case, ranks: list[RankState]) -> None:
         self._whole = whole
-        self.snapshot, self.code, self._trails = whole.snapshot, whole.code, whole._trails
+        self.snapshot, self.code, self._call_paths = whole.snapshot, whole.code, whole._call_paths
         self.ranks = self.readable = ranks
         self._worked_out = {}
         self.layout, self.rank_tests = whole.layout, whole.rank_tests
@@ -227,7 +227,7 @@ class Rewound(Case):
         self._resting = resting
         self.snapshot, self.code, self.syncs = resting.snapshot, resting.code, resting.syncs
         self.ranks, self.readable = ranks, [rank for rank in ranks if rank.readable]
-        self._trails, self._worked_out = {}, {}
+        self._call_paths, self._worked_out = {}, {}
 
     @property
     def as_it_rests(self) -> Case:

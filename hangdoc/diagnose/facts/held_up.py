@@ -6,7 +6,7 @@ import re
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case, once_per_case
-from hangdoc.diagnose.facts.history.passes import Parted, first_parting
+from hangdoc.diagnose.facts.history.passes import RecordedDivergence, first_divergence
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.facts.local.lock_holders import awaited_lock, holding_rank
 from hangdoc.diagnose.frameworks.pytorch import COMMUNICATES_NATIVELY, STORE_TYPES
@@ -56,6 +56,6 @@ def all_held(case: Case) -> bool:
 
 
 @once_per_case
-def recorded_parting(case: Case) -> Parted | None:
+def recorded_divergence(case: Case) -> RecordedDivergence | None:
     """Where the recorders say that the ranks parted, once the job has ended or come to rest in its collectives."""
-    return first_parting(case.snapshot, case.ranks) if case.has_ended or all_held(case) else None
+    return first_divergence(case.snapshot, case.ranks) if case.has_ended or all_held(case) else None

@@ -7,7 +7,7 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named, sentence
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.local import servers
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail, trails
+from hangdoc.diagnose.facts.local.wait_chain import End, WaitChain, wait_chains
 from hangdoc.diagnose.facts.work import Interval
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import TRAINING
@@ -34,11 +34,11 @@ def may_be_meant(case: Case) -> str | None:
         return other_callers.doubt(case)
     if len(case.ranks) == 1 == (case.snapshot.world_size or 1) and not _trains(case.ranks[0]):
         return "This process is no rank of a distributed job, so it may be idle on purpose."
-    for trail in trails(case):
-        who = sentence(named([trail.rank]))
-        if _leads_out_of_sight(trail):
+    for chain in wait_chains(case):
+        who = sentence(named([chain.rank]))
+        if _leads_out_of_sight(chain):
             return f"{who} waits on a connection to a process that hangdoc cannot see, which may be at work."
-        if _serves(trail):
+        if _serves(chain):
             return f"{who} waits for a request or an event, as an idle server does."
     return None
 
@@ -47,15 +47,15 @@ def _trains(rank: RankState) -> bool:
     return bool(rank.rank.process_groups) or not rank.roles.isdisjoint(TRAINING)
 
 
-def _serves(trail: Trail) -> bool:
+def _serves(chain: WaitChain) -> bool:
     """Not a server that the rank has asked: its idling is no answer. Nor a pool's worker, which has no clients."""
-    last = trail.last
+    last = chain.last
     listens = last.call is not None and last.call.action == "accept"
     loops = any(frame.function in ("serve_forever", "handle_request") for frame in last.frames[:3])
     in_an_event_loop = servers.awaits_requests(last) and not (last.call and last.call.action == "futex")
-    return not trail.to_a_server and (listens or loops or in_an_event_loop)
+    return not chain.to_a_server and (listens or loops or in_an_event_loop)
 
 
-def _leads_out_of_sight(trail: Trail) -> bool:
-    channel = trail.last.channel
-    return trail.end is End.IO and channel is not None and channel.kind in ("tcp", "socket") and not channel.to_store
+def _leads_out_of_sight(chain: WaitChain) -> bool:
+    channel = chain.last.channel
+    return chain.end is End.IO and channel is not None and channel.kind in ("tcp", "socket") and not channel.to_store

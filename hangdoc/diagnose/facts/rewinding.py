@@ -70,7 +70,7 @@ def _to_backward(case: Case, rank: RankState) -> list[Frame]:
     ]
     if inside:
         return rank.frames[inside[0] :]
-    for depth, level in reversed(case.trail(rank).by_depth.items()):
+    for depth, level in reversed(case.call_path(rank).by_depth.items()):
         earlier = [
             call
             for call in level.scope.calls
@@ -101,7 +101,7 @@ def _variables(case: Case, rank: RankState, frames: list[Frame], op: Op) -> list
     for depth, (then, now) in enumerate(zip(frames[::-1], rank.frames[::-1], strict=False)):
         if (then.file, then.function) != (now.file, now.function):
             break
-        variables, level = rank.variables[-1 - depth], case.trail(rank).by_depth.get(depth)
+        variables, level = rank.variables[-1 - depth], case.call_path(rank).by_depth.get(depth)
         has_come_round = now.line < then.line and level is not None and bool(level.loops)
         if not is_in_that_round or has_come_round:
             variables = {name: value for name, value in variables.items() if level and not level.changes(name)}

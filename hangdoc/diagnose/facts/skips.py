@@ -62,8 +62,8 @@ def replicas_of(case: Case, kinds: Collection[str]) -> list[Replicas]:
 
 
 def in_one_round(case: Case) -> bool:
-    trails = [case.trail(rank) for rank in case.readable]
-    return not any(lead(trail, trails[0]).rounds for trail in trails)
+    paths = [case.call_path(rank) for rank in case.readable]
+    return not any(lead(path, paths[0]).rounds for path in paths)
 
 
 def from_state(replicas: Replicas, modules: Iterable[int], sides: Sides, by_count: bool = False) -> Skip:

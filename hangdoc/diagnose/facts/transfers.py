@@ -36,7 +36,7 @@ def argument(call: ast.Call, position: int, *names: str) -> ast.expr | None:
 
 
 def transfer_of(case: Case, rank: RankState) -> Transfer | None:
-    levels = case.trail(rank).levels
+    levels = case.call_path(rank).levels
     level = levels[-1] if levels else None
     if rank.state == "collective" and rank.operation in ("send", "recv"):
         call = level.call if level and is_transfer(level.call) else None

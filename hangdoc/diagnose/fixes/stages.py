@@ -30,7 +30,7 @@ def _with_a_group(fix: Fix) -> Fix:
 
 def _every_stage_runs(case: Case, place: Location) -> bool:
     return all(
-        any(_is_around(level, place) for rank in stage.readable for level in case.trail(rank).levels)
+        any(_is_around(level, place) for rank in stage.readable for level in case.call_path(rank).levels)
         for stage in case.stages
     )
 

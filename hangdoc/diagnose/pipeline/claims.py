@@ -75,7 +75,7 @@ def _proofs(case: Case) -> Iterator[Claim]:
 
 
 def _in_a_model(peers: Case) -> str | None:
-    if peers.parting:
+    if peers.zero3_divergence:
         return "ZeRO-3's own state shows that the ranks took different paths through the model."
     if peers.generation and peers.generation.proven:
         return "Some ranks wait for weights in generate(), and the others are in a later collective."

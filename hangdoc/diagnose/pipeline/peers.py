@@ -79,8 +79,8 @@ def _if_not_held_up(peers: Case, finding: Finding | None) -> Finding | None:
     """Within one step, a rank that waits for another stage is not where its peers are through no fault of its own."""
     if finding is None or finding.modules:
         return finding
-    others = [peers.trail(rank) for rank in peers.readable if rank.id not in finding.suspect_ids]
+    others = [peers.call_path(rank) for rank in peers.readable if rank.id not in finding.suspect_ids]
     for rank in (rank for rank in peers.readable if rank.id in finding.suspect_ids and in_a_transfer(rank)):
-        if not others or lead(peers.trail(rank), others[0]).rounds <= 0:
+        if not others or lead(peers.call_path(rank), others[0]).rounds <= 0:
             return None
     return finding

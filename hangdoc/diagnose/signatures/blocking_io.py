@@ -7,9 +7,9 @@ from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.held_up import unrecognised_wait
 from hangdoc.diagnose.facts.local import wording
-from hangdoc.diagnose.facts.local.causes import Cause, trails_to
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait
-from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.facts.local.causes import Cause, chains_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Wait, WaitChain
+from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up, what_was_measured
 from hangdoc.diagnose.fixes.local import io, servers, threads
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix
 from hangdoc.diagnose.model.traits import Tier, Traits
@@ -20,80 +20,80 @@ _UNEXPLAINED = (End.UNSEEN, End.IDLE_CHILDREN, End.IDLE_SERVER)
 
 
 def check(case: Case) -> Finding | None:
-    found = [trail for trail in trails_to(case, Cause.IO) if not unrecognised_wait(case, trail.rank)]
+    found = [chain for chain in chains_to(case, Cause.IO) if not unrecognised_wait(case, chain.rank)]
     # Without a stack, a wait on a pipe or a socket may be the collective itself.
-    found = [trail for trail in found if trail.rank.frames or trail.last.thread.state == "D" or _awaits_a_child(trail)]
+    found = [chain for chain in found if chain.rank.frames or chain.last.thread.state == "D" or _awaits_a_child(chain)]
     if not found:
         return None
     groups = alike(found)
-    trail = groups[0][0]
-    finding = trail_finding(ID, _confidence(case, found, trail), _does(found), _explanation(trail), case, found)
-    finding.evidence = what_was_measured(trail)
-    finding.fixes = _fixes(case, trail)
+    chain = groups[0][0]
+    finding = chain_finding(ID, _confidence(case, found, chain), _does(found), _explanation(chain), case, found)
+    finding.evidence = what_was_measured(chain)
+    finding.fixes = _fixes(case, chain)
     return finding
 
 
-def _awaits_a_child(trail: Trail) -> bool:
-    return trail.end is not End.IO or any(step.wait is Wait.CHILD for step in trail.steps)
+def _awaits_a_child(chain: WaitChain) -> bool:
+    return chain.end is not End.IO or any(step.wait is Wait.CHILD for step in chain.steps)
 
 
-def _does(found: list[Trail]) -> str:
+def _does(found: list[WaitChain]) -> str:
     told = set(map(_blocked, found))
     return told.pop() if len(told) == 1 else "is blocked on files, sockets or child processes"
 
 
-def _blocked(trail: Trail) -> str:
-    if step := trail.to_a_server:
+def _blocked(chain: WaitChain) -> str:
+    if step := chain.to_a_server:
         server = wording.server_name(step.awaited.process)
         return f"waits{', perhaps' * (step.wait is Wait.NAMED)} for {server}, which does no work"
-    if _awaits_a_child(trail):
+    if _awaits_a_child(chain):
         return "waits for a child process that does no work"
-    channel = trail.last.channel
+    channel = chain.last.channel
     if channel is None:
-        return wording.last_does(trail)
+        return wording.last_does(chain)
     if channel.kind in ("tcp", "socket"):
         return "is blocked on a socket" + (f" ({channel.peer})" if channel.peer else "")
     return f"is blocked on {channel.path or (f'standard {channel.standard}' if channel.standard else 'a pipe')}"
 
 
-def _explanation(trail: Trail) -> str:
-    if wording.waits_for_its_client(trail):
+def _explanation(chain: WaitChain) -> str:
+    if wording.waits_for_its_client(chain):
         return "Each side waits for the other to send."
-    if trail.to_a_server:
+    if chain.to_a_server:
         return "The job goes on only if the server answers, and no collective has timed out by then."
-    if wording.waiter_at_the_other_end(trail):
+    if wording.waiter_at_the_other_end(chain):
         return "The child waits for its parent at a pipe, and the parent waits for the child."
     return "The job goes on only if that call returns, and no collective has timed out by then."
 
 
-def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
-    is_seen = trail.end not in _UNEXPLAINED and not any(each.guessed for each in found)
-    if trail.to_a_server and servers.may_be_slow(trail) and case.quiet_seconds < timeouts.stall_seconds(case):
+def _confidence(case: Case, found: list[WaitChain], chain: WaitChain) -> Confidence:
+    is_seen = chain.end not in _UNEXPLAINED and not any(each.guessed for each in found)
+    if chain.to_a_server and servers.may_be_slow(chain) and case.quiet_seconds < timeouts.stall_seconds(case):
         return "medium"
     # Native code may be polling for other ranks on that socket, as MPI and a store on another port do.
-    channel = trail.last.channel
-    may_await_ranks = channel and channel.kind in ("tcp", "socket") and not trail.steps and _is_in_a_framework(trail)
-    cannot_end = wording.waiter_at_the_other_end(trail) is not None
-    cannot_end |= trail.to_a_server is not None and trail.end is End.CYCLE
+    channel = chain.last.channel
+    may_await_ranks = channel and channel.kind in ("tcp", "socket") and not chain.steps and _is_in_a_framework(chain)
+    cannot_end = wording.waiter_at_the_other_end(chain) is not None
+    cannot_end |= chain.to_a_server is not None and chain.end is End.CYCLE
     return "high" if is_seen and not may_await_ranks and (cannot_end or holds_the_job_up(case, found)) else "medium"
 
 
-def _is_in_a_framework(trail: Trail) -> bool:
-    return bool(trail.last.frames) and frameworks.origin(trail.last.frames[0]) == "framework"
+def _is_in_a_framework(chain: WaitChain) -> bool:
+    return bool(chain.last.frames) and frameworks.origin(chain.last.frames[0]) == "framework"
 
 
-def _fixes(case: Case, trail: Trail) -> list[Fix]:
-    if trail.to_a_server:
-        return servers.fixes(case, trail)
-    if trail.end is End.IDLE_CHILDREN:
+def _fixes(case: Case, chain: WaitChain) -> list[Fix]:
+    if chain.to_a_server:
+        return servers.fixes(case, chain)
+    if chain.end is End.IDLE_CHILDREN:
         detail = (
             "A multiprocessing.Pool waits for ever for the task of a worker that was killed, as for lack of memory."
         )
         return [Fix("Use concurrent.futures.ProcessPoolExecutor, which raises an error.", detail, "Another interface.")]
-    if wording.waiter_at_the_other_end(trail):
-        return io.fixes(trail)
-    found = [*io.fixes(trail), *threads.fixes(case, trail)][: 1 if trail.left_the_rank else None] + io.for_a_child(
-        trail
+    if wording.waiter_at_the_other_end(chain):
+        return io.fixes(chain)
+    found = [*io.fixes(chain), *threads.fixes(case, chain)][: 1 if chain.left_the_rank else None] + io.for_a_child(
+        chain
     )
     detail = "`ps -f --forest` and `py-spy dump --pid PID` show what it does."
     return found or [Fix("Find out what the child waits for, and give the wait a timeout.", detail, "None.")]

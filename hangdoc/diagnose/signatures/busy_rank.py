@@ -14,7 +14,7 @@ from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.facts.local.servers import all_await_servers
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait, follow
+from hangdoc.diagnose.facts.local.wait_chain import End, Wait, WaitChain, follow
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
@@ -69,9 +69,9 @@ def check(case: Case) -> Finding | None:
     shown = list(places.values())[:_MAX_LINKS]
     finding.chain = chain_start(case, ids)
     finding.chain += [link for ranks in shown for link in _links(case, ranks)]
-    trail = _handed_on(case, busy[0])
-    if trail and trail.last.own_frame and not any(step.wait is Wait.CHILD for step in trail.steps):
-        draft.locate(finding, case, [actor.own_frame for actor in reversed(trail.actors) if actor.own_frame])
+    chain = _handed_on(case, busy[0])
+    if chain and chain.last.own_frame and not any(step.wait is Wait.CHILD for step in chain.steps):
+        draft.locate(finding, case, [actor.own_frame for actor in reversed(chain.actors) if actor.own_frame])
     finding.evidence = [_evidence(ranks[0]) for ranks in shown]
     finding.fixes = [_end_the_wait(case, busy[0]) if idle else _move_the_work(case, busy[0])]
     finding.fixes += [longer_timeout(case, waiting[0])] if waiting else []
@@ -86,18 +86,18 @@ def _awaited(case: Case, busy: list[RankState]) -> list[RankState]:
     return [rank for rank in busy if rank.id in needed] or busy
 
 
-def _handed_on(case: Case, rank: RankState) -> Trail | None:
+def _handed_on(case: Case, rank: RankState) -> WaitChain | None:
     """To the thread, worker or child that computes or sleeps in its place."""
-    trail = follow(case, rank) if case.is_settled(rank) else None
-    if trail and trail.to_a_server and trail.end is End.RUNS:  # whichever way the request took, that one works
-        return trail
-    return trail if trail and trail.steps and trail.end in (End.RUNS, End.SLEEPS) and not trail.guessed else None
+    chain = follow(case, rank) if case.is_settled(rank) else None
+    if chain and chain.to_a_server and chain.end is End.RUNS:  # whichever way the request took, that one works
+        return chain
+    return chain if chain and chain.steps and chain.end in (End.RUNS, End.SLEEPS) and not chain.guessed else None
 
 
 def _links(case: Case, ranks: list[RankState]) -> list[Link]:
-    trails = [trail for rank in ranks if (trail := _handed_on(case, rank))]
-    if len(trails) == len(ranks):
-        return links(trails)
+    chains = [chain for rank in ranks if (chain := _handed_on(case, rank))]
+    if len(chains) == len(ranks):
+        return links(chains)
     return [draft.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")]
 
 

@@ -7,9 +7,9 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import listed
 from hangdoc.diagnose.facts.local import wording
 from hangdoc.diagnose.facts.local.actors import Actor
-from hangdoc.diagnose.facts.local.causes import Cause, retries, trails_to
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail
-from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.facts.local.causes import Cause, chains_to, retries
+from hangdoc.diagnose.facts.local.wait_chain import End, WaitChain
+from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up, what_was_measured
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import trainer_options
 from hangdoc.diagnose.fixes.config.switches import no_loader_workers
@@ -28,36 +28,36 @@ NO_WORKERS = Fix(
 
 
 def check(case: Case) -> Finding | None:
-    found = trails_to(case, Cause.LOADER)
+    found = chains_to(case, Cause.LOADER)
     if not found:
         return None
-    trail = alike(found)[0][0]
-    index = _sample_index(case, trail.worker) if trail.worker else None
+    chain = alike(found)[0][0]
+    index = _sample_index(case, chain.worker) if chain.worker else None
     does = "waits for a DataLoader worker"
-    if trail.worker and len(found) > 1:
+    if chain.worker and len(found) > 1:
         does = "waits for DataLoader workers that are stuck"
-    elif trail.worker:
+    elif chain.worker:
         does += " that is stuck" + ("" if index is None else f" on sample {index}")
     explanation = "A DataLoader hands out its batches in order, so one stuck worker stops it."
-    finding = trail_finding(ID, _confidence(case, found, trail), does, explanation, case, found)
-    finding.evidence = [*_sample(trail, index), *what_was_measured(trail)]
-    if retries(trail):
+    finding = chain_finding(ID, _confidence(case, found, chain), does, explanation, case, found)
+    finding.evidence = [*_sample(chain, index), *what_was_measured(chain)]
+    if retries(chain):
         finding.evidence.append("It sleeps after an error, in a loop that tries again. A later try may succeed.")
-    if trail.end is End.IDLE_CHILDREN:
+    if chain.end is End.IDLE_CHILDREN:
         finding.evidence.append(
             "A batch may have been lost on its way, as when it cannot be pickled or /dev/shm is full."
         )
-    elif trail.worker is None:
+    elif chain.worker is None:
         finding.evidence.append(
             "No worker could be read. `py-spy dump --pid PID` on the rank's children shows their lines."
         )
-    finding.fixes = _mend_the_worker(case, trail) + _loader_timeout(case, trail)
+    finding.fixes = _mend_the_worker(case, chain) + _loader_timeout(case, chain)
     return finding
 
 
-def _confidence(case: Case, found: list[Trail], trail: Trail) -> Confidence:
-    is_seen = trail.worker is not None and trail.end not in (End.UNSEEN, End.IDLE_SERVER) and not trail.rank.busy
-    is_seen = is_seen and not (trail.to_a_server and (trail.guessed or servers.may_be_slow(trail)))
+def _confidence(case: Case, found: list[WaitChain], chain: WaitChain) -> Confidence:
+    is_seen = chain.worker is not None and chain.end not in (End.UNSEEN, End.IDLE_SERVER) and not chain.rank.busy
+    is_seen = is_seen and not (chain.to_a_server and (chain.guessed or servers.may_be_slow(chain)))
     return "high" if is_seen and holds_the_job_up(case, found) else "medium"
 
 
@@ -74,35 +74,35 @@ def _sample_index(case: Case, worker: Actor) -> int | None:
     return next((value.scalar for value in values if value and type(value.scalar) is int), None)
 
 
-def _sample(trail: Trail, index: int | None) -> list[str]:
-    worker = trail.worker
+def _sample(chain: WaitChain, index: int | None) -> list[str]:
+    worker = chain.worker
     if worker is None or (index is None and not worker.thread.files):
         return []
     sample = "a sample" if index is None else f"sample {index}"
     files = f" Its variables name {listed(worker.thread.files)}." if worker.thread.files else ""
-    return [f"Worker {worker.process.pid} of rank {trail.rank.id} is loading {sample}.{files}"]
+    return [f"Worker {worker.process.pid} of rank {chain.rank.id} is loading {sample}.{files}"]
 
 
-def _mend_the_worker(case: Case, trail: Trail) -> list[Fix]:
-    if trail.to_a_server:
-        return servers.fixes(case, trail)
-    channel = trail.last.channel
-    if channel and channel.kind == "fifo" and not wording.other_end(trail.last):
+def _mend_the_worker(case: Case, chain: WaitChain) -> list[Fix]:
+    if chain.to_a_server:
+        return servers.fixes(case, chain)
+    channel = chain.last.channel
+    if channel and channel.kind == "fifo" and not wording.other_end(chain.last):
         detail = "Or start the program that should write it, and this run goes on."
         return [Fix(f"Put an ordinary file in place of the named pipe {channel.path}.", detail, "A restart.")]
-    if found := io.fixes(trail) or threads.fixes(case, trail) or io.for_a_child(trail):
+    if found := io.fixes(chain) or threads.fixes(case, chain) or io.for_a_child(chain):
         return found
-    if trail.end is End.NATIVE_LOCK and trail.last.process.forked:
-        return no_loader_workers(case) or [threads.spawn(case, trail)]
-    if trail.end is End.SLEEPS:
+    if chain.end is End.NATIVE_LOCK and chain.last.process.forked:
+        return no_loader_workers(case) or [threads.spawn(case, chain)]
+    if chain.end is End.SLEEPS:
         title = "Limit how long the worker waits or retries, and then take another sample."
         detail = "Do not skip the batch: every rank has to take the same number of steps."
         return [Fix(title, detail, "A sample may be seen twice.")]
     return no_loader_workers(case) or [NO_WORKERS]
 
 
-def _loader_timeout(case: Case, trail: Trail) -> list[Fix]:
-    frames = zip(trail.rank.frames, trail.rank.variables, strict=True)
+def _loader_timeout(case: Case, chain: WaitChain) -> list[Fix]:
+    frames = zip(chain.rank.frames, chain.rank.variables, strict=True)
     waits = (own for frame, own in frames if awaits_batch(frame))
     if trainer_options(case):  # the Trainer makes the loader, and has no argument for this
         return []

@@ -195,7 +195,7 @@ def _has_another_cause(case: Case, ids: set[str]) -> bool:
     in_the_driver = {rank.id for rank in case.ranks if rank.id in ids and rank.last and rank.last.state == "D"}
     raised = {rank.id for rank in case.ranks if rank.id in ids and rank.rank.life and rank.rank.life.error}
     others = {rank.id for rank in case.awaited} - in_the_driver - raised
-    return bool(others or set(map(str, case.dead)) - ids or case.parting or wait_graph(case).deadlocks)
+    return bool(others or set(map(str, case.dead)) - ids or case.zero3_divergence or wait_graph(case).deadlocks)
 
 
 def _card(hit: _Hit) -> str:

@@ -6,8 +6,8 @@ from hangdoc.diagnose.facts import skips
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, are, listed, named, sentence
 from hangdoc.diagnose.facts.fsdp import Divergence, fsdp_divergence
-from hangdoc.diagnose.facts.held_up import all_held, recorded_parting
-from hangdoc.diagnose.facts.history.passes import Parted
+from hangdoc.diagnose.facts.held_up import all_held, recorded_divergence
+from hangdoc.diagnose.facts.history.passes import RecordedDivergence
 from hangdoc.diagnose.facts.skips import Replicas, Skip
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.fixes import branches
@@ -28,7 +28,7 @@ _WHY = "Under FSDP every rank must run the same units in the same order, because
 
 def check(case: Case) -> Finding | None:
     found = fsdp_divergence(case) if all_held(case) else None
-    parted = recorded_parting(case)
+    parted = recorded_divergence(case)
     if parted is None or parted.during.kind == "zero3":
         return _finding(case, found) if found else None
     from_state = found and found.skip.in_state and not parted.is_past
@@ -37,7 +37,7 @@ def check(case: Case) -> Finding | None:
     return finding
 
 
-def _from_history(case: Case, parted: Parted) -> Finding:
+def _from_history(case: Case, parted: RecordedDivergence) -> Finding:
     skipped, extra = parted.difference()
     odd, usual = parted.odd_ranks, parted.usual.ranks
     # What tells the side that changed is the pass before, which stands in for all earlier ones.

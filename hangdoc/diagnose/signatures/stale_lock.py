@@ -10,11 +10,11 @@ from hangdoc.diagnose.facts.commands import among_its_files
 from hangdoc.diagnose.facts.describe import doing, listed, named
 from hangdoc.diagnose.facts.held_up import unrecognised_wait
 from hangdoc.diagnose.facts.local import wording
-from hangdoc.diagnose.facts.local.causes import Cause, cause_of, trails_to
+from hangdoc.diagnose.facts.local.causes import Cause, cause_of, chains_to
 from hangdoc.diagnose.facts.local.lock_holders import holding_rank
-from hangdoc.diagnose.facts.local.wait_chain import Trail, follow
+from hangdoc.diagnose.facts.local.wait_chain import WaitChain, follow
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding
+from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up
 from hangdoc.diagnose.fixes.local import source
 from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
@@ -29,29 +29,29 @@ _OF_THE_IMAGE = ("overlay", "fuse.fuse-overlayfs", "tmpfs")
 
 
 def check(case: Case) -> Finding | None:
-    found = [trail for trail in trails_to(case, Cause.LOCK_FILE) if not _holder_is_the_cause(case, trail)]
+    found = [chain for chain in chains_to(case, Cause.LOCK_FILE) if not _holder_is_the_cause(case, chain)]
     if not found:
         return None
-    trail = alike(found)[0][0]
-    lock = trail.last.thread.lock_file
+    chain = alike(found)[0][0]
+    lock = chain.last.thread.lock_file
     if lock is None:
-        finding = trail_finding(ID, "medium", "waits for a lock file", "Its path could not be read.", case, found)
+        finding = chain_finding(ID, "medium", "waits for a lock file", "Its path could not be read.", case, found)
         detail = "`lslocks` names the holders on this host. A build's lock is a file named `lock` in its folder."
         finding.fixes = [Fix("Find the lock file, and delete it if nobody holds it.", detail, "None.")]
         return finding
     if not lock.holders:
-        return _without_a_holder(case, found, trail, lock)
-    holder, rank = lock.holders[0], holding_rank(case, trail.rank, lock)
-    if (rank and rank.rank.pid == holder.pid) or holder.pid == trail.last.process.pid:
-        return _held_by_a_rank(case, found, trail, rank or trail.rank)
+        return _without_a_holder(case, found, chain, lock)
+    holder, rank = lock.holders[0], holding_rank(case, chain.rank, lock)
+    if (rank and rank.rank.pid == holder.pid) or holder.pid == chain.last.process.pid:
+        return _held_by_a_rank(case, found, chain, rank or chain.rank)
     return _held_by_another_process(case, found, holder, rank)
 
 
-def _holder_is_the_cause(case: Case, trail: Trail) -> bool:
+def _holder_is_the_cause(case: Case, chain: WaitChain) -> bool:
     """Another rank has the lock, and works or has a trouble of its own. That one's signature says more."""
-    lock = trail.last.thread.lock_file
-    rank = holding_rank(case, trail.rank, lock)
-    if rank is None or rank is trail.rank or _waits_for_ranks(case, rank):
+    lock = chain.last.thread.lock_file
+    rank = holding_rank(case, chain.rank, lock)
+    if rank is None or rank is chain.rank or _waits_for_ranks(case, rank):
         return False
     if lock and lock.holders[0].pid != rank.rank.pid and not lock.holders[0].works:
         return False
@@ -63,26 +63,26 @@ def _waits_for_ranks(case: Case, rank: RankState) -> bool:
     return rank.waits or unrecognised_wait(case, rank) is not None
 
 
-def _without_a_holder(case: Case, found: list[Trail], trail: Trail, lock: LockFile) -> Finding | None:
+def _without_a_holder(case: Case, found: list[WaitChain], chain: WaitChain, lock: LockFile) -> Finding | None:
     if lock.exists is False:  # it has just been released
         return None
     elsewhere = lock.written_elsewhere or bool(SHARED_FILE_SYSTEM.fullmatch(lock.file_system or ""))
     if lock.kind == "kernel" or lock.exists is None:
         why = "Such a lock ends with its holder, so the holder lives: on another host, or hidden from here."
         why = why if lock.exists else "Its file system does not answer."
-        finding = trail_finding(ID, "medium", "waits for a lock file whose holder is out of sight", why, case, found)
+        finding = chain_finding(ID, "medium", "waits for a lock file whose holder is out of sight", why, case, found)
         detail = "Deleting the file would let two processes write at once. On each host that shares the folder:"
         look = source.command("sudo lslocks | grep -F --", os.path.basename(lock.path))
         finding.fixes = [Fix("Find the holder, and let it finish or end it.", detail, "Its work.", example=look)]
         return finding
     is_left_over = lock.older_than_process or lock.searched_all or lock.written_pid is not None
-    container = trail.rank.rank.container
+    container = chain.rank.rank.container
     on_a_volume = bool(container and container.hides_host_pids and lock.file_system not in _OF_THE_IMAGE)
     confidence: Confidence = "high" if is_left_over and not (elsewhere or on_a_volume) else "medium"
     why = "This kind of lock is held for as long as its file exists, so it outlives a holder that is killed."
     searched = "in this container" if container and container.hides_host_pids else "on this host"
     does = f"waits for a lock file that nobody {f'{searched} ' * (elsewhere or on_a_volume)}holds"
-    finding = trail_finding(ID, confidence, does, why, case, found)
+    finding = chain_finding(ID, confidence, does, why, case, found)
     age = f"The file is {_age(lock.age_seconds or 0)} old{', older than the job' * lock.older_than_process}."
     finding.evidence = [f"{age} No process {searched if lock.searched_all else 'in sight'} has it open."]
     if lock.written_pid:
@@ -92,7 +92,7 @@ def _without_a_holder(case: Case, found: list[Trail], trail: Trail, lock: LockFi
         finding.evidence.append(f"It is on {lock.file_system}. A process on another host may hold it, and be at work.")
     elif on_a_volume:
         finding.evidence.append("It may be on a volume, and held by a process of the host or of another container.")
-    finding.fixes = _remove(found, trail, lock, is_sure=confidence == "high")
+    finding.fixes = _remove(found, chain, lock, is_sure=confidence == "high")
     return finding
 
 
@@ -101,23 +101,23 @@ def _age(seconds: float) -> str:
     return next(f"{seconds / size:.0f} {unit}" for least, size, unit in units if seconds >= least)
 
 
-def _remove(found: list[Trail], trail: Trail, lock: LockFile, is_sure: bool) -> list[Fix]:
+def _remove(found: list[WaitChain], chain: WaitChain, lock: LockFile, is_sure: bool) -> list[Fix]:
     locks = (each.last.thread.lock_file for each in found)
     paths = dict.fromkeys(each.path for each in locks if each and not each.holders and each.kind == lock.kind)
     commands = [line for path in list(paths)[:4] for line in source.command("rm", path)]
-    commands = among_its_files(trail.host.snapshot, trail.rank.rank, commands)
+    commands = among_its_files(chain.host.snapshot, chain.rank.rank, commands)
     title = (
         "Delete the lock file."
         if is_sure
         else "Make sure that no other host or user holds it, then delete the lock file."
     )
-    if not build_in(trail.last.frames):
+    if not build_in(chain.last.frames):
         fixes = [
             Fix(title, "The ranks go on at once.", "What its holder was writing may be incomplete.", example=commands)
         ]
         detail = "The kernel frees it when its holder dies."
         cost = "It needs a file system that supports flock."
-        is_own = lock.kind == "soft" and trail.last.own_frame is not None and "SoftFileLock" in _line(trail)
+        is_own = lock.kind == "soft" and chain.last.own_frame is not None and "SoftFileLock" in _line(chain)
         return fixes + [Fix("Use FileLock in place of SoftFileLock.", detail, cost)] * is_own
     detail = "If the build was left unfinished, the ranks then fail to load it: start the job again."
     own_folder = ['export TORCH_EXTENSIONS_DIR="$(mktemp -d)"']
@@ -127,15 +127,15 @@ def _remove(found: list[Trail], trail: Trail, lock: LockFile, is_sure: bool) -> 
     return fixes + [Fix(title, "", "A build for each job.", example=own_folder)] * in_the_shared_cache
 
 
-def _line(trail: Trail) -> str:
-    frame = trail.last.own_frame
-    return (trail.host.code.line(frame.file, frame.line) if frame else None) or ""
+def _line(chain: WaitChain) -> str:
+    frame = chain.last.own_frame
+    return (chain.host.code.line(frame.file, frame.line) if frame else None) or ""
 
 
-def _held_by_a_rank(case: Case, found: list[Trail], trail: Trail, holder: RankState) -> Finding:
-    if holder is trail.rank:
+def _held_by_a_rank(case: Case, found: list[WaitChain], chain: WaitChain, holder: RankState) -> Finding:
+    if holder is chain.rank:
         why = "Two lock objects on one path exclude each other even within one process."
-        finding = trail_finding(ID, "medium", "waits for a lock file that its own process holds", why, case, found)
+        finding = chain_finding(ID, "medium", "waits for a lock file that its own process holds", why, case, found)
         detail = "A FileLock object may be entered again by the thread that holds it."
         finding.fixes = [
             Fix("Use one lock object for this path, or release it before taking it again.", detail, "None.")
@@ -146,7 +146,7 @@ def _held_by_a_rank(case: Case, found: list[Trail], trail: Trail, holder: RankSt
     is_certain = waits and case.is_settled(holder) and holder.state != "device" and not holder.busy
     why = "The holder cannot go on without the ranks that it locks out." if waits else "The holder is blocked too."
     does = f"waits for a lock file that {named([holder])} holds"
-    finding = trail_finding(ID, "high" if is_certain else "medium", does, why, case, found)
+    finding = chain_finding(ID, "high" if is_certain else "medium", does, why, case, found)
     where = unrecognised_wait(case, holder) or doing(case.snapshot, holder)
     finding.chain.append(Link(named([holder]), f"holds it while it is {where}", draft.resting_place(holder)))
     finding.evidence = [f"Its holder lives: process {holder.rank.pid}, which is {named([holder])}."]
@@ -166,7 +166,7 @@ def _out_of_the_lock(case: Case, holder: RankState) -> Edit | None:
     return None
 
 
-def _held_by_another_process(case: Case, found: list[Trail], holder: Party, parent: RankState | None) -> Finding:
+def _held_by_another_process(case: Case, found: list[WaitChain], holder: Party, parent: RankState | None) -> Finding:
     who = wording.parties([holder])
     is_stopped = holder.state in STOPPED_STATES
     state = "is stopped" if is_stopped else "is at work" if holder.works else "does no work"
@@ -176,7 +176,7 @@ def _held_by_another_process(case: Case, found: list[Trail], holder: Party, pare
         if holder.works
         else "The holder lives, so the lock stays."
     )
-    finding = trail_finding(ID, confidence, f"waits for a lock file that {who} holds", why, case, found)
+    finding = chain_finding(ID, confidence, f"waits for a lock file that {who} holds", why, case, found)
     finding.chain.append(Link(who, f"holds it, and {state}"))
     whose = f"a child of {named([parent])}, and may have inherited the lock" if parent else "not part of this job"
     runs = f" Beneath it run {listed(list(map(wording.program, holder.programs)))}." if holder.programs else ""

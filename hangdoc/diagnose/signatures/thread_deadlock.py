@@ -5,10 +5,10 @@ from __future__ import annotations
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.facts.local import holding, wording
-from hangdoc.diagnose.facts.local.causes import Cause, trails_to
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait, lock_of, wants_to_enter
+from hangdoc.diagnose.facts.local.causes import Cause, chains_to
+from hangdoc.diagnose.facts.local.wait_chain import End, Wait, WaitChain, lock_of, wants_to_enter
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.findings.local_waits import alike, holds_the_job_up, trail_finding, what_was_measured
+from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up, what_was_measured
 from hangdoc.diagnose.fixes.config.switches import no_loader_workers
 from hangdoc.diagnose.fixes.local import threads
 from hangdoc.diagnose.model.result import Confidence, Finding, Link
@@ -19,64 +19,64 @@ TRAITS = Traits(Tier.LOCAL_WAIT)
 
 
 def check(case: Case) -> Finding | None:
-    found = [trail for trail in trails_to(case, Cause.THREADS) if _is_a_deadlock(case, trail)]
+    found = [chain for chain in chains_to(case, Cause.THREADS) if _is_a_deadlock(case, chain)]
     if not found:
         return None
-    trail = alike(found)[0][0]
-    does, explanation = _words(trail)
-    at_the_fork = _taker_in_the_parent(trail) if trail.end is End.FORKED_LOCK else None
-    finding = trail_finding(ID, _confidence(case, found, trail, at_the_fork), does, explanation, case, found)
-    if trail.end is End.CYCLE:  # it has no last line, so the first one stands for it
-        frames = [step.actor.own_frame for step in threads.cycle_of(trail)]
+    chain = alike(found)[0][0]
+    does, explanation = _words(chain)
+    at_the_fork = _taker_in_the_parent(chain) if chain.end is End.FORKED_LOCK else None
+    finding = chain_finding(ID, _confidence(case, found, chain, at_the_fork), does, explanation, case, found)
+    if chain.end is End.CYCLE:  # it has no last line, so the first one stands for it
+        frames = [step.actor.own_frame for step in threads.cycle_of(chain)]
         draft.locate(finding, case, [frame for frame in frames if frame])
     if at_the_fork:
         finding.chain.append(at_the_fork)
         finding.related_locations[:0] = filter(None, [at_the_fork.location])
-    finding.evidence = what_was_measured(trail)
-    if _is_timed(trail):
+    finding.evidence = what_was_measured(chain)
+    if _is_timed(chain):
         finding.evidence.insert(0, "One of these waits has a timeout, so it may end by itself.")
-    by_config = no_loader_workers(case) if trail.end is End.FORKED_LOCK and trail.worker else []
-    finding.fixes = by_config + threads.fixes(case, trail)
+    by_config = no_loader_workers(case) if chain.end is End.FORKED_LOCK and chain.worker else []
+    finding.fixes = by_config + threads.fixes(case, chain)
     return finding
 
 
-def _is_a_deadlock(case: Case, trail: Trail) -> bool:
+def _is_a_deadlock(case: Case, chain: WaitChain) -> bool:
     """`stop.wait(60)` on an event that nobody sets is a way to sleep."""
-    lock = lock_of(trail.last)
-    if trail.end is End.ABANDONED and _is_timed(trail) and lock and lock.kind in ("event", "condition"):
+    lock = lock_of(chain.last)
+    if chain.end is End.ABANDONED and _is_timed(chain) and lock and lock.kind in ("event", "condition"):
         return False
-    if trail.end is not End.ABANDONED:
+    if chain.end is not End.ABANDONED:
         return True
-    return teardown_of(case, trail.rank) is None and (not trail.guessed or holds_the_job_up(case, [trail]))
+    return teardown_of(case, chain.rank) is None and (not chain.guessed or holds_the_job_up(case, [chain]))
 
 
-def _is_timed(trail: Trail) -> bool:
-    actors = [step.actor for step in threads.cycle_of(trail)] if trail.end is End.CYCLE else [trail.last]
+def _is_timed(chain: WaitChain) -> bool:
+    actors = [step.actor for step in threads.cycle_of(chain)] if chain.end is End.CYCLE else [chain.last]
     return any(actor.call and actor.call.timed for actor in actors)
 
 
-def _words(trail: Trail) -> tuple[str, str]:
-    if trail.end is End.FORKED_LOCK:
-        child = "a DataLoader worker" if trail.worker else "a child process"
+def _words(chain: WaitChain) -> tuple[str, str]:
+    if chain.end is End.FORKED_LOCK:
+        child = "a DataLoader worker" if chain.worker else "a child process"
         why = "A fork copies a lock as it is, but not the thread that would release it."
         return f"waits for {child} that is stuck on a lock copied by fork", why
-    if trail.end is End.ABANDONED and wants_to_enter(trail.last):
+    if chain.end is End.ABANDONED and wants_to_enter(chain.last):
         return "waits for a lock that no thread is seen to hold", "A lock stays held when its taker returns or ends."
-    if trail.end is End.ABANDONED:
+    if chain.end is End.ABANDONED:
         why = "When a thread dies of an error, Python prints it and lets the others wait on."
         return "waits for a thread that seems to be gone", why
-    cycle = threads.cycle_of(trail)
+    cycle = threads.cycle_of(chain)
     if len(cycle) == 1 and cycle[0].wait is Wait.LOCK:
         return "has a thread that waits for a lock which it holds itself", "A threading.Lock cannot be taken twice."
     return "has threads that wait for each other", "Each has what another needs to go on."
 
 
-def _taker_in_the_parent(trail: Trail) -> Link | None:
+def _taker_in_the_parent(chain: WaitChain) -> Link | None:
     """A fork keeps addresses, so the lock has the same key in the parent."""
-    parent, key = trail.host.processes.get(trail.last.process.parent or 0), trail.last.waits_on
-    code, found = trail.host.code, None
-    for actor in trail.host.threads_of(parent) if parent else []:
-        who = f"in the parent, {wording.name_of(trail, actor)}"
+    parent, key = chain.host.processes.get(chain.last.process.parent or 0), chain.last.waits_on
+    code, found = chain.host.code, None
+    for actor in chain.host.threads_of(parent) if parent else []:
+        who = f"in the parent, {wording.name_of(chain, actor)}"
         if taken := holding.held(code, actor, key):
             return Link(who, f"holds `{taken.name}`", taken.scope.location(taken.line))
         for use in holding.uses(code, actor, key):
@@ -85,14 +85,14 @@ def _taker_in_the_parent(trail: Trail) -> Link | None:
     return found
 
 
-def _confidence(case: Case, found: list[Trail], trail: Trail, at_the_fork: Link | None) -> Confidence:
-    if trail.guessed or _is_timed(trail):
+def _confidence(case: Case, found: list[WaitChain], chain: WaitChain, at_the_fork: Link | None) -> Confidence:
+    if chain.guessed or _is_timed(chain):
         return "medium"
-    if trail.end is End.ABANDONED:  # a signal handler or a native thread may still do it
-        return "high" if holds_the_job_up(case, found) and _is_alone(trail) else "medium"
-    lock = lock_of(trail.last)
-    return "high" if trail.end is End.CYCLE or at_the_fork or (lock and lock.owner) else "medium"
+    if chain.end is End.ABANDONED:  # a signal handler or a native thread may still do it
+        return "high" if holds_the_job_up(case, found) and _is_alone(chain) else "medium"
+    lock = lock_of(chain.last)
+    return "high" if chain.end is End.CYCLE or at_the_fork or (lock and lock.owner) else "medium"
 
 
-def _is_alone(trail: Trail) -> bool:
-    return all(actor in trail.actors or not actor.frames for actor in trail.host.threads_of(trail.last.process))
+def _is_alone(chain: WaitChain) -> bool:
+    return all(actor in chain.actors or not actor.frames for actor in chain.host.threads_of(chain.last.process))

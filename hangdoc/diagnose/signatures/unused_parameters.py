@@ -52,7 +52,7 @@ def _overtaken_in_backward(case: Case) -> Sides | None:
     others = [rank for rank in case.readable if rank.phase != "backward"]
     if case.runs_ahead or not reducing or not others:
         return None
-    leads = [lead(case.trail(rank), case.trail(reducing[0])) for rank in others]
+    leads = [lead(case.call_path(rank), case.call_path(reducing[0])) for rank in others]
     return Sides(reducing, others) if all(by.ahead and not by.rounds for by in leads) else None
 
 
@@ -122,7 +122,7 @@ def _find_unused(case: Case, rank: RankState) -> Fix:
     names, keyword, value = setting = next((each for each, used in by_framework.items() if used), _PLAIN)
     imports = ["from accelerate import DistributedDataParallelKwargs"] * (setting is _ACCELERATE)
     calls = [(scope, call) for scope in scopes for call in scope.calls if called_name(call) in names]
-    calls = [each for each in calls if case.trail(rank).level_in(each[0])] or calls
+    calls = [each for each in calls if case.call_path(rank).level_in(each[0])] or calls
     written = []
     if len(calls) == 1 and not _would_lose(calls[0][1], keyword):
         scope, call = calls[0]

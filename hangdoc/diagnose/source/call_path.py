@@ -119,7 +119,7 @@ class Level:
             level = level.caller
 
 
-class Trail:
+class CallPath:
     def __init__(self, rank: RankState, code: CodeIndex) -> None:
         self.rank = rank
         self.levels: list[Level] = []  # outermost first

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from hangdoc.diagnose.frameworks.names import FRAMEWORK_COUNTERS, SAME_LENGTH
-from hangdoc.diagnose.source.call_path import Level, Loop, Trail
+from hangdoc.diagnose.source.call_path import CallPath, Level, Loop
 from hangdoc.diagnose.source.evaluate import Lookup, integer, literal
 from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.values import Value
@@ -51,7 +51,7 @@ def round_in(loop: Loop, level: Level) -> int | None:
     return integer(level.variables.get(counter_of(loop) or ""))
 
 
-def lead(one: Trail, other: Trail) -> Lead:
+def lead(one: CallPath, other: CallPath) -> Lead:
     counted = True
     frames = zip(one.rank.frames[::-1], other.rank.frames[::-1], strict=False)
     for depth, (ours, theirs) in enumerate(frames):
@@ -69,7 +69,7 @@ def lead(one: Trail, other: Trail) -> Lead:
                     return Lead(rounds=first - second, loop=loop, counted=counted)
         else:
             for name in FRAMEWORK_COUNTERS:
-                first, second = (integer(trail.rank.variables[-1 - depth].get(name)) for trail in (one, other))
+                first, second = (integer(path.rank.variables[-1 - depth].get(name)) for path in (one, other))
                 if first is not None and second is not None and first != second:
                     return Lead(first - second, ours.line - theirs.line, counted=counted)
         if ours.line != theirs.line:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hangdoc.diagnose.frameworks.names import FIRST_RANK_FLAGS, RANK_NUMBERS, Among
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.source.call_path import Level, Trail, arguments, only_value, substituted, value_given
+from hangdoc.diagnose.source.call_path import CallPath, Level, arguments, only_value, substituted, value_given
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, integer, is_variable, literal, truth
 from hangdoc.diagnose.source.guards import names_in
 from hangdoc.diagnose.source.index import CodeIndex, called_name
@@ -18,10 +18,10 @@ _MAX_WITNESSES = 8
 
 
 class RankTests:
-    def __init__(self, trails: list[Trail], code: CodeIndex, by_host: dict[str, list[int]]) -> None:
+    def __init__(self, paths: list[CallPath], code: CodeIndex, by_host: dict[str, list[int]]) -> None:
         self._code = code
-        numbered = [trail for trail in trails if trail.rank.rank.rank is not None]
-        self._ranks = [trail.rank for trail in trails]
+        numbered = [path for path in paths if path.rank.rank.rank is not None]
+        self._ranks = [path.rank for path in paths]
         self._witnesses = numbered[:_MAX_WITNESSES]
         self._first_on_host = {host: ranks[0] for host, ranks in by_host.items()}
 
@@ -87,8 +87,8 @@ class RankTests:
         """A counter may do so by chance."""
         if any(name != "self" and level.changes(name) and level.scope.stores(name) for name in names_in(node)):
             return False
-        read = ((trail, trail.value(node, level)) for trail in self._witnesses)
-        agree = [value.kind == "int" and value.scalar == trail.rank.rank.rank for trail, value in read if value]
+        read = ((path, path.value(node, level)) for path in self._witnesses)
+        agree = [value.kind == "int" and value.scalar == path.rank.rank.rank for path, value in read if value]
         # On two ranks, any count can be 0 and 1.
         computed = level.assigned(node.id) if isinstance(node, ast.Name) else None
         needed = 3 if isinstance(computed, ast.Call) and computed.args else 2

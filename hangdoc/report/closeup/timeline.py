@@ -9,7 +9,7 @@ from functools import partial
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.dumps import by_group
-from hangdoc.diagnose.facts.held_up import recorded_parting
+from hangdoc.diagnose.facts.held_up import recorded_divergence
 from hangdoc.diagnose.facts.history.calls import first_mismatch
 from hangdoc.diagnose.facts.records import as_op
 from hangdoc.diagnose.files import clues
@@ -74,7 +74,7 @@ class _Lanes:
 
 
 def _passes(case: Case, lanes: _Lanes, marked: bool) -> Iterator[Track]:
-    snapshot, parted = case.snapshot, recorded_parting(case) if marked else None
+    snapshot, parted = case.snapshot, recorded_divergence(case) if marked else None
     by_model: dict[str, dict[str, dict[int, Pass]]] = {}
     for rank in case.ranks:
         for each in rank.rank.history.passes if rank.rank.history else ():

@@ -28,7 +28,7 @@ class Side:
 
 
 @dataclass
-class Parted:
+class RecordedDivergence:
     tree: Tree
     during: Pass
     position: int  # of the first entry that differs
@@ -82,7 +82,7 @@ def _until_they_meet(usual: list[int], odd: list[int], tree: Tree) -> tuple[list
     return tree.outermost(usual[:skipped]), tree.outermost(odd[:extra])
 
 
-def first_parting(snapshot: Snapshot, ranks: list[RankState]) -> Parted | None:
+def first_divergence(snapshot: Snapshot, ranks: list[RankState]) -> RecordedDivergence | None:
     # Ranks that gather in different groups need not run the same modules.
     sharing: dict[tuple[str, frozenset[str] | None], dict[str, dict[int, Pass]]] = {}
     for rank in ranks:
@@ -105,7 +105,9 @@ def _gathers_in(history: History) -> frozenset[str]:
     return frozenset(call.group for call in gathers if call.site is None) or frozenset(commonest)
 
 
-def _in_pass(snapshot: Snapshot, ranks: list[tuple[RankState, dict[int, Pass]]], number: int) -> Parted | None:
+def _in_pass(
+    snapshot: Snapshot, ranks: list[tuple[RankState, dict[int, Pass]]], number: int
+) -> RecordedDivergence | None:
     present = [(rank, passes) for rank, passes in ranks if number in passes]
     ways = {(passes[number].route, passes[number].ended) for _, passes in present}
     routes = [[*snapshot.routes[route].modules, *[-1] * ended] for route, ended in ways]  # -1 is the end
@@ -131,7 +133,9 @@ def _in_pass(snapshot: Snapshot, ranks: list[tuple[RankState, dict[int, Pass]]],
     tree = Tree(snapshot.models[during.model])
     usual, undecided = _usual(list(sides.values()), position, tree)
     odd = sorted((side for side in sides.values() if side is not usual), key=lambda side: -len(side.ranks))
-    return Parted(tree, during, position, odd, usual, undecided, all(max(passes) > number for _, passes in ranks))
+    return RecordedDivergence(
+        tree, during, position, odd, usual, undecided, all(max(passes) > number for _, passes in ranks)
+    )
 
 
 def _usual(sides: list[Side], position: int, tree: Tree) -> tuple[Side, bool]:

@@ -105,7 +105,7 @@ class Host:
         assert rank.last
         for working in motion.working_threads(case.snapshot, rank.last)[:1]:
             for actor in self.threads_of(self.own):
-                if working.joined and not rank.roles & TRAINING:  # the trail comes to it from the main thread
+                if working.joined and not rank.roles & TRAINING:  # the path comes to it from the main thread
                     return self.main_of(self.own)
                 same_id = working.usage is not None and working.usage.id == actor.thread.id
                 if actor.thread.main if working.main else same_id or actor.thread.stack == working.stack:

@@ -1,4 +1,4 @@
-"""Which kind of trouble a trail shows. It has at most one, so that no two signatures tell of the same wait."""
+"""Which kind of trouble a chain shows. It has at most one, so that no two signatures tell of the same wait."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ast
 from enum import Enum, auto
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.local.wait_chain import End, Trail, Wait, awaits_a_batch, trails
+from hangdoc.diagnose.facts.local.wait_chain import End, Wait, WaitChain, awaits_a_batch, wait_chains
 from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.frameworks.python import COMPILER_PROGRAM
 from hangdoc.diagnose.model.roles import Role
@@ -20,38 +20,38 @@ class Cause(Enum):
     IO = auto()
 
 
-def trails_to(case: Case, cause: Cause) -> list[Trail]:
-    return [trail for trail in trails(case) if cause_of(trail) is cause]
+def chains_to(case: Case, cause: Cause) -> list[WaitChain]:
+    return [chain for chain in wait_chains(case) if cause_of(chain) is cause]
 
 
-def cause_of(trail: Trail) -> Cause | None:
-    if trail.to_a_server:
-        if trail.rank.busy or trail.end is End.RUNS:
+def cause_of(chain: WaitChain) -> Cause | None:
+    if chain.to_a_server:
+        if chain.rank.busy or chain.end is End.RUNS:
             return None
-        return Cause.LOADER if awaits_a_batch(trail.host.start) else Cause.IO
-    if trail.end is End.LOCK_FILE:
+        return Cause.LOADER if awaits_a_batch(chain.host.start) else Cause.IO
+    if chain.end is End.LOCK_FILE:
         return Cause.LOCK_FILE
-    if compilers(trail) or any(build_in(actor.frames) for actor in trail.actors):
+    if compilers(chain) or any(build_in(actor.frames) for actor in chain.actors):
         return Cause.COMPILER
-    if trail.worker and trail.rank.work == "child" and retries(trail):
+    if chain.worker and chain.rank.work == "child" and retries(chain):
         return Cause.LOADER
     # What a companion does ends no wait of the rank's threads for each other.
-    is_busy = trail.rank.busy and not (trail.rank.work == "server" and trail.end in (End.CYCLE, End.FORKED_LOCK))
-    if is_busy or trail.end is End.RUNS:
+    is_busy = chain.rank.busy and not (chain.rank.work == "server" and chain.end in (End.CYCLE, End.FORKED_LOCK))
+    if is_busy or chain.end is End.RUNS:
         return None
-    if trail.end is End.FORKED_LOCK:
+    if chain.end is End.FORKED_LOCK:
         return Cause.THREADS
-    if trail.awaits_a_batch:
+    if chain.awaits_a_batch:
         return Cause.LOADER
-    if trail.end is End.CYCLE or (trail.end is End.ABANDONED and not trail.left_the_rank):
+    if chain.end is End.CYCLE or (chain.end is End.ABANDONED and not chain.left_the_rank):
         return Cause.THREADS
-    return Cause.IO if _is_io(trail) else None
+    return Cause.IO if _is_io(chain) else None
 
 
-def retries(trail: Trail) -> bool:
+def retries(chain: WaitChain) -> bool:
     """It sleeps after an error, in a loop. Its tries look like work."""
-    frame = trail.last.own_frame
-    scope = trail.host.code.scope_of(frame) if frame and trail.end is End.SLEEPS else None
+    frame = chain.last.own_frame
+    scope = chain.host.code.scope_of(frame) if frame and chain.end is End.SLEEPS else None
     around = scope.statements_around(frame.line) if scope and frame else []
     if not (scope and any(isinstance(statement, ast.While | ast.For) for statement in around)):
         return False
@@ -61,16 +61,16 @@ def retries(trail: Trail) -> bool:
     return any(isinstance(attempt.body[-1], ast.Return | ast.Break) for attempt in attempts)
 
 
-def _is_io(trail: Trail) -> bool:
-    if any(step.wait is Wait.CHILD for step in trail.steps) or trail.end is End.IDLE_CHILDREN:
+def _is_io(chain: WaitChain) -> bool:
+    if any(step.wait is Wait.CHILD for step in chain.steps) or chain.end is End.IDLE_CHILDREN:
         return True
-    if trail.end is End.IO:
-        return not (trail.last.channel and trail.last.channel.to_store)
-    return trail.last.is_in(Role.CHILD_WAIT, 2)
+    if chain.end is End.IO:
+        return not (chain.last.channel and chain.last.channel.to_store)
+    return chain.last.is_in(Role.CHILD_WAIT, 2)
 
 
-def compilers(trail: Trail) -> list[str]:
+def compilers(chain: WaitChain) -> list[str]:
     """The programs among the awaited children, and beneath the last of them."""
-    awaited = [step.awaited.process for step in trail.steps if step.wait is Wait.CHILD]
-    awaited += trail.host.beneath(awaited[-1]) if awaited else []
+    awaited = [step.awaited.process for step in chain.steps if step.wait is Wait.CHILD]
+    awaited += chain.host.beneath(awaited[-1]) if awaited else []
     return list(dict.fromkeys(each.name for each in awaited if COMPILER_PROGRAM.fullmatch(each.name)))

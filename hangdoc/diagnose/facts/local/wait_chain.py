@@ -63,7 +63,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Trail:
+class WaitChain:
     rank: RankState
     host: Host
     last: Actor
@@ -91,22 +91,22 @@ class Trail:
     def left_the_rank(self) -> bool:
         return self.last.process is not self.host.own
 
-    def ending(self, end: End) -> Trail:
+    def ending(self, end: End) -> WaitChain:
         return replace(self, end=end)
 
 
 @once_per_case
-def trails(case: Case) -> list[Trail]:
+def wait_chains(case: Case) -> list[WaitChain]:
     """Of the ranks that rest, and wait for no other rank."""
     apart = ("stopped", "prompt", "idle", "ray")
     resting = (rank for rank in case.awaited if case.is_settled(rank) and rank.state not in apart)
     return [follow(case, rank) for rank in resting]
 
 
-def follow(case: Case, rank: RankState) -> Trail:
+def follow(case: Case, rank: RankState) -> WaitChain:
     host = Host(case, rank)
     follower = _Follower()
-    return follower.to_a_named_server(follower.on(Trail(rank, host, host.start)))
+    return follower.to_a_named_server(follower.on(WaitChain(rank, host, host.start)))
 
 
 def lock_of(actor: Actor) -> Lock | None:
@@ -142,129 +142,129 @@ class _Follower:
     def __init__(self) -> None:
         self._visits_left = _MAX_VISITS
 
-    def on(self, trail: Trail) -> Trail:
-        actor = trail.last
+    def on(self, chain: WaitChain) -> WaitChain:
+        actor = chain.last
         self._visits_left -= 1
-        if len(trail.steps) >= _MAX_STEPS or self._visits_left < 0:
-            return trail
+        if len(chain.steps) >= _MAX_STEPS or self._visits_left < 0:
+            return chain
         if actor.process.state in STOPPED_STATES:
-            return trail.ending(End.STOPPED)
-        if actor.process.server and servers.is_at_work(trail.host, actor):
-            return trail.ending(End.RUNS)
-        if actor.process.server and servers.spins(trail.host, actor):
-            return trail.ending(End.SPINS)
+            return chain.ending(End.STOPPED)
+        if actor.process.server and servers.is_at_work(chain.host, actor):
+            return chain.ending(End.RUNS)
+        if actor.process.server and servers.spins(chain.host, actor):
+            return chain.ending(End.SPINS)
         if actor.thread.is_a_task:
-            return self._from_a_task(trail)
+            return self._from_a_task(chain)
         if actor.thread.lock_file or actor.is_in(Role.FILE_LOCK):
-            return trail.ending(End.LOCK_FILE)
+            return chain.ending(End.LOCK_FILE)
         if awaits_a_batch(actor):
-            workers = [child for child in trail.host.children_of(actor.process) if self._may_load(trail.host, child)]
-            return self._to_children(trail, Wait.WORKER, workers)
+            workers = [child for child in chain.host.children_of(actor.process) if self._may_load(chain.host, child)]
+            return self._to_children(chain, Wait.WORKER, workers)
         if worker_poll(actor.frames) is not None:
-            pool = [child for child in trail.host.children_of(actor.process) if _is_of_a_pool(trail.host, child)]
-            return self._to_children(trail, Wait.CHILD, [each for each in pool if not _is_a_manager(trail.host, each)])
+            pool = [child for child in chain.host.children_of(actor.process) if _is_of_a_pool(chain.host, child)]
+            return self._to_children(chain, Wait.CHILD, [each for each in pool if not _is_a_manager(chain.host, each)])
         if actor.thread.joins is not None:
-            joined = [each for each in trail.host.threads_of(actor.process) if each.thread.ident == actor.thread.joins]
-            return self._to_one_of(trail, Wait.JOIN, joined)
+            joined = [each for each in chain.host.threads_of(actor.process) if each.thread.ident == actor.thread.joins]
+            return self._to_one_of(chain, Wait.JOIN, joined)
         if wants_to_enter(actor):
-            return self._to_the_holder(trail)
+            return self._to_the_holder(chain)
         if awaits_a_task(actor):
-            return self._to_the_pool(trail)
+            return self._to_the_pool(chain)
         if lock_of(actor) and not _is_between_processes(actor):
-            return self._to_whoever_serves(trail)
-        return self._in_a_call(trail)
+            return self._to_whoever_serves(chain)
+        return self._in_a_call(chain)
 
-    def _in_a_call(self, trail: Trail) -> Trail:
-        actor, children = trail.last, trail.host.children_of(trail.last.process)
+    def _in_a_call(self, chain: WaitChain) -> WaitChain:
+        actor, children = chain.last, chain.host.children_of(chain.last.process)
         action = actor.call.action if actor.call else None
         if actor.channel and actor.channel.other_end:
             at_the_other_end = {party.pid for party in actor.channel.other_end}
-            beneath = [each for each in trail.host.beneath(actor.process) if each.pid in at_the_other_end]
+            beneath = [each for each in chain.host.beneath(actor.process) if each.pid in at_the_other_end]
             topmost = [each for each in beneath if each.parent not in {other.pid for other in beneath}]
             named = [each for each in children if each.pid == actor.thread.awaits_child]
             if awaited := named or [each for each in topmost if not each.idle]:
-                return self._to_children(trail, Wait.CHILD, awaited)
-        if behind := servers.behind_the_sockets(trail.host, actor):
-            further = self._to_servers(trail, Wait.SERVER, behind)
+                return self._to_children(chain, Wait.CHILD, awaited)
+        if behind := servers.behind_the_sockets(chain.host, actor):
+            further = self._to_servers(chain, Wait.SERVER, behind)
             if further.end is not End.IDLE_SERVER or not servers.may_await_another(actor):
                 return further
         if is_in_io(actor):
-            return trail.ending(End.IO)
+            return chain.ending(End.IO)
         if action == "child" or (action != "futex" and actor.is_in(Role.CHILD_WAIT, 2)):
             pid = (actor.call and actor.call.child) or actor.thread.awaits_child
-            return self._to_children(trail, Wait.CHILD, [each for each in children if pid in (None, each.pid)])
+            return self._to_children(chain, Wait.CHILD, [each for each in children if pid in (None, each.pid)])
         if action == "sleep":
-            return trail.ending(End.SLEEPS)
+            return chain.ending(End.SLEEPS)
         if actor.thread.state == "R" or (
             actor.frames and frameworks.role(frameworks.innermost(actor.frames)) in TRAINING
         ):
-            return trail.ending(End.RUNS if actor.thread.state == "R" else End.UNSEEN)
+            return chain.ending(End.RUNS if actor.thread.state == "R" else End.UNSEEN)
         # A thread that waits for the interpreter's own lock does so with a timeout.
-        return trail.ending(
+        return chain.ending(
             End.NATIVE_LOCK if actor.call and action == "futex" and not actor.call.timed else End.UNSEEN
         )
 
-    def to_a_named_server(self, trail: Trail) -> Trail:
+    def to_a_named_server(self, chain: WaitChain) -> WaitChain:
         """From a wait that shows no other side. Nothing but the user's word says that it is for this process."""
-        channel, host = trail.last.channel, trail.host
+        channel, host = chain.last.channel, chain.host
         named = [each for each in host.processes.values() if each.named]
-        is_open = trail.end in (End.NATIVE_LOCK, End.UNSEEN) or (trail.end is End.SLEEPS and trail.rank.polls)
-        is_open |= trail.end is End.IO and not (channel and (channel.kind == "file" or channel.to_store))
-        if trail.to_a_server or not named or not (trail.rank.work == "server" or (is_open and not trail.rank.busy)):
-            return trail
-        if trail.end in (End.CYCLE, End.FORKED_LOCK, End.LOCK_FILE, End.STOPPED):
-            return trail
-        further = self._to_servers(replace(trail, end=End.UNSEEN), Wait.NAMED, named)
+        is_open = chain.end in (End.NATIVE_LOCK, End.UNSEEN) or (chain.end is End.SLEEPS and chain.rank.polls)
+        is_open |= chain.end is End.IO and not (channel and (channel.kind == "file" or channel.to_store))
+        if chain.to_a_server or not named or not (chain.rank.work == "server" or (is_open and not chain.rank.busy)):
+            return chain
+        if chain.end in (End.CYCLE, End.FORKED_LOCK, End.LOCK_FILE, End.STOPPED):
+            return chain
+        further = self._to_servers(replace(chain, end=End.UNSEEN), Wait.NAMED, named)
         if further.end in (End.IDLE_SERVER, End.UNSEEN):
-            return trail
+            return chain
         return replace(further, guessed=further.guessed or further.end is not End.RUNS)
 
-    def _to_servers(self, trail: Trail, wait: Wait, found: list[Process]) -> Trail:
-        trails = [self._to_a_server(trail, wait, server) for server in found]
-        best = min(trails, key=lambda each: each.end.value)
-        return replace(best, guessed=True) if len(trails) > 1 and best.end is not End.RUNS else best
+    def _to_servers(self, chain: WaitChain, wait: Wait, found: list[Process]) -> WaitChain:
+        chains = [self._to_a_server(chain, wait, server) for server in found]
+        best = min(chains, key=lambda each: each.end.value)
+        return replace(best, guessed=True) if len(chains) > 1 and best.end is not End.RUNS else best
 
-    def _to_a_server(self, trail: Trail, wait: Wait, server: Process) -> Trail:
-        host = trail.host
-        handlers, is_certain = servers.handlers(host, server, trail.last.thread.peers)
+    def _to_a_server(self, chain: WaitChain, wait: Wait, server: Process) -> WaitChain:
+        host = chain.host
+        handlers, is_certain = servers.handlers(host, server, chain.last.thread.peers)
         if handlers:
-            found = self._to_one_of(trail, wait, handlers)
+            found = self._to_one_of(chain, wait, handlers)
             found = replace(found, guessed=found.guessed or not (is_certain or found.end is End.RUNS))
         else:
             main = host.main_of(server)
             end = End.STOPPED if server.state in STOPPED_STATES else End.IDLE_SERVER if main.frames else End.UNSEEN
-            found = replace(trail, steps=(*trail.steps, Step(trail.last, wait, main)), last=main, end=end)
+            found = replace(chain, steps=(*chain.steps, Step(chain.last, wait, main)), last=main, end=end)
         return self._to_its_engine(found, server)
 
-    def _to_its_engine(self, trail: Trail, server: Process) -> Trail:
+    def _to_its_engine(self, chain: WaitChain, server: Process) -> WaitChain:
         """A server hands a request to its child through a queue or a socket that shows no other side."""
-        host, channel = trail.host, trail.last.channel
+        host, channel = chain.host, chain.last.channel
         beneath = host.beneath(server)
-        if trail.end is End.RUNS or trail.last.process is not server:
-            return trail
+        if chain.end is End.RUNS or chain.last.process is not server:
+            return chain
         if working := [each for each in beneath if each.pid in host.working]:
-            return self._to_one_of(trail, Wait.CHILD, servers.handlers(host, working[0], [])[0])
-        is_open = trail.end in _MAY_AWAIT_AN_ENGINE and not wants_to_enter(trail.last)
-        is_open |= trail.end is End.IO and channel is not None and channel.kind == "socket"
+            return self._to_one_of(chain, Wait.CHILD, servers.handlers(host, working[0], [])[0])
+        is_open = chain.end in _MAY_AWAIT_AN_ENGINE and not wants_to_enter(chain.last)
+        is_open |= chain.end is End.IO and channel is not None and channel.kind == "socket"
         engines = [actor for each in beneath for actor in servers.handlers(host, each, [])[0]]
         if not (is_open and engines):
-            return trail
-        return self._to_one_of(replace(trail, guessed=True, end=End.UNSEEN), Wait.CHILD, engines)
+            return chain
+        return self._to_one_of(replace(chain, guessed=True, end=End.UNSEEN), Wait.CHILD, engines)
 
-    def _from_a_task(self, trail: Trail) -> Trail:
+    def _from_a_task(self, chain: WaitChain) -> WaitChain:
         """Its loop watches the sockets of all its tasks, and its pool's threads work for any of them."""
-        host, task = trail.host, trail.last
+        host, task = chain.host, chain.last
         if task.frames[0].function == "sleep":
-            return trail.ending(End.SLEEPS)
+            return chain.ending(End.SLEEPS)
         threads = [each for each in host.threads_of(task.process) if not each.thread.is_a_task]
         if handed_on := [each for each in threads if servers.is_occupied(host, each) and each.user_frames]:
-            return self._to_one_of(replace(trail, guessed=True), Wait.SIGNAL, handed_on)
+            return self._to_one_of(replace(chain, guessed=True), Wait.SIGNAL, handed_on)
         loops = [each for each in threads if servers.awaits_requests(each)]
         if behind := [server for loop in loops for server in servers.behind_the_sockets(host, loop)]:
-            further = self._to_servers(trail, Wait.SERVER, behind)
+            further = self._to_servers(chain, Wait.SERVER, behind)
             if further.end not in (End.IDLE_SERVER, End.UNSEEN):
                 return replace(further, guessed=further.guessed or further.end is not End.RUNS)
-        return trail.ending(End.AWAITS)
+        return chain.ending(End.AWAITS)
 
     @staticmethod
     def _may_load(host: Host, child: Process) -> bool:
@@ -272,84 +272,84 @@ class _Follower:
         has_no_stack = not main.frames and child.name == host.own.name
         return not child.of_a_pool and (child.idle or has_no_stack or main.is_in(Role.LOADER_WORKER))
 
-    def _to_children(self, trail: Trail, wait: Wait, children: list[Process]) -> Trail:
-        at_work = [trail.host.main_of(child) for child in children if not child.idle or child.state in STOPPED_STATES]
+    def _to_children(self, chain: WaitChain, wait: Wait, children: list[Process]) -> WaitChain:
+        at_work = [chain.host.main_of(child) for child in children if not child.idle or child.state in STOPPED_STATES]
         if children and not at_work:
-            return trail.ending(End.IDLE_CHILDREN)
-        return self._to_one_of(trail, wait, at_work)
+            return chain.ending(End.IDLE_CHILDREN)
+        return self._to_one_of(chain, wait, at_work)
 
-    def _to_the_holder(self, trail: Trail) -> Trail:
-        actor, lock = trail.last, lock_of(trail.last)
+    def _to_the_holder(self, chain: WaitChain) -> WaitChain:
+        actor, lock = chain.last, lock_of(chain.last)
         assert lock
-        threads = trail.host.threads_of(actor.process)
+        threads = chain.host.threads_of(actor.process)
         if lock.owner:
             holders = [each for each in threads if each.thread.ident == lock.owner]
         else:
-            holders = [each for each in threads if holding.held(trail.host.code, each, actor.waits_on)]
+            holders = [each for each in threads if holding.held(chain.host.code, each, actor.waits_on)]
         if holders:
             # A lock has one holder. If the source allows several, its own thread is the least likely.
             others = [each for each in holders if each is not actor]
             return self._to_one_of(
-                replace(trail, guessed=trail.guessed or len(holders) > 1), Wait.LOCK, others or holders
+                replace(chain, guessed=chain.guessed or len(holders) > 1), Wait.LOCK, others or holders
             )
         if not lock.held:
-            return trail
-        if trail.left_the_rank and actor.process.forked and (lock.owner or not self._helpers(trail)):
-            return trail.ending(End.FORKED_LOCK)
-        return self._to_an_unnamed_thread(trail, Wait.LOCK)
+            return chain
+        if chain.left_the_rank and actor.process.forked and (lock.owner or not self._helpers(chain)):
+            return chain.ending(End.FORKED_LOCK)
+        return self._to_an_unnamed_thread(chain, Wait.LOCK)
 
-    def _to_the_pool(self, trail: Trail) -> Trail:
-        threads = trail.host.threads_of(trail.last.process)
+    def _to_the_pool(self, chain: WaitChain) -> WaitChain:
+        threads = chain.host.threads_of(chain.last.process)
         tasks = [each for each in threads if each.is_in(Role.POOL_TASK) and _has_a_task(each)]
-        forked = [child for child in trail.host.children_of(trail.last.process) if _is_of_a_pool(trail.host, child)]
-        others = [each for each in tasks if each is not trail.last]
+        forked = [child for child in chain.host.children_of(chain.last.process) if _is_of_a_pool(chain.host, child)]
+        others = [each for each in tasks if each is not chain.last]
         if forked and not others:
-            return self._to_children(trail, Wait.CHILD, forked)
+            return self._to_children(chain, Wait.CHILD, forked)
         # run_coroutine_threadsafe() gives such a future too, and its loop may have no frame but threading's.
-        if not tasks and (loops := [each for each in threads if each.thread.peers and each is not trail.last]):
-            return self._to_one_of(trail, Wait.SIGNAL, loops)
+        if not tasks and (loops := [each for each in threads if each.thread.peers and each is not chain.last]):
+            return self._to_one_of(chain, Wait.SIGNAL, loops)
         # A future does not know its pool. With a thread to spare, or processes too, there may be a second one.
         has_spare = any(each.frames and each.frames[0].function in ("_worker", "worker") for each in threads)
-        doubted = replace(trail, guessed=True) if forked or (has_spare and trail.last in tasks) else trail
-        return self._to_one_of(doubted, Wait.SIGNAL, others or tasks) if tasks else self._to_whoever_serves(trail)
+        doubted = replace(chain, guessed=True) if forked or (has_spare and chain.last in tasks) else chain
+        return self._to_one_of(doubted, Wait.SIGNAL, others or tasks) if tasks else self._to_whoever_serves(chain)
 
-    def _to_whoever_serves(self, trail: Trail) -> Trail:
-        key = trail.last.waits_on
-        helpers = [each for each in self._helpers(trail) if key is None or each.waits_on != key]
-        named = [each for each in helpers if holding.uses(trail.host.code, each, key)]
-        return self._to_one_of(trail, Wait.SIGNAL, named) if named else self._to_an_unnamed_thread(trail, Wait.SIGNAL)
+    def _to_whoever_serves(self, chain: WaitChain) -> WaitChain:
+        key = chain.last.waits_on
+        helpers = [each for each in self._helpers(chain) if key is None or each.waits_on != key]
+        named = [each for each in helpers if holding.uses(chain.host.code, each, key)]
+        return self._to_one_of(chain, Wait.SIGNAL, named) if named else self._to_an_unnamed_thread(chain, Wait.SIGNAL)
 
-    def _to_an_unnamed_thread(self, trail: Trail, wait: Wait) -> Trail:
+    def _to_an_unnamed_thread(self, chain: WaitChain, wait: Wait) -> WaitChain:
         """No thread's code names the object. One that is stuck itself may still be the one to get there."""
-        helpers = self._helpers(trail)
-        doubted = replace(trail, guessed=True)
+        helpers = self._helpers(chain)
+        doubted = replace(chain, guessed=True)
         stuck = [each for each in helpers if is_in_io(each) or wants_to_enter(each) or awaits_a_batch(each)]
         if stuck:
             return self._to_one_of(doubted, wait, stuck)
-        if not (trail.last.caller and frameworks.is_user_code(trail.last.caller)):
-            return trail
-        timers = [each for each in trail.host.threads_of(trail.last.process) if _is_a_timer(each)]
-        return (doubted if helpers or timers else trail).ending(End.ABANDONED)
+        if not (chain.last.caller and frameworks.is_user_code(chain.last.caller)):
+            return chain
+        timers = [each for each in chain.host.threads_of(chain.last.process) if _is_a_timer(each)]
+        return (doubted if helpers or timers else chain).ending(End.ABANDONED)
 
     @staticmethod
-    def _helpers(trail: Trail) -> list[Actor]:
+    def _helpers(chain: WaitChain) -> list[Actor]:
         """The other threads that run the user's code, or that of the library which waits."""
-        actor = trail.last
+        actor = chain.last
         package = frameworks.package(actor.caller) if actor.caller else None
         return [
             each
-            for each in trail.host.threads_of(actor.process)
+            for each in chain.host.threads_of(actor.process)
             if each is not actor and (each.user_frames or (each.caller and frameworks.package(each.caller) == package))
-            if not actor.process.server or servers.may_help(trail.host, each)
+            if not actor.process.server or servers.may_help(chain.host, each)
         ]
 
-    def _to_one_of(self, trail: Trail, wait: Wait, candidates: list[Actor]) -> Trail:
+    def _to_one_of(self, chain: WaitChain, wait: Wait, candidates: list[Actor]) -> WaitChain:
         found = []
         for candidate in candidates[:_MAX_CANDIDATES]:
-            further = replace(trail, steps=(*trail.steps, Step(trail.last, wait, candidate)))
-            is_back = candidate in trail.actors
+            further = replace(chain, steps=(*chain.steps, Step(chain.last, wait, candidate)))
+            is_back = candidate in chain.actors
             found.append(further.ending(End.CYCLE) if is_back else self.on(replace(further, last=candidate)))
-        best = min(found, key=lambda each: each.end.value, default=trail)
+        best = min(found, key=lambda each: each.end.value, default=chain)
         # Any stuck worker holds a loader up. Of other threads and children, one that gets on may be enough.
         differ = wait is not Wait.WORKER and len({(each.end, each.last.own_frame) for each in found}) > 1
         return replace(best, guessed=True) if differ else best

@@ -1,4 +1,4 @@
-"""A trail in words."""
+"""A chain in words."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.describe import listed
 from hangdoc.diagnose.facts.local import holding
 from hangdoc.diagnose.facts.local.actors import Actor
-from hangdoc.diagnose.facts.local.wait_chain import End, Step, Trail, Wait, lock_of, wants_to_enter
+from hangdoc.diagnose.facts.local.wait_chain import End, Step, Wait, WaitChain, lock_of, wants_to_enter
 from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.host import Channel, Party, Process
@@ -37,18 +37,18 @@ def server_name(process: Process) -> str:
     return f"server {process.pid} ({process.script or program(process.name)})"
 
 
-def name_of(trail: Trail, actor: Actor) -> str:
-    enters = any(step.awaited is actor and step.actor.process is not actor.process for step in trail.steps)
+def name_of(chain: WaitChain, actor: Actor) -> str:
+    enters = any(step.awaited is actor and step.actor.process is not actor.process for step in chain.steps)
     if actor.process.server == actor.process.pid and (enters or actor.thread.main):
         return server_name(actor.process) if enters else "the server's main thread"
     if actor.process.server and enters:
         return f"child process {actor.process.pid} ({program(actor.process.name)})"
-    if not actor.thread.main and actor is not trail.host.start:
+    if not actor.thread.main and actor is not chain.host.start:
         own = actor.user_frames
         return f"the thread of {own[-1][1].function}()" if own else "a library's thread"
-    if actor.process is trail.host.own:
-        return "the training thread" if actor is trail.host.start else "the main thread"
-    if actor is trail.worker:
+    if actor.process is chain.host.own:
+        return "the training thread" if actor is chain.host.start else "the main thread"
+    if actor is chain.worker:
         return f"DataLoader worker {actor.process.pid}"
     return f"child process {actor.process.pid} ({program(actor.process.name)})"
 
@@ -57,16 +57,16 @@ def parties(found: list[Party]) -> str:
     return listed([f"process {party.pid} ({program(party.name)})" for party in found], most=2)
 
 
-def awaited_object(trail: Trail, actor: Actor) -> str:
+def awaited_object(chain: WaitChain, actor: Actor) -> str:
     lock = lock_of(actor)
     kind = lock.kind if lock else "future"
-    if use := holding.awaited(trail.host.code, actor):
+    if use := holding.awaited(chain.host.code, actor):
         return f"`{use.name}`" if wants_to_enter(actor) else f"the {kind} `{use.name}`"
     return _UNNAMED.get(kind, f"a {kind}")
 
 
-def step_does(trail: Trail, step: Step) -> str:
-    awaited = name_of(trail, step.awaited)
+def step_does(chain: WaitChain, step: Step) -> str:
+    awaited = name_of(chain, step.awaited)
     if step.wait in (Wait.WORKER, Wait.CHILD):
         return f"waits for its {awaited}"
     if step.wait is Wait.SERVER:
@@ -76,10 +76,10 @@ def step_does(trail: Trail, step: Step) -> str:
         return f"waits, perhaps for {awaited}, which --also names"
     if step.wait is Wait.JOIN:
         return f"waits for {awaited} to end"
-    wanted = awaited_object(trail, step.actor)
+    wanted = awaited_object(chain, step.actor)
     if step.wait is Wait.SIGNAL:
         return f"waits on {wanted}" + (", in its own pool" if step.awaited is step.actor else f" for {awaited}")
-    taken = holding.held(trail.host.code, step.awaited, step.actor.waits_on)
+    taken = holding.held(chain.host.code, step.awaited, step.actor.waits_on)
     where = f" at line {taken.line}" if taken else ""
     if step.awaited is step.actor:
         return f"waits for {wanted}, which it took itself{where}"
@@ -87,72 +87,72 @@ def step_does(trail: Trail, step: Step) -> str:
     return f"waits for {wanted}, which {awaited} {'took' if known else 'may hold'}{where}"
 
 
-def last_does(trail: Trail) -> str:
-    actor = trail.last
-    if trail.end is End.IO:
-        return _io(trail)
-    if trail.end is End.LOCK_FILE:
+def last_does(chain: WaitChain) -> str:
+    actor = chain.last
+    if chain.end is End.IO:
+        return _io(chain)
+    if chain.end is End.LOCK_FILE:
         return (
             f"waits for the lock file {actor.thread.lock_file.path}"
             if actor.thread.lock_file
             else "waits for a lock file"
         )
-    if trail.end is End.FORKED_LOCK:
-        return f"waits for {awaited_object(trail, actor)}, which was held when it was forked"
-    if trail.end is End.ABANDONED:
-        wanted = awaited_object(trail, actor)
+    if chain.end is End.FORKED_LOCK:
+        return f"waits for {awaited_object(chain, actor)}, which was held when it was forked"
+    if chain.end is End.ABANDONED:
+        wanted = awaited_object(chain, actor)
         if wants_to_enter(actor):
             return f"waits for {wanted}, which was taken and not released"
-        return f"waits on {wanted}, which no other thread {'is seen to use' if trail.guessed else 'is left to serve'}"
-    if trail.end is End.IDLE_CHILDREN:
-        return f"waits for its {'DataLoader' if trail.awaits_a_batch else 'pool'}'s workers, none of which has a task"
-    if trail.end is End.RUNS and actor.process.server:
+        return f"waits on {wanted}, which no other thread {'is seen to use' if chain.guessed else 'is left to serve'}"
+    if chain.end is End.IDLE_CHILDREN:
+        return f"waits for its {'DataLoader' if chain.awaits_a_batch else 'pool'}'s workers, none of which has a task"
+    if chain.end is End.RUNS and actor.process.server:
         return "is at work"
-    if trail.end is End.SPINS:
+    if chain.end is End.SPINS:
         return "only polls, or waits while it spins"
-    if trail.end is End.AWAITS:
+    if chain.end is End.AWAITS:
         return "awaits something that has not come"
-    if trail.end is End.IDLE_SERVER:
+    if chain.end is End.IDLE_SERVER:
         return "is idle: no thread or task of it is seen to have the request"
-    if trail.end is End.UNSEEN and actor.process.server:
+    if chain.end is End.UNSEEN and actor.process.server:
         return "is blocked" if actor.frames else "does no work, and has no Python stack that could be read"
-    if trail.end is End.RUNS and build_in(actor.frames):
+    if chain.end is End.RUNS and build_in(actor.frames):
         return "is compiling"
-    if trail.end is End.UNSEEN and not trail.left_the_rank:
-        return "waits for a DataLoader worker" if trail.awaits_a_batch else _unseen(actor)
+    if chain.end is End.UNSEEN and not chain.left_the_rank:
+        return "waits for a DataLoader worker" if chain.awaits_a_batch else _unseen(actor)
     return {
         End.RUNS: "is running",
         End.STOPPED: "is stopped",
         End.SLEEPS: "sleeps",
         End.NATIVE_LOCK: "waits on a lock in native code",
-    }.get(trail.end, "is blocked in a call that could not be read")
+    }.get(chain.end, "is blocked in a call that could not be read")
 
 
-def of_the_server(trail: Trail) -> list[str]:
-    if not trail.to_a_server:
+def of_the_server(chain: WaitChain) -> list[str]:
+    if not chain.to_a_server:
         return []
     told = []
-    if is_unaccepted(trail):
+    if is_unaccepted(chain):
         told.append("The server has not accepted this connection: it is still held up by something earlier.")
-    if trail.end is End.UNSEEN and not trail.last.frames:
+    if chain.end is End.UNSEEN and not chain.last.frames:
         told.append("A proxy or a tunnel looks the same while the server behind it works.")
-    frames = [frame for frame in trail.last.frames if frameworks.origin(frame) != "stdlib"][:_SHOWN_FRAMES]
-    if frames and trail.end is not End.IDLE_SERVER:
+    frames = [frame for frame in chain.last.frames if frameworks.origin(frame) != "stdlib"][:_SHOWN_FRAMES]
+    if frames and chain.end is not End.IDLE_SERVER:
         places = ", ".join(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" for frame in frames)
-        told.append(f"The stack in process {trail.last.process.pid}, innermost first: {places}.")
+        told.append(f"The stack in process {chain.last.process.pid}, innermost first: {places}.")
     return told
 
 
-def is_unaccepted(trail: Trail) -> bool:
-    step = trail.to_a_server
+def is_unaccepted(chain: WaitChain) -> bool:
+    step = chain.to_a_server
     own = [peer for peer in step.actor.thread.peers if peer.pid == step.awaited.process.pid] if step else []
     return bool(own) and all(peer.connection is None for peer in own)
 
 
-def waits_for_its_client(trail: Trail) -> bool:
+def waits_for_its_client(chain: WaitChain) -> bool:
     """The server reads the very connection on which the rank waits for the answer."""
-    step, call = trail.to_a_server, trail.last.call
-    if not (step and call and call.channel and step.actor.call and trail.end is End.IO):
+    step, call = chain.to_a_server, chain.last.call
+    if not (step and call and call.channel and step.actor.call and chain.end is End.IO):
         return False
     both_read = call.action == step.actor.call.action == "read"
     return both_read and call.channel.inode in {peer.connection or 0 for peer in step.actor.thread.peers}
@@ -162,8 +162,8 @@ def _unseen(actor: Actor) -> str:
     return "waits for a child process" if actor.is_in(Role.CHILD_WAIT, 2) else "is blocked"
 
 
-def _io(trail: Trail) -> str:
-    actor = trail.last
+def _io(chain: WaitChain) -> str:
+    actor = chain.last
     call, channel = actor.call, actor.channel
     if call is None or channel is None:
         if actor.thread.state == "D":
@@ -173,7 +173,7 @@ def _io(trail: Trail) -> str:
             if actor.frames and frameworks.role(actor.frames[0]) is Role.SOCKET_WAIT
             else "is blocked on a file"
         )
-    if waits_for_its_client(trail):
+    if waits_for_its_client(chain):
         return "waits for more of the request, on the same connection"
     if channel.kind in ("tcp", "socket"):
         peer = channel.peer or "a socket's peer"
@@ -183,7 +183,7 @@ def _io(trail: Trail) -> str:
             call.action, f"waits for data from {peer}"
         )
     if channel.kind in ("pipe", "fifo"):
-        return _on_a_pipe(trail, channel, call.action == "write")
+        return _on_a_pipe(chain, channel, call.action == "write")
     return f"{_ON_A_FILE.get(call.action, 'waits on')} {channel.path}"
 
 
@@ -193,20 +193,20 @@ def other_end(actor: Actor) -> list[Party]:
     return [party for party in found or [] if party.pid != actor.process.pid]
 
 
-def waiter_at_the_other_end(trail: Trail) -> Actor | None:
+def waiter_at_the_other_end(chain: WaitChain) -> Actor | None:
     """One that waits for the last thread, and so is not going to serve its pipe."""
-    pids = {party.pid for party in other_end(trail.last)}
-    return next((actor for actor in reversed(trail.actors) if actor.process.pid in pids), None)
+    pids = {party.pid for party in other_end(chain.last)}
+    return next((actor for actor in reversed(chain.actors) if actor.process.pid in pids), None)
 
 
-def _on_a_pipe(trail: Trail, channel: Channel, writes: bool) -> str:
+def _on_a_pipe(chain: WaitChain, channel: Channel, writes: bool) -> str:
     pipe = f"the named pipe {channel.path}" if channel.path else f"a {'full ' * writes}pipe"
     pipe = f"its standard {channel.standard}, {pipe}" if channel.standard else pipe
     does = f"writes to {pipe}" if writes else f"reads {pipe}"
     does += "," if channel.path else ""
-    if waiter := waiter_at_the_other_end(trail):
-        who = "the rank" if waiter.process is trail.host.own else name_of(trail, waiter)
+    if waiter := waiter_at_the_other_end(chain):
+        who = "the rank" if waiter.process is chain.host.own else name_of(chain, waiter)
         return f"{does} which {who} does not {'read' if writes else 'write to or close'} while it waits"
-    if others := other_end(trail.last):
+    if others := other_end(chain.last):
         return f"{does} whose other end is with {parties(others)}"
     return f"{does} which no other process in sight {'reads' if writes else 'writes to'}"

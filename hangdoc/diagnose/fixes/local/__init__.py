@@ -1,1 +1,1 @@
-"""Fixes by how a trail ends. A socket wants a timeout whether the rank reads it or its worker does."""
+"""Fixes by how a path ends. A socket wants a timeout whether the rank reads it or its worker does."""

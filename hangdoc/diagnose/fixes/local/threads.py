@@ -1,4 +1,4 @@
-"""For a trail that ends at a lock, queue or event between threads."""
+"""For a chain that ends at a lock, queue or event between threads."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.local import holding, wording
 from hangdoc.diagnose.facts.local.holding import Use
-from hangdoc.diagnose.facts.local.wait_chain import End, Step, Trail, Wait, awaits_a_task, lock_of, wants_to_enter
+from hangdoc.diagnose.facts.local.wait_chain import End, Step, Wait, WaitChain, awaits_a_task, lock_of, wants_to_enter
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.local import source
 from hangdoc.diagnose.frameworks.frames import worker_poll
@@ -35,26 +35,26 @@ class _Making:
         return f"{module}{dot}RLock()" if module else '__import__("threading").RLock()'
 
 
-def fixes(case: Case, trail: Trail) -> list[Fix]:
-    if trail.end is End.CYCLE:
-        return _for_a_cycle(case, trail)
-    if trail.end is End.FORKED_LOCK:
-        return [_renew_after_fork(case, trail), spawn(case, trail)]
-    return [_for_an_abandoned_wait(trail)] if trail.end is End.ABANDONED else []
+def fixes(case: Case, chain: WaitChain) -> list[Fix]:
+    if chain.end is End.CYCLE:
+        return _for_a_cycle(case, chain)
+    if chain.end is End.FORKED_LOCK:
+        return [_renew_after_fork(case, chain), spawn(case, chain)]
+    return [_for_an_abandoned_wait(chain)] if chain.end is End.ABANDONED else []
 
 
-def cycle_of(trail: Trail) -> list[Step]:
-    first = [step.actor for step in trail.steps].index(trail.steps[-1].awaited)
-    return list(trail.steps[first:])
+def cycle_of(chain: WaitChain) -> list[Step]:
+    first = [step.actor for step in chain.steps].index(chain.steps[-1].awaited)
+    return list(chain.steps[first:])
 
 
-def _for_a_cycle(case: Case, trail: Trail) -> list[Fix]:
-    cycle = cycle_of(trail)
+def _for_a_cycle(case: Case, chain: WaitChain) -> list[Fix]:
+    cycle = cycle_of(chain)
     if all(step.wait is Wait.LOCK for step in cycle):
         return [_reentrant(case, cycle[0])] if len(cycle) == 1 else _one_order(case, cycle)
     for step, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
         if step.wait is Wait.LOCK and following.wait is not Wait.LOCK:
-            return [_wait_outside(case, trail, step)]
+            return [_wait_outside(case, chain, step)]
     if all(awaits_a_task(step.actor) for step in cycle):
         detail = "A task that waits for another task of its own pool takes up the thread that the other needs."
         return [
@@ -175,7 +175,7 @@ def _one_lock(case: Case, made: list[_Making]) -> list[Edit]:
     return source.together(found)
 
 
-def _wait_outside(case: Case, trail: Trail, step: Step) -> Fix:
+def _wait_outside(case: Case, chain: WaitChain, step: Step) -> Fix:
     """The holder of the lock waits for the thread that wants it."""
     taken = holding.held(case.code, step.awaited, step.actor.waits_on)
     edit = None
@@ -183,12 +183,12 @@ def _wait_outside(case: Case, trail: Trail, step: Step) -> Fix:
         if taken and isinstance(taken.statement, ast.With) and source.editable_scope(case.code, frame) is taken.scope:
             edit = edit or source.out_of_the_block(case.code, taken.scope, taken.statement, frame.line)
     name = f"`{taken.name}`" if taken else "the lock"
-    title = f"Release {name} before waiting for {wording.name_of(trail, step.actor)}."
+    title = f"Release {name} before waiting for {wording.name_of(chain, step.actor)}."
     return Fix(title, "", "What the lock guards may change during the wait.", [edit] if edit else [])
 
 
-def _renew_after_fork(case: Case, trail: Trail) -> Fix:
-    use, lock = holding.awaited(case.code, trail.last), lock_of(trail.last)
+def _renew_after_fork(case: Case, chain: WaitChain) -> Fix:
+    use, lock = holding.awaited(case.code, chain.last), lock_of(chain.last)
     title = f"Give each forked process a new {f'`{use.name}`' if use else 'lock'}."
     cost = "The child may see what the holder had half done."
     made = _making(case, use)
@@ -218,11 +218,11 @@ def loader_call(case: Case) -> tuple[str, ast.Call] | None:
     return found[0] if len(found) == 1 else None
 
 
-def spawn(case: Case, trail: Trail) -> Fix:
+def spawn(case: Case, chain: WaitChain) -> Fix:
     cost = "Slower starts. What the child is given must be picklable, and the script needs a `__main__` guard."
-    if not trail.worker:
+    if not chain.worker:
         example = ['multiprocessing.get_context("spawn").Process(...)  # or .Pool(...)']
-        if worker_poll(trail.rank.frames) is not None:
+        if worker_poll(chain.rank.frames) is not None:
             example = ['import multiprocess; multiprocess.set_start_method("spawn")  # datasets has its own copy']
         return Fix("Start the child by spawn, which copies no locks.", "", cost, example=example)
     made = loader_call(case)
@@ -231,14 +231,14 @@ def spawn(case: Case, trail: Trail) -> Fix:
     return Fix("Start the workers by spawn, which copies no locks.", "", cost, [edit] if edit else [], example)
 
 
-def _for_an_abandoned_wait(trail: Trail) -> Fix:
-    use, lock = holding.awaited(trail.host.code, trail.last), lock_of(trail.last)
+def _for_an_abandoned_wait(chain: WaitChain) -> Fix:
+    use, lock = holding.awaited(chain.host.code, chain.last), lock_of(chain.last)
     name = use.name if use else lock.kind if lock else "it"
-    if wants_to_enter(trail.last):
+    if wants_to_enter(chain.last):
         detail = "An error or a return between acquire() and release() leaves it held."
         return Fix(f"Take the lock by `with {name}:` everywhere.", detail, "None.")
     kind = lock.kind if lock else "event"
-    act = "get from" if trail.last.frames[1:2] and trail.last.frames[1].function in ("put", "join") else "put to"
+    act = "get from" if chain.last.frames[1:2] and chain.last.frames[1].function in ("put", "join") else "put to"
     verb = {"queue": act, "event": "set", "semaphore": "release", "condition": "notify"}.get(kind, "serve")
     title = f"Make sure that the thread which should {verb} `{name}` does so even when it fails."
     detail = (

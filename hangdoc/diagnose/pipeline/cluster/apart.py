@@ -36,4 +36,4 @@ def add_doubts(case: Case, diagnosis: Diagnosis) -> None:
 
 def _shows_in_a_state(case: Case) -> bool:
     """ZeRO-3's and FSDP's own records of a step hold whenever they are read."""
-    return bool(case.parting or ((parted := fsdp_divergence(case)) and parted.skip.in_state))
+    return bool(case.zero3_divergence or ((parted := fsdp_divergence(case)) and parted.skip.in_state))

@@ -23,8 +23,8 @@ from hangdoc.diagnose.model.ops import WORLD, Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Link
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.signatures.collective_mismatch import circle, forks, recorded
-from hangdoc.diagnose.signatures.collective_mismatch.forks import Fork
+from hangdoc.diagnose.signatures.collective_mismatch import circle, conditions, recorded
+from hangdoc.diagnose.signatures.collective_mismatch.conditions import Branching
 from hangdoc.diagnose.source.evaluate import is_lacking, operands
 from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.ranges import name_ranks
@@ -84,9 +84,9 @@ def _across_groups(case: Case) -> Finding | None:
     tells_it_all = len({call.members for call, _ in sides}) == 1 or {*knot} <= {*draft.ids(involved)}
     if not sides[1:] or not tells_it_all:
         return circle.finding(ID, case)
-    fork = next(forks.on_the_stack(case, involved), None)
-    explained = fork is not None or not any(rank.phase for rank in involved)
-    finding = _finding(case, "high" if explained and case.all_at_their_ops else "medium", sides, fork)
+    branch = next(conditions.on_the_stack(case, involved), None)
+    explained = branch is not None or not any(rank.phase for rank in involved)
+    finding = _finding(case, "high" if explained and case.all_at_their_ops else "medium", sides, branch)
     finding.chain[:0] = chain_start(case, draft.ids(involved))
     return finding
 
@@ -98,20 +98,22 @@ def _at_rest(case: Case) -> Finding | None:
     sides = _sides(_smallest_group_at_odds(blocked))
     differ = any(_differences(sides[0][0], call) for call, _ in sides[1:])
     involved = [rank for _, ranks in sides for rank in ranks]
-    fork = next(forks.on_the_stack(case, involved), None) if sides[1:] else None
+    branch = next(conditions.on_the_stack(case, involved), None) if sides[1:] else None
     if case.layout.is_divided and len({call.members for call, _ in sides}) != 1:
         # On GPUs, where a rank may have queued one group's call and rest in another's.
         differ = False
-    if case.runs_ahead and not (fork and differ):
+    if case.runs_ahead and not (branch and differ):
         # Ranks can rest in different places behind one collective, so the places alone say nothing.
-        fork = next(forks.in_the_source(case), None) or next(forks.on_the_stack(case, case.readable, True), None)
-        return _finding(case, "medium", _sides(case.readable), fork) if fork else None
+        branch = next(conditions.in_the_source(case), None) or next(
+            conditions.on_the_stack(case, case.readable, True), None
+        )
+        return _finding(case, "medium", _sides(case.readable), branch) if branch else None
     if not differ or len(blocked) < len(case.readable):
         return None
     # A framework's calls differ from the user's after many a fault whose own evidence could not be read.
-    explained = fork is not None or not any(rank.phase for rank in involved)
+    explained = branch is not None or not any(rank.phase for rank in involved)
     proven = explained and (case.all_at_their_ops or case.runs_ahead)
-    return _finding(case, "high" if proven else "medium", sides, fork)
+    return _finding(case, "high" if proven else "medium", sides, branch)
 
 
 def _smallest_group_at_odds(ranks: list[RankState], within: set[str] | None = None) -> list[RankState]:
@@ -138,21 +140,21 @@ def _sides(ranks: list[RankState]) -> list[Side]:
     return [(op_of(side[0]), side) for side in sides]
 
 
-def _odd_ones(case: Case, sides: list[Side], fork: Fork | None) -> tuple[list[RankState], bool]:
+def _odd_ones(case: Case, sides: list[Side], branch: Branching | None) -> tuple[list[RankState], bool]:
     """And whether the evidence chose them."""
-    if fork:
-        if changed := forks.newcomers(case, fork):
+    if branch:
+        if changed := conditions.newcomers(case, branch):
             return changed, True
-        if len(fork.through) != len(fork.others):
-            return min(fork.through, fork.others, key=len), True
-        if not fork.guard.other_arm:
-            return fork.through, False
+        if len(branch.through) != len(branch.others):
+            return min(branch.through, branch.others, key=len), True
+        if not branch.guard.other_arm:
+            return branch.through, False
     odd = outvoted(sides, lambda side: side[1]) or sides
     return [rank for _, ranks in odd for rank in ranks], len(odd) < len(sides)
 
 
-def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork | None) -> Finding:
-    odd, chosen = _odd_ones(case, sides, fork)
+def _finding(case: Case, confidence: Confidence, sides: list[Side], branch: Branching | None) -> Finding:
+    odd, chosen = _odd_ones(case, sides, branch)
     odd = [rank for rank in case.readable if rank in odd]
     shown = {name for call, _ in sides for other, _ in sides for name in _differences(call, other)}
     sides = sorted(sides, key=lambda side: side[1][0] not in odd)
@@ -164,9 +166,11 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork |
         ]
         summary = f"{sentence(told[0])}, and {told[1]}."
     else:
-        assert fork
-        callee = ast.unparse(fork.call.func)
-        summary = f"{sentence(named(fork.through))} took a branch with {callee}(), and {named(fork.others)} did not."
+        assert branch
+        callee = ast.unparse(branch.call.func)
+        summary = (
+            f"{sentence(named(branch.through))} took a branch with {callee}(), and {named(branch.others)} did not."
+        )
     finding = draft.new_finding(ID, confidence if chosen else "medium", summary, _WHY, case, odd)
     places = [rank.user_frames[0][0] for _, ranks in sides for rank in ranks[:1] if rank.user_frames]
     draft.locate(finding, case, places)
@@ -174,8 +178,8 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], fork: Fork |
     if not chosen:
         finding.explanation += " Nothing shows which side is right."
     finding.fixes = [SAME_SIZES] if shown and shown <= {"elements", "dtype"} and len(set(places)) == 1 else [SAME_CALLS]
-    if fork:
-        _add_fork(finding, case, fork)
+    if branch:
+        _add_branch(finding, case, branch)
     return finding
 
 
@@ -201,20 +205,22 @@ def _link(case: Case, side: Side, shown: set[str]) -> Link:
     return draft.link(ranks, f"{verb(ranks, 'is', 'are')} {_told(case, call, ranks, shown)}")
 
 
-def _add_fork(finding: Finding, case: Case, fork: Fork) -> None:
-    guard, scope = fork.guard, fork.level.scope
+def _add_branch(finding: Finding, case: Case, branch: Branching) -> None:
+    guard, scope = branch.guard, branch.level.scope
     where = f"The ranks parted at {ast.unparse(guard.test)}, in line {guard.line}."
     finding.evidence.append(where)
     finding.related_locations.append(scope.location(guard.line))
     if finding.location is None or case.runs_ahead:
-        draft.point_at(finding, case, scope.location(fork.call.lineno))
+        draft.point_at(finding, case, scope.location(branch.call.lineno))
     place = finding.location
     if place and place.file == scope.file and 0 < place.line - guard.line < _MAX_SITES:
         finding.excerpt = case.code.excerpt(scope.file, guard.line, max(place.line, last_line(guard.test)))
-    finding.values = alike.deciding_values(case, guard, fork.level, fork.through, fork.others)
-    all_reach_it = all(alike.is_alike(case, outer.test, fork.level) for outer in forks.above(fork))
-    lacking = (case.trail(rank).value(each, fork.level) for each in operands(guard.test) for rank in case.readable)
-    if "all_to_all" in (rank.operation for rank in fork.through) and not case.syncs.of(guard.other_arm, fork.level):
+    finding.values = alike.deciding_values(case, guard, branch.level, branch.through, branch.others)
+    all_reach_it = all(alike.is_alike(case, outer.test, branch.level) for outer in conditions.above(branch))
+    lacking = (
+        case.call_path(rank).value(each, branch.level) for each in operands(guard.test) for rank in case.readable
+    )
+    if "all_to_all" in (rank.operation for rank in branch.through) and not case.syncs.of(guard.other_arm, branch.level):
         draft.point_at(finding, case, scope.location(guard.line))
         finding.fixes.insert(0, _EMPTY_HANDED)
     elif all_reach_it and not any(map(is_lacking, lacking)):  # a rank without the input cannot take another's path

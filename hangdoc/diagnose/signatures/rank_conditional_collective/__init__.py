@@ -33,7 +33,7 @@ def check(case: Case) -> Finding | None:
 
 def _fits_the_stacks(case: Case, gate: Gate) -> bool:
     """An extra call leaves those who made it behind. On a GPU all may come to rest at one line."""
-    inside, outside = case.trail(gate.inside[0]), case.trail(gate.outside[0])
+    inside, outside = case.call_path(gate.inside[0]), case.call_path(gate.outside[0])
     if case.runs_ahead:
         return _was_taken(case, gate) is not False
     ids = set(draft.ids(gate.inside))
@@ -44,7 +44,7 @@ def _fits_the_stacks(case: Case, gate: Gate) -> bool:
 def _was_taken(case: Case, gate: Gate) -> bool | None:
     """In the last round that went by it. A rank that waits for its GPU only now and then may be many rounds on."""
     rank, level, scope = gate.inside[0], gate.level, gate.level.scope
-    resting = next((own for outer in level.outwards() if (own := case.trail(rank).level_in(outer.scope))), None)
+    resting = next((own for outer in level.outwards() if (own := case.call_path(rank).level_in(outer.scope))), None)
     is_before_it = resting is not None and resting.scope is scope and resting.line < gate.guard.line
     lookup = a_round_earlier(level) if is_before_it else level.lookup
     said = {

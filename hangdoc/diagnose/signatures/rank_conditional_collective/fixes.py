@@ -63,7 +63,7 @@ def _edits(case: Case, gate: Gate) -> list[Edit]:
 
 def _is_beyond_the_others(case: Case, gate: Gate) -> bool:
     """They lack what the call uses, or may not pass the list that the root does."""
-    theirs = case.trail(gate.outside[0]).lookup_for(gate.level)
+    theirs = case.call_path(gate.outside[0]).lookup_for(gate.level)
     used = names_in(gate.call) - _stored_by(guarded_statements(gate))
     lacking = any(is_lacking(theirs(name)) and not is_lacking(gate.level.lookup(name)) for name in used)
     takes_a_list = called_name(gate.call) in ("gather", "scatter", "gather_object")

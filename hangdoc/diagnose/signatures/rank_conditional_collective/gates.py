@@ -46,7 +46,7 @@ def on_the_stack(case: Case) -> Iterator[Gate]:
         if in_a_transfer(rank) or not (rank.waits or rank.phase):
             continue
         gathers = bool(rank.roles & _GATHERS)
-        for level in reversed(case.trail(rank).levels):
+        for level in reversed(case.call_path(rank).levels):
             if level.call is None or (gathers and (level.in_model or _runs_a_part_of_the_model(level))):
                 continue  # the ranks take different paths through the model, which has its own signatures
             guards = [guard for guard in level.guards if _asks_for_rank_or_place(case, guard, level)]
@@ -61,7 +61,7 @@ def on_the_stack(case: Case) -> Iterator[Gate]:
 def in_the_source(case: Case) -> Iterator[Gate]:
     """A call that has returned: on a GPU at once, and on the CPU if it was paired with another."""
     for rank in case.one_of_each_group:
-        for own in (level for level in reversed(case.trail(rank).levels) if not level.in_model):
+        for own in (level for level in reversed(case.call_path(rank).levels) if not level.in_model):
             unreturned = own.call if rank.state == "collective" else None
             made = [call for call in own.scope.calls if call is not unreturned and _may_have_run(call, own)]
             for call, level in case.syncs.reached(made, own):
@@ -79,9 +79,9 @@ def _asks_for_rank_or_place(case: Case, guard: Guard, level: Level) -> bool:
         return True
     # A setting that follows one coordinate, whatever it is called.
     for operand in (each for each in operands(guard.test) if not any(map(level.changes, names_in(each)))):
-        read = split(case.readable, lambda rank: repr(case.trail(rank).value(operand, level)))  # noqa: B023
+        read = split(case.readable, lambda rank: repr(case.call_path(rank).value(operand, level)))  # noqa: B023
         if case.layout.splits_along_an_axis(read[0]) and all(
-            case.trail(each[0]).value(operand, level) for each in read
+            case.call_path(each[0]).value(operand, level) for each in read
         ):
             return True
     return False
@@ -156,7 +156,7 @@ def _runs_a_part_of_the_model(level: Level) -> bool:
 
 
 def _is_inside(case: Case, rank: RankState, level: Level, guard: Guard) -> bool:
-    own = case.trail(rank).level_in(level.scope)
+    own = case.call_path(rank).level_in(level.scope)
     return own is not None and (guard.node is guard.test or guard in own.guards)
 
 
@@ -170,7 +170,7 @@ def _outcome(case: Case, rank: RankState, level: Level, guard: Guard, lookup: Lo
     """A place in the mesh does not follow from the rank's number, so there its own variables have to tell."""
     if not case.layout.is_known:
         return case.rank_tests.outcome(guard.test, level, rank, lookup)
-    own = case.trail(rank).lookup_for(level)
+    own = case.call_path(rank).lookup_for(level)
 
     def as_on_that_rank(name: str) -> Value | None:
         return lookup(name) if level.changes(name) else own(name)

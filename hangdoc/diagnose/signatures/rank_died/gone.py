@@ -73,7 +73,7 @@ def finding(case: Case, departed: list[Departure], others_raised: bool = False) 
 
 def _is_past_its_steps(case: Case, rank: RankState) -> bool:
     """On a GPU an extra call may pair with the others' next, and then only the last call is left without peers."""
-    levels = case.trail(rank).levels
+    levels = case.call_path(rank).levels
     in_a_loop = (
         any(level.loops for level in levels) or rank.phase or rank.roles & {Role.TRAINER_LOOP, Role.FRAMEWORK_STEP}
     )

@@ -8,7 +8,7 @@ from hangdoc.diagnose.facts import alike, skips
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
 from hangdoc.diagnose.facts.fsdp import fsdp_divergence
-from hangdoc.diagnose.facts.held_up import all_held, recorded_parting
+from hangdoc.diagnose.facts.held_up import all_held, recorded_divergence
 from hangdoc.diagnose.facts.layout import in_a_schedule
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.findings import draft
@@ -58,14 +58,14 @@ def _counters_agree(lag: Lag) -> bool | None:
 def _model_explains_it(case: Case) -> bool:
     """The ranks that are ahead ran this step, and left out a part of the model."""
     now = case.as_it_rests
-    return bool(skips.missing_gradients(now) or fsdp_divergence(now) or recorded_parting(now))
+    return bool(skips.missing_gradients(now) or fsdp_divergence(now) or recorded_divergence(now))
 
 
 def _in_frameworks(case: Case, lag: Lag) -> Finding | None:
     if _model_explains_it(case):
         return None
     finding = _finding(case, lag, "medium" if case.runs_ahead else "high", "ran out of batches")
-    outside_the_model = [level for level in case.trail(lag.stepping[0]).levels if not level.in_model][-1:]
+    outside_the_model = [level for level in case.call_path(lag.stepping[0]).levels if not level.in_model][-1:]
     for level in outside_the_model:
         draft.point_at(finding, case, level.scope.location(level.line))
     finding.evidence.append("The loop is the framework's. The line shown starts it.")
@@ -99,13 +99,13 @@ def _in_own_loop(case: Case, lag: Lag, level: Level, loop: Loop) -> Finding | No
 
 def _waits_in_a_side_branch(case: Case, lag: Lag, level: Level, loop: Loop) -> bool:
     """Then the others may have taken every step, and only passed that branch by."""
-    trail, theirs = case.trail(lag.stepping[0]), case.trail(lag.gone[0])
-    for each in (each for each in trail.levels if not each.in_model):
+    path, theirs = case.call_path(lag.stepping[0]), case.call_path(lag.gone[0])
+    for each in (each for each in path.levels if not each.in_model):
         shared = own.guards if (own := theirs.level_in(each.scope)) else []
         for guard in each.guards:
             in_loop = level in each.outwards() and (each is not level or holds(loop, guard.line))
             of_the_step = in_loop and (guard.kind == "exit" or trains(case, each, guard.node))
-            of_the_step = of_the_step or (in_a_schedule(trail.rank) and _only_picks_arguments(each, guard))
+            of_the_step = of_the_step or (in_a_schedule(path.rank) and _only_picks_arguments(each, guard))
             if guard not in shared and not of_the_step and not alike.is_alike(case, guard.test, each):
                 return True
     return False

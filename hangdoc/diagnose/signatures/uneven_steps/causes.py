@@ -45,13 +45,13 @@ def length_expression(loop: Loop) -> ast.expr | None:
 
 def length_on(case: Case, rank: RankState, level: Level, loop: Loop) -> int | None:
     expression = length_expression(loop)
-    return integer(case.trail(rank).value(expression, level)) if expression else None
+    return integer(case.call_path(rank).value(expression, level)) if expression else None
 
 
 def causes_of(case: Case, lag: Lag, level: Level, loop: Loop) -> list[Cause]:
     """All that the source allows and the lengths do not rule out."""
     found = list(_ran_out(case, lag, level, loop)) if lag.left else []
-    inner = [each for each in case.trail(lag.stepping[0]).levels if level in each.outwards() and not each.in_model]
+    inner = [each for each in case.call_path(lag.stepping[0]).levels if level in each.outwards() and not each.in_model]
     for each in inner:
         region: ast.AST = loop if each is level else each.scope.node
         found += [*_branches(case, lag, each, region), *_handlers(case, each, region)]
@@ -63,7 +63,7 @@ def likeliest(case: Case, lag: Lag, level: Level, loop: Loop, causes: list[Cause
     causes = [cause for cause in causes if lag.left or cause.kind == "skipped"]
     if confirmed := [cause for cause in causes if cause.confirmed]:
         return confirmed[:1]
-    own = case.trail(lag.gone[0]).level_in(level.scope)
+    own = case.call_path(lag.gone[0]).level_in(level.scope)
     length, now = length_on(case, lag.stepping[0], level, loop), round_in(loop, own or level)
     if lag.left and length is not None and now is not None:
         kind = "skipped" if now >= length - 1 else "left"
@@ -131,7 +131,7 @@ def _branches(case: Case, lag: Lag, level: Level, region: ast.AST) -> Iterator[C
 
 
 def _outcome(case: Case, rank: RankState, level: Level, guard: Guard) -> bool | None:
-    return case.rank_tests.outcome(guard.test, level, rank, case.trail(rank).lookup_for(level))
+    return case.rank_tests.outcome(guard.test, level, rank, case.call_path(rank).lookup_for(level))
 
 
 def way_out_of(handler: ast.ExceptHandler) -> ast.stmt:

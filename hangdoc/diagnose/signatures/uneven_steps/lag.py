@@ -37,7 +37,7 @@ def lags(case: Case) -> Iterator[Lag]:
     for rank in sorted(case.one_of_each_group, key=lambda rank: rank.phase is None):
         if lag := _in_a_frameworks_loop(case, rank):
             yield lag
-        for level in reversed(case.trail(rank).levels):
+        for level in reversed(case.call_path(rank).levels):
             for loop in reversed(level.loops) if not level.in_model else ():
                 lag = _in_own_loop(case, rank, level, loop)
                 if lag and _needs_the_others(case, rank, level, loop) and _is_of_steps(case, level, loop):
@@ -57,7 +57,7 @@ def _around(level: Level, loop: Loop) -> list[tuple[Level, Loop]]:
 def _left_an_outer_loop(case: Case, lag: Lag, level: Level, loop: Loop) -> bool:
     """Then it never began this round of that, and this loop is not at fault."""
     for outer, each in _around(level, loop):
-        own = case.trail(lag.gone[0]).level_in(outer.scope)
+        own = case.call_path(lag.gone[0]).level_in(outer.scope)
         if own is None or each not in own.loops:
             theirs, ours = round_in(each, own) if own else None, round_in(each, outer)
             if theirs < ours if theirs is not None and ours is not None else round_in(loop, level) == 0:
@@ -76,7 +76,7 @@ def _is_of_steps(case: Case, level: Level, loop: Loop) -> bool:
     runs_the_model = any(
         inner.in_model
         for rank in case.one_of_each_group
-        for inner in case.trail(rank).levels
+        for inner in case.call_path(rank).levels
         if level in inner.outwards()
     )
     return (outermost or runs_the_model) and not any(value and value.kind == "mapping" for value in values)
@@ -87,12 +87,12 @@ def trains(case: Case, level: Level, node: ast.AST) -> bool:
 
 
 def _in_own_loop(case: Case, rank: RankState, level: Level, loop: Loop) -> Lag | None:
-    trail, call = case.trail(rank), op_of(rank)
+    path, call = case.call_path(rank), op_of(rank)
     around = [each for _, each in _around(level, loop)]
     gone, in_loop, same_round = [], False, False
     for other in (each for each in case.readable if call.includes(each.rank.rank)):
-        own = case.trail(other).level_in(level.scope)
-        by = lead(case.trail(other), trail)
+        own = case.call_path(other).level_in(level.scope)
+        by = lead(case.call_path(other), path)
         if own is None or loop not in own.loops or by.loop in around:
             # In an outer loop without a counter, a rank that is elsewhere has been through this one.
             if by.ahead or not by.counted or teardown_of(case, other):
@@ -128,7 +128,7 @@ def _in_a_frameworks_loop(case: Case, rank: RankState) -> Lag | None:
         return None
     gone = []
     for other in case.readable:
-        by = lead(case.trail(other), case.trail(rank))
+        by = lead(case.call_path(other), case.call_path(rank))
         # Its counter has stopped short and its line is later, or it has left the function that has the counter.
         further = by.lines > 0 and (by.rounds < 0 or Role.TRAINER_STEP not in other.roles)
         if not _is_in_a_frameworks_step(other) and (further or by.rounds > 0 or teardown_of(case, other)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from hangdoc.diagnose.facts.zero3.departure import from_recorded_order
 from hangdoc.diagnose.facts.zero3.difference import Difference, between_counters, between_sequences
-from hangdoc.diagnose.facts.zero3.parting import Parting
+from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence
 from hangdoc.diagnose.facts.zero3.path import Path
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.branch import Search, Sides, find_branch
@@ -18,7 +18,7 @@ _MAX_CANDIDATES = 16
 
 
 @dataclass
-class Departure:
+class Divergence:
     """The ranks in `odd` did `difference`, compared with those in `usual`."""
 
     odd: list[RankState]
@@ -31,19 +31,19 @@ class Departure:
         return self.odd + self.usual if self.undecided else self.odd
 
 
-def departures(parting: Parting, model: ModelCode) -> list[Departure]:
+def divergences(state: Zero3Divergence, model: ModelCode) -> list[Divergence]:
     """Those of the most ranks first."""
-    usual = [rank for path in (parting.reference, *parting.alongside) for rank in path.ranks]
-    merged: dict[str, Departure] = {}
-    for path in parting.parted:
-        found = Departure(list(path.ranks), usual, _difference(parting, path))
+    usual = [rank for path in (state.reference, *state.alongside) for rank in path.ranks]
+    merged: dict[str, Divergence] = {}
+    for path in state.parted:
+        found = Divergence(list(path.ranks), usual, _difference(state, path))
         if found.difference.tentative:
             found.difference = _settled_by_source(found, model)
-        if parting.has_recorded_order and found.difference.extra and not found.difference.skipped:
-            found.difference.skipped = _alternatives(found, model, parting.reference.state.order)
+        if state.has_recorded_order and found.difference.extra and not found.difference.skipped:
+            found.difference.skipped = _alternatives(found, model, state.reference.state.order)
         if _is_only_put_off(found, path, model):
             found.difference = Difference(reordered=found.difference.skipped + found.difference.extra)
-        if not parting.has_recorded_order:
+        if not state.has_recorded_order:
             found = _skippers_as_odd(found)
         key = repr(found.difference)
         if key in merged:
@@ -58,20 +58,20 @@ def _joined(ranks: list[RankState], more: list[RankState]) -> list[RankState]:
     return list({rank.id: rank for rank in (*ranks, *more)}.values())
 
 
-def _difference(parting: Parting, path: Path) -> Difference:
-    tree, reference = parting.tree, parting.reference
+def _difference(state: Zero3Divergence, path: Path) -> Difference:
+    tree, reference = state.tree, state.reference
     if reference.sequence is not None and path.sequence is not None:
         found = between_sequences(tree, reference, path)
         if not found.modules:  # it may be the reference whose backward passed something over
             reverse = between_sequences(tree, path, reference)
             found.reordered = reverse.modules
         return found
-    if parting.has_recorded_order:
+    if state.has_recorded_order:
         return from_recorded_order(tree, reference, path)
     return between_counters(tree, reference, path)
 
 
-def _is_only_put_off(found: Departure, path: Path, model: ModelCode) -> bool:
+def _is_only_put_off(found: Divergence, path: Path, model: ModelCode) -> bool:
     """A rank still in forward has not skipped a module that both arms of the branch call."""
     if not found.difference.skipped or path.stage != "forward":
         return False
@@ -79,7 +79,7 @@ def _is_only_put_off(found: Departure, path: Path, model: ModelCode) -> bool:
     return bool(search.both_ways) and not search.candidates
 
 
-def _alternatives(found: Departure, model: ModelCode, order: list[int]) -> list[int]:
+def _alternatives(found: Divergence, model: ModelCode, order: list[int]) -> list[int]:
     """What the others ran in place of an extra module: the source shows it before the odd rank's counters can."""
     extra, tree = found.difference.extra[0], model.tree
     branch = find_branch(model, extra, Sides(found.odd, found.usual)).branch
@@ -95,7 +95,7 @@ def _alternatives(found: Departure, model: ModelCode, order: list[int]) -> list[
     return tree.outermost(module for module in order if module in possible)
 
 
-def _skippers_as_odd(found: Departure) -> Departure:
+def _skippers_as_odd(found: Divergence) -> Divergence:
     """With no recorded order, the side that left something out is the odd one. Failing that, the smaller."""
     difference = found.difference
     fewer_runs = all(here < there for here, there in difference.runs.values())
@@ -107,11 +107,11 @@ def _skippers_as_odd(found: Departure) -> Departure:
         return found
     if difference.extra or not fewer_runs:
         runs = {module: (there, here) for module, (here, there) in difference.runs.items()}
-        return Departure(found.usual, found.odd, replace(difference, skipped=difference.extra, extra=[], runs=runs))
+        return Divergence(found.usual, found.odd, replace(difference, skipped=difference.extra, extra=[], runs=runs))
     return found
 
 
-def _settled_by_source(found: Departure, model: ModelCode) -> Difference:
+def _settled_by_source(found: Divergence, model: ModelCode) -> Difference:
     """A module that is always called cannot have been skipped: the other rank just has not got there."""
 
     def guarded(modules: list[int], ran: list[RankState], did_not: list[RankState]) -> list[tuple[int, Search]]:

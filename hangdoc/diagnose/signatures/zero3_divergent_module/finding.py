@@ -6,17 +6,17 @@ import ast
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import conjugate, doing, listed, named, sentence
-from hangdoc.diagnose.facts.held_up import recorded_parting
-from hangdoc.diagnose.facts.history.passes import Parted
+from hangdoc.diagnose.facts.held_up import recorded_divergence
+from hangdoc.diagnose.facts.history.passes import RecordedDivergence
 from hangdoc.diagnose.facts.zero3.difference import Difference
-from hangdoc.diagnose.facts.zero3.parting import Parting
+from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue, Finding, Location
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.model.tree import Tree
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
-from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure, departures
+from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Divergence, divergences
 from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.source.index import last_line
 from hangdoc.diagnose.source.routes import ModelCode
@@ -32,8 +32,8 @@ _MAX_TOLD = 2
 
 
 def check(case: Case) -> Finding | None:
-    found = _from_state(case, case.parting) if case.parting else _from_stacks(case)
-    parted = recorded_parting(case)
+    found = _from_state(case, case.zero3_divergence) if case.zero3_divergence else _from_stacks(case)
+    parted = recorded_divergence(case)
     if parted is None or parted.during.kind != "zero3":
         return found
     if found is None or not found.modules or parted.is_past:
@@ -42,67 +42,67 @@ def check(case: Case) -> Finding | None:
     return found
 
 
-def _from_history(case: Case, parted: Parted) -> Finding:
+def _from_history(case: Case, parted: RecordedDivergence) -> Finding:
     model = ModelCode(parted.tree, case.code)
     skipped, extra = parted.difference()
-    departure = Departure(parted.odd[0].ranks, parted.usual.ranks, Difference(skipped, extra), parted.undecided)
-    suspects = {rank.id for rank in (*departure.suspects, *parted.odd_ranks)}
+    divergence = Divergence(parted.odd[0].ranks, parted.usual.ranks, Difference(skipped, extra), parted.undecided)
+    suspects = {rank.id for rank in (*divergence.suspects, *parted.odd_ranks)}
     finding = Finding(
         ID,
         "medium" if parted.undecided else "high",
-        _told(parted.tree, departure),
+        _told(parted.tree, divergence),
         _WHY,
         suspect_ids=[rank.id for rank in case.ranks if rank.id in suspects],
-        modules=[parted.tree.modules[module].path for module in departure.difference.modules],
+        modules=[parted.tree.modules[module].path for module in divergence.difference.modules],
         step=parted.during.step,
     )
-    target = departure.difference.modules[0]
-    sides = Sides(departure.odd, departure.usual) if target in extra else Sides(departure.usual, departure.odd)
-    search = _search(model, target, sides, departure)
+    target = divergence.difference.modules[0]
+    sides = Sides(divergence.odd, divergence.usual) if target in extra else Sides(divergence.usual, divergence.odd)
+    search = _search(model, target, sides, divergence)
     if not search.candidates and search.both_ways:
         search = Search(search.call, search.both_ways)
     if search.call is None and (site := parted.usual.site or parted.odd[0].site):
         search.call = Location(site.function, site.file, site.line)
-    _locate(finding, case, search, departure)
+    _locate(finding, case, search, divergence)
     if search.branch:
-        finding.values = search.branch.deciding_values() or _outcome(search.branch, departure)
-    finding.fixes = fixes.for_departure(case, model, departure, target, search.branch)
+        finding.values = search.branch.deciding_values() or _outcome(search.branch, divergence)
+    finding.fixes = fixes.for_divergence(case, model, divergence, target, search.branch)
     return finding
 
 
-def _from_state(case: Case, parting: Parting) -> Finding:
-    model = ModelCode(parting.tree, case.code)
-    found = departures(parting, model)
+def _from_state(case: Case, state: Zero3Divergence) -> Finding:
+    model = ModelCode(state.tree, case.code)
+    found = divergences(state, model)
     first = found[0]
-    suspects = {rank.id for departure in found for rank in departure.suspects}
-    told = [_told(parting.tree, departure) for departure in found[:_MAX_TOLD]]
-    if others := [rank.id for departure in found[_MAX_TOLD:] for rank in departure.odd]:
+    suspects = {rank.id for divergence in found for rank in divergence.suspects}
+    told = [_told(state.tree, divergence) for divergence in found[:_MAX_TOLD]]
+    if others := [rank.id for divergence in found[_MAX_TOLD:] for rank in divergence.odd]:
         told.append(f"{sentence(name_ranks(others))} left the path elsewhere.")
-    modules = dict.fromkeys(module for departure in found for module in departure.difference.modules)
+    modules = dict.fromkeys(module for divergence in found for module in divergence.difference.modules)
     finding = Finding(
         ID,
-        "medium" if first.undecided or (first.difference.tentative and not parting.has_recorded_order) else "high",
+        "medium" if first.undecided or (first.difference.tentative and not state.has_recorded_order) else "high",
         " ".join(told),
         _WHY,
         suspect_ids=[rank.id for rank in case.ranks if rank.id in suspects],
-        modules=[parting.tree.modules[module].path for module in modules],
+        modules=[state.tree.modules[module].path for module in modules],
         step=case.step,
-        evidence=_evidence(case, parting),
+        evidence=_evidence(case, state),
     )
     target, sides = _target_and_sides(case, first)
     search = Search(None, []) if target is None else _search(model, target, sides, first)
     _locate(finding, case, search, first)
     if search.branch:
         finding.values = search.branch.deciding_values() or _outcome(search.branch, first)
-    finding.fixes = fixes.for_departure(case, model, first, target, search.branch)
+    finding.fixes = fixes.for_divergence(case, model, first, target, search.branch)
     return finding
 
 
-def _target_and_sides(case: Case, departure: Departure) -> tuple[int | None, Sides]:
-    difference = departure.difference
-    earliest = min(_micro_steps(rank) for rank in departure.odd + departure.usual)
+def _target_and_sides(case: Case, divergence: Divergence) -> tuple[int | None, Sides]:
+    difference = divergence.difference
+    earliest = min(_micro_steps(rank) for rank in divergence.odd + divergence.usual)
     odd, usual = (
-        [rank for rank in side if _micro_steps(rank) == earliest] for side in (departure.odd, departure.usual)
+        [rank for rank in side if _micro_steps(rank) == earliest] for side in (divergence.odd, divergence.usual)
     )
     if not difference.modules:
         return next(iter(difference.one_of), None), Sides(usual, odd)
@@ -115,28 +115,28 @@ def _micro_steps(rank: RankState) -> int:
     return rank.last.counters.get("micro_steps", 0) if rank.last else 0
 
 
-def _search(model: ModelCode, target: int, sides: Sides, departure: Departure) -> Search:
-    search = find_branch(model, target, sides, by_count=target in departure.difference.runs)
-    if target in departure.difference.reordered and search.both_ways:
+def _search(model: ModelCode, target: int, sides: Sides, divergence: Divergence) -> Search:
+    search = find_branch(model, target, sides, by_count=target in divergence.difference.runs)
+    if target in divergence.difference.reordered and search.both_ways:
         return Search(search.call, search.both_ways)
-    if target in departure.difference.no_gradient:
+    if target in divergence.difference.no_gradient:
         return Search(search.call, [])
     # Counters cannot always tell a module that was not called from one that returned before calling anything.
     for child in model.tree.children[target][:4] if not search.candidates else []:
-        if (inner := find_branch(model, child, sides, by_count=target in departure.difference.runs)).candidates:
+        if (inner := find_branch(model, child, sides, by_count=target in divergence.difference.runs)).candidates:
             return inner
     return search
 
 
-def _told(tree: Tree, departure: Departure) -> str:
+def _told(tree: Tree, divergence: Divergence) -> str:
     def names(modules: list[int]) -> str:
         return listed([tree.name(module) for module in modules])
 
     def times(count: int) -> str:
         return "once" if count == 1 else f"{count} times"
 
-    odd, usual = sentence(named(departure.odd)), named(departure.usual)
-    difference = departure.difference
+    odd, usual = sentence(named(divergence.odd)), named(divergence.usual)
+    difference = divergence.difference
     if difference.skipped and difference.extra:
         return f"{odd} ran {names(difference.extra)} where {usual} ran {names(difference.skipped)}."
     if difference.skipped:
@@ -155,14 +155,14 @@ def _told(tree: Tree, departure: Departure) -> str:
     return f"{odd} took another path through the model than {usual}."
 
 
-def _evidence(case: Case, parting: Parting) -> list[str]:
+def _evidence(case: Case, state: Zero3Divergence) -> list[str]:
     states = {
         "complete": ("keeps to", "keep to", "the module order that ZeRO-3 recorded"),
         "invalid": ("has left", "have left", "the module order that ZeRO-3 recorded"),
         "record": ("is recording", "are recording", "the module order"),
     }
     lines = []
-    for path in (parting.reference, *parting.parted[:4]):
+    for path in (state.reference, *state.parted[:4]):
         singular, plural, what = states[path.state.trace]
         lines.append(
             f"{sentence(name_ranks(path.ids))} {conjugate(path.ids, singular, plural)} {what}: "
@@ -171,7 +171,7 @@ def _evidence(case: Case, parting: Parting) -> list[str]:
     return lines
 
 
-def _locate(finding: Finding, case: Case, search: Search, departure: Departure) -> None:
+def _locate(finding: Finding, case: Case, search: Search, divergence: Divergence) -> None:
     if branch := search.branch:
         finding.location = branch.location
         finding.related_locations = [search.call] if search.call and search.call != branch.location else []
@@ -182,7 +182,7 @@ def _locate(finding: Finding, case: Case, search: Search, departure: Departure) 
             branch.location.file, min(branch.guard.line, last), max(branch.guard.line, last)
         )
         return
-    frames = [rank.user_frames[0][0] for rank in departure.odd[:1] if rank.user_frames]
+    frames = [rank.user_frames[0][0] for rank in divergence.odd[:1] if rank.user_frames]
     finding.location = search.call or next((Location.of(frame) for frame in frames), None)
     finding.related_locations = [candidate.location for candidate in search.candidates]
     if place := finding.location:
@@ -191,15 +191,15 @@ def _locate(finding: Finding, case: Case, search: Search, departure: Departure) 
         finding.evidence.append(f"The branch itself could not be told. The line shown is {what}.")
 
 
-def _outcome(branch: Branch, departure: Departure) -> list[DecidingValue]:
+def _outcome(branch: Branch, divergence: Divergence) -> list[DecidingValue]:
     """The variables have moved on, but the only guard of a call that was not made must have said no."""
-    difference, runs_when = departure.difference, branch.guard.runs_when
+    difference, runs_when = divergence.difference, branch.guard.runs_when
     if runs_when is None or difference.runs or difference.reordered:
         return []
     ran, did_not = (
-        (departure.usual, departure.odd)
+        (divergence.usual, divergence.odd)
         if difference.skipped or difference.one_of
-        else (departure.odd, departure.usual)
+        else (divergence.odd, divergence.usual)
     )
     outcomes = [([rank.id for rank in did_not], not runs_when), ([rank.id for rank in ran], runs_when)]
     return [DecidingValue(ast.unparse(branch.guard.test), [(ids, str(value).lower()) for ids, value in outcomes])]

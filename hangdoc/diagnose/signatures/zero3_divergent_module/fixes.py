@@ -11,7 +11,7 @@ from hangdoc.diagnose.fixes.config.settings import has_no_code
 from hangdoc.diagnose.frameworks.names import is_packaged
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.tree import ROOT, Tree
-from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Departure
+from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Divergence
 from hangdoc.diagnose.source.branch import Branch
 from hangdoc.diagnose.source.routes import ModelCode
 
@@ -24,10 +24,10 @@ def in_general() -> list[Fix]:
     ]
 
 
-def for_departure(
-    case: Case, model: ModelCode, departure: Departure, target: int | None, branch: Branch | None
+def for_divergence(
+    case: Case, model: ModelCode, divergence: Divergence, target: int | None, branch: Branch | None
 ) -> list[Fix]:
-    tree, difference = model.tree, departure.difference
+    tree, difference = model.tree, divergence.difference
     if target is None:
         return in_general()
     name, zero2 = tree.name(target), deepspeed.as_stage_2(case, _zero2(tree))
@@ -51,17 +51,21 @@ def for_departure(
     if (difference.skipped and difference.extra) or difference.reordered:
         agree = [branches.agree(case, branch, name)] if branch and difference.reordered else []
         return [*(small if not_theirs else whole), *agree, same_batches, zero2]
-    dummy = branches.dummy(case, tree, target, _may_be_skipped(case, tree, departure), branch)
+    dummy = branches.dummy(case, tree, target, _may_be_skipped(case, tree, divergence), branch)
     return [*([] if dummy.edits else small), dummy, same_batches, zero2]
 
 
-def _may_be_skipped(case: Case, tree: Tree, departure: Departure) -> list[int]:
+def _may_be_skipped(case: Case, tree: Tree, divergence: Divergence) -> list[int]:
     """A rank that runs an extra branch may not have reached its end. All that the others never run may be in it."""
-    recorded = set(case.parting.reference.state.order) if case.parting and departure.difference.extra else None
+    recorded = (
+        set(case.zero3_divergence.reference.state.order)
+        if case.zero3_divergence and divergence.difference.extra
+        else None
+    )
     unrecorded = [
         module for module in range(len(tree.modules)) if recorded and recorded.isdisjoint(tree.subtree(module))
     ]
-    return departure.difference.skipped + departure.difference.extra + unrecorded
+    return divergence.difference.skipped + divergence.difference.extra + unrecorded
 
 
 def _block(tree: Tree, target: int) -> int:

@@ -16,7 +16,7 @@ from hangdoc.diagnose.source.order import a_round_earlier, lead
 
 
 @dataclass
-class Fork:
+class Branching:
     level: Level
     guard: Guard
     call: ast.Call  # that the ranks in `through` make
@@ -24,27 +24,27 @@ class Fork:
     others: list[RankState]
 
 
-def on_the_stack(case: Case, involved: list[RankState], needs_other_calls: bool = False) -> Iterator[Fork]:
+def on_the_stack(case: Case, involved: list[RankState], needs_other_calls: bool = False) -> Iterator[Branching]:
     for rank in (rank for rank in case.one_of_each_group if rank in involved and rank.state == "collective"):
-        for level in reversed(case.trail(rank).levels):
+        for level in reversed(case.call_path(rank).levels):
             for guard in level.guards:
                 is_enough = not needs_other_calls or (
                     _arms_differ(case, level, guard) and not case.rank_tests.asks_for_rank(guard.test, level)
                 )
                 if level.call and is_enough and not is_alike(case, guard.test, level):
-                    yield from _fork(case, rank, level, guard, level.call, involved)
+                    yield from _branch(case, rank, level, guard, level.call, involved)
 
 
-def in_the_source(case: Case) -> Iterator[Fork]:
+def in_the_source(case: Case) -> Iterator[Branching]:
     """On a GPU the calls have returned, and only the values in the condition show who made which."""
     for rank in case.one_of_each_group:
-        for level in reversed(case.trail(rank).levels):
+        for level in reversed(case.call_path(rank).levels):
             start = level.loops[-1].lineno if level.loops else 0
             for call in level.scope.calls:
                 if start < call.lineno <= level.line and case.syncs.through(call, level):
                     for guard in conditions(level.scope, call):
                         if _arms_differ(case, level, guard):
-                            yield from _fork(case, rank, level, guard, call, [])
+                            yield from _branch(case, rank, level, guard, call, [])
 
 
 def _arms_differ(case: Case, level: Level, guard: Guard) -> bool:
@@ -53,9 +53,9 @@ def _arms_differ(case: Case, level: Level, guard: Guard) -> bool:
     return case.syncs.of(guard.node.body, level) != case.syncs.of(guard.node.orelse, level)
 
 
-def _fork(
+def _branch(
     case: Case, rank: RankState, level: Level, guard: Guard, call: ast.Call, involved: list[RankState]
-) -> Iterator[Fork]:
+) -> Iterator[Branching]:
     """An involved rank that is not in the arm did not take it. Any other counts only by its values."""
     through, others = [], []
     for each in case.readable:
@@ -67,7 +67,7 @@ def _fork(
     if case.layout.is_divided:
         through, others = _peers_among(case, through, others, involved)
     if through and others:
-        yield Fork(level, guard, call, through, others)
+        yield Branching(level, guard, call, through, others)
 
 
 def _peers_among(
@@ -83,28 +83,31 @@ def _peers_among(
 
 
 def _went_through(case: Case, rank: RankState, reference: RankState, level: Level, guard: Guard) -> bool | None:
-    trail = case.trail(rank)
-    if own := trail.level_in(level.scope):
+    path = case.call_path(rank)
+    if own := path.level_in(level.scope):
         arms = {each.runs_when for each in own.guards if each.node is guard.node}
         if arms:
             return guard.runs_when in arms
-    if lead(trail, case.trail(reference)).rounds:
+    if lead(path, case.call_path(reference)).rounds:
         return None
-    outcome = case.rank_tests.outcome(guard.test, level, rank, trail.lookup_for(level))
+    outcome = case.rank_tests.outcome(guard.test, level, rank, path.lookup_for(level))
     return None if outcome is None else outcome == guard.runs_when
 
 
-def newcomers(case: Case, fork: Fork) -> list[RankState] | None:
+def newcomers(case: Case, branch: Branching) -> list[RankState] | None:
     """The side that took the other arm one round earlier, where the condition is on the round."""
     changed = []
-    for side, now in ((fork.through, fork.guard.runs_when), (fork.others, not fork.guard.runs_when)):
-        earlier = a_round_earlier(fork.level)
-        outcomes = {case.rank_tests.outcome(fork.guard.test, fork.level, rank, earlier) for rank in side}
-        if outcomes == {not now} and case.rank_tests.asks_for_rank(fork.guard.test, fork.level):
+    for side, now in (
+        (branch.through, branch.guard.runs_when),
+        (branch.others, not branch.guard.runs_when),
+    ):
+        earlier = a_round_earlier(branch.level)
+        outcomes = {case.rank_tests.outcome(branch.guard.test, branch.level, rank, earlier) for rank in side}
+        if outcomes == {not now} and case.rank_tests.asks_for_rank(branch.guard.test, branch.level):
             changed.append(side)
     return changed[0] if len(changed) == 1 else None
 
 
-def above(fork: Fork) -> list[Guard]:
-    scope = fork.level.scope
-    return conditions(scope, scope.statement_of(fork.guard.node))
+def above(branch: Branching) -> list[Guard]:
+    scope = branch.level.scope
+    return conditions(scope, scope.statement_of(branch.guard.node))

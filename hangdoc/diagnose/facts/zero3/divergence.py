@@ -12,7 +12,7 @@ from hangdoc.evidence.snapshot import Snapshot
 
 
 @dataclass
-class Parting:
+class Zero3Divergence:
     tree: Tree
     reference: Path  # the furthest along the recorded order, or else the place with the most ranks
     alongside: list[Path]  # not shown to differ from the reference
@@ -23,7 +23,7 @@ class Parting:
         return self.reference.state.trace == "complete"
 
 
-def find_parting(snapshot: Snapshot, ranks: list[RankState], stacks_tell: bool) -> Parting | None:
+def find_zero3_divergence(snapshot: Snapshot, ranks: list[RankState], stacks_tell: bool) -> Zero3Divergence | None:
     """`stacks_tell`: each rank's stack shows the very collective that it is blocked in."""
     for key, model in snapshot.models.items():
         paths = _paths(ranks, key)
@@ -40,7 +40,7 @@ def find_parting(snapshot: Snapshot, ranks: list[RankState], stacks_tell: bool) 
             parted = [path for path in others if path.state.trace != "complete" or any(path is p for p in parted)]
         if parted:
             alongside = [path for path in others if not any(path is odd for odd in parted)]
-            return Parting(tree, reference, alongside, parted)
+            return Zero3Divergence(tree, reference, alongside, parted)
     return None
 
 
