@@ -19,6 +19,10 @@ def queue_of(group: ProcessGroup) -> str:
     return f"{group.key}/{group.team.key}"
 
 
+def name_of(group: ProcessGroup) -> str | None:
+    return WORLD if group.name == "0" else group.name
+
+
 def is_on_a_device(key: str) -> bool:
     """By ProcessGroup.key."""
     return not key.startswith(_ON_THE_HOST)
@@ -55,7 +59,7 @@ def record_of(rank: Rank) -> Record:
     found, ordered = Record(), []
     for group in groups:
         queue, on_device = queue_of(group), is_on_a_device(group.key)
-        name = WORLD if group.name == "0" else group.name
+        name = name_of(group)
         if group.collectives is not None:
             ordered += [(call.order or 0, replace(as_op(call, queue, on_device), group=name)) for call in group.pending]
             found.ended += [replace(as_op(call, queue, on_device), group=name) for call in group.ended]

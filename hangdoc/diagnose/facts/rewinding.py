@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ast
 from dataclasses import replace
+from itertools import takewhile
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.activity import put_at
 from hangdoc.diagnose.facts.case import Case, Rewound, once_per_case
 from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.frameworks.hugging_face import RUNS_A_STEP
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
 from hangdoc.diagnose.model.ops import WORLD, Op
 from hangdoc.diagnose.model.rank import RankState, Variables
-from hangdoc.diagnose.source.call_path import Level
-from hangdoc.diagnose.source.index import holds
-from hangdoc.diagnose.source.syncs import BACKWARD
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.source.call_path import CallPath, Level
+from hangdoc.diagnose.source.order import a_round_earlier, counter_of
+from hangdoc.diagnose.source.syncs import BACKWARD, may_have_run
 from hangdoc.evidence.snapshot import Frame
 
 
@@ -65,26 +68,25 @@ def _frames_of(case: Case, rank: RankState, op: Op) -> list[Frame]:
 
 def _to_backward(case: Case, rank: RankState) -> list[Frame]:
     """The one call of backward() that the rank can have made last."""
-    inside = [
-        index for index, frame in enumerate(rank.frames) if frameworks.role(frame) is frameworks.role(RUNS_BACKWARD)
-    ]
-    if inside:
-        return rank.frames[inside[0] :]
-    for depth, level in reversed(case.call_path(rank).by_depth.items()):
-        earlier = [
-            call
-            for call in level.scope.calls
-            if call.lineno <= level.line or any(holds(loop, call.lineno) for loop in level.loops)
-        ]
-        found = [
-            (call, at) for call, at in case.syncs.reached(earlier, level) if case.syncs.direct(call, at) == BACKWARD
-        ]
-        if len(found) == 1:
-            outer = rank.frames[len(rank.frames) - depth :]
-            return [RUNS_BACKWARD, *_down_to(*found[0], level, rank.frames[-1 - depth]), *outer]
-        if found:
-            break
+    roles = list(map(frameworks.role, rank.frames))
+    if Role.AUTOGRAD in roles:
+        return rank.frames[roles.index(Role.AUTOGRAD) :]
+    for index, role in enumerate(roles):
+        if role in (Role.TRAINER_STEP, Role.FRAMEWORK_STEP):
+            return [RUNS_BACKWARD, *[RUNS_A_STEP] * (role is Role.TRAINER_STEP), *rank.frames[index:]]
+        level = case.call_path(rank).by_depth.get(len(roles) - 1 - index)
+        if level and (found := _backward_calls(case, level)):
+            return (
+                []
+                if found[1:]
+                else [RUNS_BACKWARD, *_down_to(*found[0], level, rank.frames[index]), *rank.frames[index + 1 :]]
+            )
     return []
+
+
+def _backward_calls(case: Case, level: Level) -> list[tuple[ast.Call, Level]]:
+    made = [call for call in level.scope.calls if may_have_run(call, level)]
+    return [(call, at) for call, at in case.syncs.reached(made, level) if case.syncs.direct(call, at) == BACKWARD]
 
 
 def _down_to(call: ast.Call, level: Level, on_stack: Level, frame: Frame) -> list[Frame]:
@@ -96,27 +98,46 @@ def _down_to(call: ast.Call, level: Level, on_stack: Level, frame: Frame) -> lis
 
 def _variables(case: Case, rank: RankState, frames: list[Frame], op: Op) -> list[Variables]:
     """Of the functions that it is still in. What a loop changes is kept only if the rank is still in that round."""
-    kept: list[Variables] = []
-    is_in_that_round = _is_in_that_round(rank, op)
-    for depth, (then, now) in enumerate(zip(frames[::-1], rank.frames[::-1], strict=False)):
-        if (then.file, then.function) != (now.file, now.function):
-            break
-        variables, level = rank.variables[-1 - depth], case.call_path(rank).by_depth.get(depth)
-        has_come_round = now.line < then.line and level is not None and bool(level.loops)
-        if not is_in_that_round or has_come_round:
-            variables = {name: value for name, value in variables.items() if level and not level.changes(name)}
-        kept.append(variables)
-        if then.line != now.line:
-            break
+    path, kept = case.call_path(rank), list[Variables]()
+    shared = list(
+        takewhile(
+            lambda pair: pair[0].file == pair[1].file and pair[0].function == pair[1].function,
+            zip(frames[::-1], rank.frames[::-1], strict=False),
+        )
+    )
+    parts_at = next((depth for depth, (then, now) in enumerate(shared) if then.line != now.line), len(shared) - 1)
+    level = path.by_depth.get(parts_at)
+    is_near = _has_not_repeated(rank, op) or _waits_in_each_round(path, level)
+    for depth, variables in enumerate(rank.variables[::-1][: parts_at + 1]):
+        own, (then, now) = path.by_depth.get(depth), shared[depth]
+        if is_near and not (own and own.loops and now.line < then.line):
+            kept.append(variables)
+            continue
+        steady = {name: value for name, value in variables.items() if own and not own.changes(name)}
+        counter = counter_of(own.loops[-1]) if is_near and own else None
+        earlier = a_round_earlier(own)(counter) if own and counter else None
+        kept.append(steady | ({counter: earlier} if counter and earlier else {}))
     return [*([{}] * (len(frames) - len(kept))), *kept[::-1]]
 
 
-def _is_in_that_round(rank: RankState, op: Op) -> bool:
-    """In a later one it would have made a like call again."""
-    ops = [*rank.record.ended, *rank.record.on_device]
-    later = [each for each in ops[ops.index(op) + 1 :] if each.on_device] if op in ops else ops
-    is_whole = all(count.issued - count.completed <= len(rank.record.ops) for count in rank.record.counts.values())
-    again = (
-        each for each in later if (each.queue, each.operation, each.elements) == (op.queue, op.operation, op.elements)
+def _waits_in_each_round(path: CallPath, level: Level | None) -> bool:
+    """Then it is at most one round on."""
+    if level is None or not level.loops:
+        return False
+    within = (each for each in path.levels if level in each.outwards() and not each.in_model)
+    guards = (
+        guard for each in within for guard in each.guards if each is not level or guard.line > level.loops[-1].lineno
     )
-    return is_whole and not any(each.frames in ((), op.frames) for each in again)
+    return all(guard.kind != "branch" for guard in guards)
+
+
+def _has_not_repeated(rank: RankState, op: Op) -> bool:
+    """In a later round it would have made a like call again."""
+    ops = [each for each in (*rank.record.ended, *rank.record.ops) if each.queue == op.queue]
+    count = rank.record.counts.get(op.queue or "")
+    if op not in ops or (count and count.issued - count.completed > len(rank.record.ops)):
+        return False
+    again = (
+        each for each in ops[ops.index(op) + 1 :] if (each.operation, each.elements) == (op.operation, op.elements)
+    )
+    return not any(each.frames in ((), op.frames) for each in again)

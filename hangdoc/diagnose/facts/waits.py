@@ -11,6 +11,7 @@ from hangdoc.diagnose.facts.calls import arguments_of, op_of
 from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.facts.layout import in_a_schedule, mesh_of, pipeline_of, stage_of
 from hangdoc.diagnose.facts.leaving import has_left_its_groups
+from hangdoc.diagnose.facts.records import as_it_runs, name_of
 from hangdoc.diagnose.facts.transfers import transfer_of
 from hangdoc.diagnose.frameworks.frames import rays_collective
 from hangdoc.diagnose.model.ops import WORLD, Basis, Members, Op, RankFacts
@@ -80,10 +81,13 @@ def _from_the_stack(case: Case, rank: RankState) -> tuple[Op, Basis]:
         return found, Basis.GUESSED if transfer.returned else Basis.INFERRED
     if not rank.rank.uses_cuda or rays_collective(rank.frames) is not None:
         return op, Basis.OBSERVED if _is_blocked(rank) else Basis.INFERRED
-    # NCCL connects the ranks inside a first transfer. Any other call without an open op may be at work on the host.
-    connects = op.is_transfer and rank.state == "collective" and rank.record.is_whole
-    if connects:
-        return replace(op, operation=None), Basis.OBSERVED
+    # NCCL connects the ranks inside a first call. Any other call without an open op may be at work on the host.
+    if rank.state == "collective" and rank.record.is_whole:
+        if op.is_transfer:
+            return replace(op, operation=None), Basis.OBSERVED
+        own = [group for group in rank.rank.process_groups if op.group and name_of(group) == op.group]
+        if own and not any(group.issued for group in own):
+            return as_it_runs(replace(op, on_device=True)), Basis.OBSERVED
     return op, Basis.OBSERVED if Role.ZERO3_FETCH in rank.roles and not rank.record.is_whole else Basis.INFERRED
 
 

@@ -1,6 +1,7 @@
 """transformers, with accelerate, peft and datasets."""
 
 from hangdoc.diagnose.model.roles import Framework, Meaning, Role, Table
+from hangdoc.evidence.snapshot import Frame
 
 _TRAINER = r"transformers/trainer(_seq2seq)?\.py"
 _TOKENIZERS = r"transformers/(tokenization|image_processing|feature_extraction|processing)_|datasets/"
@@ -20,3 +21,7 @@ FRAMEWORK = Framework(_TABLE, ("transformers", "accelerate", "peft"))
 
 # Variables that transformers' decoding loops have only once a forward pass has returned.
 AFTER_FIRST_TOKEN = frozenset({"next_tokens", "next_token_logits", "next_token_scores", "logits", "log_probs"})
+
+
+# Stands for a step that has returned.
+RUNS_A_STEP = Frame("training_step", "transformers/trainer.py", 0, "transformers/trainer.py")

@@ -8,6 +8,7 @@ from hangdoc.diagnose.facts.describe import activities, are, listed, named, sent
 from hangdoc.diagnose.facts.fsdp import Divergence, fsdp_divergence
 from hangdoc.diagnose.facts.held_up import all_held, recorded_divergence
 from hangdoc.diagnose.facts.history.passes import RecordedDivergence
+from hangdoc.diagnose.facts.rewinding import at_their_calls
 from hangdoc.diagnose.facts.skips import Replicas, Skip
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.fixes import branches
@@ -55,7 +56,7 @@ def _from_history(case: Case, parted: RecordedDivergence) -> Finding:
 def _finding(case: Case, found: Divergence) -> Finding:
     skip, sides = found.skip, found.skip.sides
     suspects, summary = _blame(case, found)
-    decided = skip.in_state or case.all_at_their_ops
+    decided = skip.in_state or at_their_calls(case.whole).all_at_their_ops
     confidence: Confidence = "high" if decided and len(suspects) < len(case.ranks) else "medium"
     finding = draft.new_finding(ID, confidence, summary, _WHY, case, suspects)
     finding.evidence = [f"{are(draft.ids(side))} {activities(case, side)}." for side in (sides.did_not, sides.ran)]

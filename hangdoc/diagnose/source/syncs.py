@@ -10,7 +10,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.bindings import is_the_model
 from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.evaluate import evaluate, truth
-from hangdoc.diagnose.source.index import CodeIndex, called_name
+from hangdoc.diagnose.source.index import CodeIndex, called_name, holds
 
 FORWARD, BACKWARD = "forward", "backward"
 _MAX_DEPTH = 3
@@ -95,3 +95,8 @@ def names_a_group(call: ast.Call, level: Level) -> bool:
 def _syncs_a_metric(call: ast.Call) -> bool:
     """Lightning's `self.log(..., sync_dist=True)`."""
     return any(keyword.arg == "sync_dist" and truth(keyword.value, lambda _: None) for keyword in call.keywords)
+
+
+def may_have_run(call: ast.Call, level: Level) -> bool:
+    earlier = call.lineno <= level.line or any(holds(loop, call.lineno) for loop in level.loops)
+    return (earlier or level.is_called_in_a_loop) and may_run(call, level)

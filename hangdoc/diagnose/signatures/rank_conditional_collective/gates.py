@@ -19,8 +19,8 @@ from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.call_path import Level, Loop, conditions
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, operands, truth
 from hangdoc.diagnose.source.guards import Guard, names_in
-from hangdoc.diagnose.source.index import called_name, holds
-from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_run, names_a_group
+from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_have_run, names_a_group
 from hangdoc.evidence.values import Value
 
 _GATHERS = {Role.ZERO3_FETCH, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER}
@@ -63,7 +63,7 @@ def in_the_source(case: Case) -> Iterator[Gate]:
     for rank in case.one_of_each_group:
         for own in (level for level in reversed(case.call_path(rank).levels) if not level.in_model):
             unreturned = own.call if rank.state == "collective" else None
-            made = [call for call in own.scope.calls if call is not unreturned and _may_have_run(call, own)]
+            made = [call for call in own.scope.calls if call is not unreturned and may_have_run(call, own)]
             for call, level in case.syncs.reached(made, own):
                 made_with = case.syncs.direct(call, level)
                 if made_with and not names_a_group(call, level) and _may_need_everyone(case, call, made_with):
@@ -137,11 +137,6 @@ def _passed(case: Case, call: ast.Call, level: Level, on_stack: Level) -> Iterat
         if level is on_stack or level.caller is None or level.entered_by is None:
             return
         call, level = level.entered_by, level.caller
-
-
-def _may_have_run(call: ast.Call, level: Level) -> bool:
-    earlier = call.lineno <= level.line or any(holds(loop, call.lineno) for loop in level.loops)
-    return (earlier or level.is_called_in_a_loop) and may_run(call, level)
 
 
 def _decorators(level: Level) -> Iterator[Guard]:

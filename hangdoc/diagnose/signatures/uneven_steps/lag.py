@@ -124,7 +124,7 @@ def _is_in_a_frameworks_step(rank: RankState) -> bool:
 
 
 def _in_a_frameworks_loop(case: Case, rank: RankState) -> Lag | None:
-    if not _is_in_a_frameworks_step(rank) or rank.phase is None:
+    if not _is_in_a_frameworks_step(rank) or (rank.phase is None and rank.state != "collective"):
         return None
     gone = []
     for other in case.readable:
