@@ -18,8 +18,8 @@ Each finding in a report has one of these ids. `hangdoc explain ID` prints the s
 
 {catalogue.TERMS}
 
-What the pages say of GPUs comes from the source, documentation and threads of PyTorch, DeepSpeed and NCCL. None of it
-has been run on a GPU.
+What the pages say of GPUs comes from the source, documentation and threads of PyTorch, DeepSpeed and NCCL. See
+[what has run on a GPU](../versions.md#on-a-gpu).
 """
 
 
