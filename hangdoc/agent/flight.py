@@ -8,7 +8,8 @@ import sys
 
 from .faults import is_the_jobs
 
-_VARIABLE, _NEWER_NAME = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+# From torch 2.8 on, the first makes it print a warning.
+_OLD_NAME, _NAME = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
 _ENTRIES = "2000"  # the default from torch 2.11 on
 _VERSIONS = re.compile(r"2\.([5-9]|10)\b")
 # NCCL's and gloo's. Without its entries, a dump touches no device.
@@ -26,10 +27,10 @@ def turn_on() -> None:
     if _is_decided:
         return
     _is_decided = True
-    version = str(getattr(sys.modules.get("torch"), "__version__", ""))
-    if not _VERSIONS.match(version) or _VARIABLE in os.environ or _NEWER_NAME in os.environ:
+    version = _VERSIONS.match(str(getattr(sys.modules.get("torch"), "__version__", "")))
+    if not version or _OLD_NAME in os.environ or _NAME in os.environ:
         return
-    os.putenv(_VARIABLE, _ENTRIES)
+    os.putenv(variable := _OLD_NAME if int(version[1]) < 8 else _NAME, _ENTRIES)
     try:
         for name in _DUMPS:
             if dump := getattr(sys.modules["torch._C._distributed_c10d"], name, None):
@@ -38,4 +39,4 @@ def turn_on() -> None:
         if is_the_jobs(error):
             raise
     finally:
-        os.unsetenv(_VARIABLE)
+        os.unsetenv(variable)

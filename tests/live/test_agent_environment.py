@@ -95,16 +95,16 @@ def test_a_rank_that_dumps_counts_and_joins_its_threads(version, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "setting", "size"),
+    ("version", "setting", "variable"),
     [
-        ("2.10.0+cu128", "", "2000"),
-        ("2.5.1", "", "2000"),
+        ("2.10.0+cu128", "", "TORCH_FR_BUFFER_SIZE"),
+        ("2.7.1", "", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
         ("2.8.0", "os.environ['TORCH_NCCL_TRACE_BUFFER_SIZE'] = '0'", None),
         ("2.8.0", "os.environ.setdefault('TORCH_FR_BUFFER_SIZE', '9')", None),
         ("2.11.0", "", None),
     ],
 )
-def test_the_flight_recorder_is_turned_on_and_leaves_no_variable(version, setting, size, tmp_path):
+def test_the_flight_recorder_is_turned_on_and_leaves_no_variable(version, setting, variable, tmp_path):
     (tmp_path / "torch/distributed").mkdir(parents=True)
     (tmp_path / "torch/distributed/distributed_c10d.py").write_text("def _check_valid_timeout(timeout): pass")
     (tmp_path / "torch/__init__.py").write_text(f"""if 1:
@@ -113,7 +113,7 @@ def test_the_flight_recorder_is_turned_on_and_leaves_no_variable(version, settin
         getenv = ctypes.CDLL(None).getenv
         getenv.restype = ctypes.c_char_p
         def first_use(with_entries, only_open):
-            print(with_entries, getenv(b"TORCH_NCCL_TRACE_BUFFER_SIZE").decode(), file=sys.stderr)
+            print(with_entries, getenv(b"{variable}"), file=sys.stderr)
         sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace(_dump_nccl_trace_json=first_use)
     """)
     script = f"""if 1:
@@ -125,7 +125,7 @@ def test_the_flight_recorder_is_turned_on_and_leaves_no_variable(version, settin
         print([each for each in os.environ.items() if "BUFFER" in each[0]], flush=True)
         os.system("env | grep BUFFER")
     """
-    assert both_ways([sys.executable, "-c", script], tmp_path)[1] == (f"False {size}\n" if size else "")
+    assert both_ways([sys.executable, "-c", script], tmp_path)[1] == ("False b'2000'\n" if variable else "")
 
 
 def test_a_new_user_namespace_in_a_ranks_process_without_torch(tmp_path):

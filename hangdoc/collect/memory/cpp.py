@@ -44,7 +44,7 @@ def in_a_map(heap: Heap, address: int) -> Iterator[int]:
     """The address of each key of a std::map that is not empty. Every node of its tree points back to its parent."""
     root, _first, _last, count = heap.words(address + 16, 4)
     waiting = [(root, address + 8)]
-    for _ in range(count if 0 < count <= _MAX_NODES else 0):
+    for _ in range(count if count <= _MAX_NODES else 0):
         if not waiting:
             raise BadRead(f"no map at {address:#x}")
         node, expected = waiting.pop()

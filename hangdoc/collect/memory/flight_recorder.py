@@ -78,7 +78,8 @@ class _Head:
     start: int  # of the entries, which form a ring
     end: int
     capacity: int
-    next: int
+    next: int  # before torch 2.10, it stays 0 until the ring is full
+    made: int  # in this epoch
     epoch: int  # in a layout that has one
     rest: int  # the address of the members after those
 
@@ -111,9 +112,9 @@ def find(heap: Heap, statics: Statics, statuses: Collection[int]) -> int | None:
 def _head(heap: Heap, address: int) -> _Head | None:
     words = heap.words(address, _HEAD_WORDS)
     for at in (1 + mutex for mutex in _MUTEX_WORDS) if words[0] & 0xFEFF == 1 else ():  # two flags, the first "enabled"
-        start, end, room, capacity, next_, _ = words[at : at + 6]
+        start, end, room, capacity, next_, made = words[at : at + 6]
         if 0xFFFF < start < end <= room and 0 <= next_ < capacity <= _MAX_CAPACITY:
-            return _Head(start, end, capacity, next_, heap.word(rest := address + 8 * (at + 6)), rest)
+            return _Head(start, end, capacity, next_, made, heap.word(rest := address + 8 * (at + 6)), rest)
     return None
 
 
@@ -155,7 +156,7 @@ def read(
 def _layout(heap: Heap, head: _Head) -> _Layout:
     for layout in _LAYOUTS:
         with suppress(BadRead):
-            fills_it = head.end - head.start in (layout.size * head.next, layout.size * head.capacity)
+            fills_it = head.end - head.start in (layout.size * each for each in (head.next, head.made, head.capacity))
             if fills_it and layout.fits(heap, head.start) and layout.fits(heap, head.end - layout.size):
                 return layout
     raise BadRead("the recorder's entries have an unknown layout")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoc.collect.memory.heap import BadRead, Heap
 
-_MAX_BYTES = 32 << 20
+_MAX_BYTES = 256 << 20
+_PIECE = 1 << 14
+_ZEROS = bytes(_PIECE)
 _HEADER = struct.Struct("<5s27xQ14xHH")
 _SEGMENT = struct.Struct("<II8xQ8xQQ")
 _ELF_64, _LOADED, _WRITABLE = b"\x7fELF\x02", 1, 2
@@ -29,15 +32,23 @@ class Statics:
     start: int
     size: int
 
-    def pointers(self, heap: Heap) -> list[tuple[int, int]]:
+    def pointers(self, heap: Heap) -> Iterator[tuple[int, int]]:
         """The offset and value of each that may lead to an object made with `new`.
 
         A function's static stands beside the guard that says it is set, so those with a 1 beside them come first.
         """
-        words = memoryview(heap.read(self.start, self.size)).cast("q")
-        found = [(at, word) for at, word in enumerate(words) if 0xFFFF < word < 1 << 56 and not word % 8]
-        found.sort(key=lambda each: 1 not in words[max(each[0] - 1, 0) : each[0] + 2])
-        return [(8 * at, word) for at, word in found]
+        others = []
+        for first in range(0, self.size, _PIECE):
+            data = heap.read(self.start + first, min(_PIECE, self.size - first))
+            if data == _ZEROS:  # as nearly all of libtorch_cuda's 14 MB are
+                continue
+            words = memoryview(data).cast("q")
+            for at in [at for at, word in enumerate(words) if 0xFFFF < word < 1 << 56 and not word % 8]:
+                if 1 in words[max(at - 1, 0) : at + 2]:
+                    yield first + 8 * at, words[at]
+                else:
+                    others.append((first + 8 * at, words[at]))
+        yield from others
 
 
 def statics_beside(heap: Heap, maps: str, address: int) -> Statics:
