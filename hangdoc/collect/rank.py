@@ -123,7 +123,7 @@ class RankReader:
     def _places(self, stack: list[pyspy.SpyFrame]) -> list[Place]:
         """As they would be on a live stack."""
         live = (frame for thread in self.dump.threads for frame in thread.frames) if self.dump else ()
-        short = {frame.filename: frame.short_filename for frame in live}
+        short = {frame.filename: frame.short_filename for frame in live if not frame.filename.startswith("<")}
         for frame in stack:
             frame.short_filename = short.get(frame.filename) or stacks.shortened(frame.filename)
         return as_places(map(self._frame, stacks.of_the_job(stack)))

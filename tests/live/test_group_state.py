@@ -1,4 +1,4 @@
-"""Each group's counts and open calls, read from the memory of a real gloo job, and compared with torch's own dump."""
+"""Each group's counts and open calls, read from the memory of a real gloo job and of one on the test bed."""
 
 import math
 import pickle
@@ -14,8 +14,10 @@ from hangdoc.evidence import fileformat
 from hangdoc.supervise.cluster import saved
 from hangdoc.supervise.look import start_capture
 from hangdoc.supervise.portable import build
+from tests import testbed
 from tests.support import machine, warm
 from tests.support.jobs import JOBS, hangdoc, started, wait_until
+from tests.support.scenarios import copy_jobs
 
 pytestmark = [pytest.mark.live]
 SCRIPT = JOBS / "open_calls.py"
@@ -176,3 +178,31 @@ def test_the_portable_file_shows_the_same(seen):
 def test_the_snapshots_of_several_hosts_merge_to_the_same(seen):
     parts = {rank.id: replace(seen.closely, ranks=[replace(rank, host=rank.id)]) for rank in seen.closely.ranks}
     assert state_in(saved.merged(parts)) == state_in(seen.closely)
+
+
+@pytest.mark.parametrize("has_calls", [True, False], ids=["recorder", "no-recorder"])
+def test_transfers_and_the_status_on_nccl(has_calls, tmp_path):
+    copy_jobs(tmp_path)
+    env = testbed.environment(tmp_path) | ({} if has_calls else {"TORCH_FR_BUFFER_SIZE": "0"})
+    with warm.forked(["open_transfers.py"], 3, tmp_path, "torch", env) as job:
+        job.wait_for("rests", 3)
+        capture = start_capture(find_job(job.pid, False))
+        settled = [{"nccl:0": (2, 1), "nccl:1": (2, 1)}, {"nccl:0": (1, 1)}, {"nccl:0": (1, 1), "nccl:1": (1, 1)}]
+        sample_until(capture, lambda calls: calls == settled)
+        capture.add_details()
+        groups = [groups_of(capture.snapshot(), rank) for rank in range(3)]
+    world, pair = groups[0].values()
+    assert (world.operation, world.elements, world.timeout_seconds) == ("_ALLGATHER_BASE", (2, 6), 600)
+    assert not any(group.pending for own in groups[1:] for group in own.values())  # nor the parts of a finished batch
+    if not has_calls:
+        assert [(group.pending, group.collectives) for group in (world, pair)] == [([], None)] * 2
+        return
+    assert (world.collectives, pair.collectives) == (2, 0)
+    calls = sorted(world.pending + pair.pending, key=lambda call: call.order)
+    assert [(each.operation, each.sequence, each.elements, each.dtype, each.peer, each.batched) for each in calls] == [
+        ("send", 2, 5, "float32", 2, True),
+        ("recv", 2, 5, "float32", 2, True),
+        ("recv", 2, 9, "int64", 1, False),
+        ("all_gather", 2, 6, "float32", None, False),
+    ]
+    assert "exchange" in [place.function for place in calls[0].frames]
