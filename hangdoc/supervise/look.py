@@ -11,13 +11,14 @@ from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.outside.look import OutsideLook
 from hangdoc.collect.versions import add_versions
 from hangdoc.diagnose import meaning, outside
-from hangdoc.diagnose.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
 from hangdoc.diagnose.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 
 _INTERVAL_SECONDS = 0.7
+_JITTER_SECONDS = 0.03
 _ENOUGH_SAMPLES = 4
 _MOST_SAMPLES = 7
 
@@ -53,11 +54,19 @@ def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Sna
         if resting >= 2 and not has_details:
             add_details(capture)
             detailed_at = taken
-        time.sleep(max(0.05, began + _INTERVAL_SECONDS - time.monotonic()))
+        time.sleep(max(0.05, began + _interval(case) - time.monotonic()))
     if not has_details:
         return look_closely(capture, may_pause=may_pause and not hurried)
     capture.ras.finish(case.snapshot)
     return _with_native_frames(capture) if may_pause and not hurried else capture.snapshot()
+
+
+def _interval(case: Case) -> float:
+    """No longer than the resting ranks need to be settled, but long enough to measure the others' work."""
+    rests = [rank.still_seconds for rank in case.readable if rank.still_samples > 1]
+    missing = SETTLED_SECONDS - min(rests, default=0.0)
+    needed = max(missing + _JITTER_SECONDS, _INTERVAL_SECONDS / 2)
+    return min(needed, _INTERVAL_SECONDS) if missing > 0 else _INTERVAL_SECONDS
 
 
 def _is_enough(case: Case, taken: int) -> bool:
