@@ -33,8 +33,9 @@ def _hosted(host, flaw, finding, suspects, marker, **more):
     return _scenario(f"{host}-{flaw}", command, finding, suspects, marker, step=step, **more)
 
 
-def _on_purpose(way, finding, suspects, marker, confidence, says):
+def _on_purpose(way, finding, suspects, marker, confidence, says, **more):
     alike = {"verdict": "waiting", "step": None, "imports": "torch", "unlike": (CONDITIONAL, MISMATCH) * (not suspects)}
+    alike |= more
     command = f"on_purpose.py --way {way}"
     return Scenario(
         f"purpose-{way}", command, 2, finding, suspects, [], marker, confidence=confidence, says=(says,), **alike
@@ -44,14 +45,30 @@ def _on_purpose(way, finding, suspects, marker, confidence, says):
 SCENARIOS = [
     _on_purpose("bare", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
     _on_purpose("named", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
-    _on_purpose("thread", CONDITIONAL, [0], None, "medium", "Rank 1 may yet make the missing call, from another"),
+    _on_purpose(
+        "thread",
+        CONDITIONAL,
+        [0],
+        None,
+        "medium",
+        "Rank 1 may yet make the missing call, from another",
+        gloo_only="on one stream the late call queues behind the barrier, which is a real deadlock",
+    ),
     _main_only("save", "fsdp", "saves", unlike=(FSDP,)),
     _main_only("save", "fsdp", "saves", "--meet 0", unlike=(FSDP, UNEVEN), confidence="medium", step=4),
     _main_only("checkpoint", "zero2", "checkpoints", step=4),
     _main_only("evaluate", "fsdp2", "evaluates"),
     _main_only("evaluate", "zero3", "evaluates", step=4, unlike=("zero3-divergent-module",)),
     _main_only("metric", "ddp", "averages", unlike=(MISMATCH,)),
-    _scenario("mismatch", "plain_mismatch.py", CONDITIONAL, [1], "parts", fix="every rank"),
+    _scenario(
+        "mismatch",
+        "plain_mismatch.py",
+        CONDITIONAL,
+        [1],
+        "parts",
+        fix="every rank",
+        gloo_only="to NCCL its all_reduce of one float is a barrier, so the other ranks finish",
+    ),
     _scenario("mismatch-in-ddp", "plain_mismatch.py --ddp 1", CONDITIONAL, [1], "parts", unlike=(UNUSED,)),
     _scenario(
         "lookalike-generate-alone",
