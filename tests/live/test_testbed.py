@@ -32,6 +32,16 @@ def test_ranks_run_ahead_of_a_late_one_and_still_compute_what_gloo_does(tmp_path
         for part, values in theirs.items():
             assert ours[part] == pytest.approx(values, rel=1e-4, abs=1e-5), part
 
+    entries = pickle.loads((tmp_path / "nccl" / "trace-0").read_bytes())["entries"]
+    end = max(at for at, entry in enumerate(entries, 1) if entry["profiling_name"] == "nccl:coalesced")
+    assert [(entry["profiling_name"], entry["p2p_seq_id"], entry["state"]) for entry in entries[end - 5 : end]] == [
+        ("nccl:send 0->1", 10, "completed"),
+        ("nccl:recv 0<-2", 11, "completed"),
+        ("nccl:send 0->2", 12, "scheduled"),  # the parts of a batch never end
+        ("nccl:recv 0<-1", 12, "scheduled"),
+        ("nccl:coalesced", 12, "completed"),
+    ]
+
 
 def snapshot_of(job, folder):
     saved = folder / "saved.json"

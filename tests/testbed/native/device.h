@@ -117,9 +117,14 @@ class Device {
     ++launches_;
   }
 
-  // At exit, before torch's statics go. What can still end does, since a peer may need it.
-  void stop() {
+  // A real device is fast, and goes on when its process is stopped. This one gets time for what can still end.
+  void catch_up() const {
     for (auto end = Clock::now() + 2s; !is_idle() && Clock::now() < end;) std::this_thread::sleep_for(1ms);
+  }
+
+  // At exit, before torch's statics go.
+  void stop() {
+    catch_up();
     auto held = lock();
     is_stopped_ = true;
     if (user_) user_->kernel_percent = user_->memory_percent = 0;

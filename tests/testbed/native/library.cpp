@@ -34,9 +34,17 @@ static py::object waiting_first(py::object method, py::object waits) {
   return py::reinterpret_steal<py::object>(PyInstanceMethod_New(call.ptr()));
 }
 
+static py::object catching_up_first(py::object function) {
+  return py::cpp_function([=](py::args arguments) {
+    device->catch_up();
+    return function(*arguments);
+  });
+}
+
 PYBIND11_MODULE(libtorch_cuda, module) {
   module.def("switch_on", switch_on);
   module.def("waiting_first", waiting_first);
+  module.def("catching_up_first", catching_up_first);
   module.def("wait_for_the_stream", wait_for_the_stream);
   module.def("wait_for_the_device", wait_for_the_device);
   module.def("occupy", occupy);

@@ -178,7 +178,8 @@ inline bool is_a_kernel(const c10::OperatorHandle& op) {
   bool is_a_factory = op.hasKernelForDispatchKey(Key::BackendSelect) || name.ends_with("_like") || name.starts_with("aten::new_");
   bool has_its_own = op.hasKernelForDispatchKey(Key::CPU) || op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
       op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
-  return has_its_own && !is_a_view && !is_a_factory;
+  // That one takes no generator, so a second run would draw other numbers. Its parts take one.
+  return has_its_own && !is_a_view && !is_a_factory && name != "aten::native_dropout";
 }
 
 // Every thread passes BackendSelect, and does so beneath autograd and tensor subclasses.

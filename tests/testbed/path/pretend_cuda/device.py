@@ -22,6 +22,7 @@ def switched_on(rank=0):
         reads.make_them_wait(native)
         streams.offer(native)
         _move_backward_to_its_thread(native)
+        os.kill, os._exit = map(native.catching_up_first, (os.kill, os._exit))
     return sys.modules["libtorch_cuda"]
 
 

@@ -5,6 +5,8 @@ import sys
 
 import torch
 
+from pretend_cuda import imports
+
 # These keep counters, seeds and tables of ranks on the host.
 _READS_THE_HOSTS = re.compile(r"/torch/(optim/|utils/data/|random|distributed/(device_mesh|_mesh_layout|tensor/))")
 # These call .to(device) on what is there already, which copies nothing.
@@ -36,4 +38,21 @@ def make_them_wait(native):
     for name, waits in {"tolist": reads, "cpu": reads, "numpy": reads, "to": uploads}.items():
         setattr(torch.Tensor, name, native.waiting_first(getattr(torch.Tensor, name), waits))
     for owner, name in ((torch._C.PyTorchFileWriter, "write_record"), (torch.UntypedStorage, "_write_file")):
-        setattr(owner, name, native.waiting_first(getattr(owner, name), lambda *_, **__: True))
+        setattr(owner, name, native.waiting_first(getattr(owner, name), _always))
+    imports.after("torch._inductor.codecache", lambda module: _make_compiled_kernels_wait(native, module))
+
+
+def _always(*_, **__):
+    return True
+
+
+def _make_compiled_kernels_wait(native, codecache):
+    """On a GPU they would not. But they touch memory without an operator, so the device could not run them again."""
+    cache = codecache.CppPythonBindingsCodeCache
+    start_loading = cache.load_pybinding_async.__func__
+
+    def load_pybinding_async(*arguments, **named):
+        kernel = start_loading(*arguments, **named)
+        return lambda: native.waiting_first(kernel(), _always)
+
+    cache.load_pybinding_async = classmethod(load_pybinding_async)

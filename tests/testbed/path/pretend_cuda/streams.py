@@ -73,7 +73,7 @@ def offer(native):
     stream_class = _stream_class(native, event_class)
     stream = stream_class()
     torch.cpu.Event = event_class  # FSDP's limit on gathers
-    torch.cpu.synchronize = torch.cuda.synchronize = _synchronize(native)
+    torch.cpu.synchronize, torch.cuda.synchronize = _synchronize(native), _synchronize(native)  # Dynamo needs two
     torch._C._cuda_sleep = functools.partial(native.sleep, _CYCLES_A_SECOND)
     torch.Tensor.record_stream = _nothing
 
