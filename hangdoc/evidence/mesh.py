@@ -62,7 +62,9 @@ class ProcessGroup(Struct, omit_defaults=True):
 
     @property
     def has_an_open_call(self) -> bool:
-        return (self.issued or 0) > (self.completed or 0)
+        """By the names too, since a transfer's number may be lower than that of the collective before it."""
+        differ = self.completed_operation not in (None, self.operation) and self.backend != "gloo"
+        return (self.issued or 0) > (self.completed or 0) or (differ and self.issued is not None)
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):

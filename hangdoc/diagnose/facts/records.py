@@ -61,10 +61,14 @@ def record_of(rank: Rank) -> Record:
         queue, on_device = queue_of(group), is_on_a_device(group.key)
         name = name_of(group)
         if group.collectives is not None:
-            ordered += [(call.order or 0, replace(as_op(call, queue, on_device), group=name)) for call in group.pending]
+            # A call that was captured in a CUDA graph is recorded and never retired, but not counted.
+            pending = (
+                group.pending if not on_device or group.has_an_open_call or group.issued != group.completed else []
+            )
+            ordered += [(call.order or 0, replace(as_op(call, queue, on_device), group=name)) for call in pending]
             found.ended += [replace(as_op(call, queue, on_device), group=name) for call in group.ended]
-            numbers = [call.sequence for call in group.pending if call.operation not in TRANSFERS]
-            is_cut_short = not numbers and len(group.pending) >= MAX_PENDING
+            numbers = [call.sequence for call in pending if call.operation not in TRANSFERS]
+            is_cut_short = not numbers and len(pending) >= MAX_PENDING
             completed = 0 if is_cut_short else min(numbers, default=group.collectives + 1) - 1
             found.counts[queue] = Count(group.collectives, completed)
         elif on_device and _counts_collectives(group):
