@@ -30,7 +30,11 @@ def awaited(case: Case, rank: RankState) -> list[Op]:
             if (each.queue, each.sequence, each.is_transfer) == (op.queue, op.sequence, op.is_transfer)
         ]
         site = _users_call(op)
-        if site is None or (scope := case.code.scope(site.file, site.line)) is None:
+        if site is None:
+            # A framework joins its streams before it returns to the user's code. A pipeline's transfers stay open.
+            has_returned = not op.is_transfer and any(map(_users_call, ops[index:]))
+            return [replace(each, holds_up_the_rest=has_returned) for each in batch]
+        if (scope := case.code.scope(site.file, site.line)) is None:
             return batch
         if not any(map(_starts_a_request, scope.calls_at(site.line))):
             return [replace(each, holds_up_the_rest=True) for each in batch]

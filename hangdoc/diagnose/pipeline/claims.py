@@ -142,6 +142,8 @@ def _doubts(case: Case, ground: Ground) -> Iterator[Doubt]:
         yield Doubt()
     if not has_consent and (not case.sees_everything or any(rank.state == "prompt" for rank in case.ranks)):
         yield Doubt()
+    if any(claim.ground is Ground.COUNTS_GROW for claim in stackless.claims(case)):
+        yield Doubt()
     if reason := patience.work_elsewhere(case, seconds) or (None if has_consent else patience.may_be_meant(case)):
         yield Doubt(reason)
 

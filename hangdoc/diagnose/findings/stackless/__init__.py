@@ -1,4 +1,4 @@
-"""What can be said of a job none of whose stacks could be read. Without a stack, no cause is ever certain."""
+"""What can be said of ranks whose stacks could not be read. Without a stack, no cause is ever certain."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from hangdoc.evidence.outside import Outside
 
 
 def claims(case: Case) -> list[Claim]:
-    unread = [] if case.readable else [Claim(Ground.REST, "No rank's stack could be read.")]
-    return [*(each.claim for each in _accounts(case)), *unread]
+    found = [each.claim for each in _accounts(case)]
+    return found if case.readable else [*found, Claim(Ground.REST, "No rank's stack could be read.")]
 
 
 def explain(case: Case) -> Finding | None:
@@ -31,9 +31,10 @@ def seen(case: Case) -> list[str]:
 
 def _accounts(case: Case) -> list[Account]:
     """The most telling first."""
-    if case.readable:
-        return []
     outside = case.snapshot.outside or Outside()
+    if case.readable:  # RAS sees other hosts too, and communicators that are not torch's
+        beyond = (launches.progress(case, outside), launches.unresponsive(outside), launches.difference(outside))
+        return [each for each in beyond if each and case.all_wait]
     found = (
         launches.progress(case, outside),
         records.mismatch(outside),
