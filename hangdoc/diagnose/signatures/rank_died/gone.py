@@ -77,7 +77,7 @@ def _is_past_its_steps(case: Case, rank: RankState) -> bool:
     in_a_loop = (
         any(level.loops for level in levels) or rank.phase or rank.roles & {Role.TRAINER_LOOP, Role.FRAMEWORK_STEP}
     )
-    return bool(rank.record.ended and rank.record.on_device and levels) and not in_a_loop
+    return rank.rank.uses_cuda and bool(levels) and not in_a_loop
 
 
 def _fate(gone: Departure, several: bool = False) -> str:
