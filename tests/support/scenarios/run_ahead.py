@@ -36,7 +36,7 @@ SCENARIOS = [
     ahead("metric", CONDITIONAL, [1], "reports"),
     ahead("kernel", "busy-rank", [1], **_HEALTHY),
     ahead("ahead", None, [], **_HEALTHY),
-    ahead("checkpoint", "busy-rank", [1], "saves", **_HEALTHY),
+    ahead("checkpoint", "busy-rank", [1], "saves", rests=False, **_HEALTHY),
     _with_neighbours("ahead-neighbour", ahead("absent", "busy-rank", [1], "sleeps", verdict="waiting")),
     _with_neighbours("speech-neighbour", _SPEECH),
 ]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tests import testbed
-from tests.support.jobs import JOBS, dump_at_rest, launcher_command, started
+from tests.support.jobs import JOBS, dump_at_rest, dump_json, launcher_command, started
 from tests.support.warm import forked
 
 
@@ -34,6 +34,7 @@ class Scenario:
     ready: Callable | None = None  # given the job and its folder, returns once it is stuck. Default: all log step --at
     mend: Callable | None = None  # given the printed report and the folder, does a first fix that is no edit
     recorded: bool = True  # not where the answer is in a library's source, which a recording must not hold
+    rests: bool = True  # not where a rank's stack keeps changing
     env: dict = field(default_factory=dict)  # for its ranks
     gloo_only: str | None = None  # why it makes no sense under NCCL's timing
 
@@ -77,7 +78,8 @@ def diagnosed(scenario, job, folder, *options):
         scenario.ready(job, folder)
     else:
         job.wait_for(scenario.last_logged, scenario.ranks, 120)
-    return dump_at_rest(job.pid, "--all-ranks", "--no-agent", *options, prefix=testbed.prefix(folder))
+    dump = dump_at_rest if scenario.rests else dump_json
+    return dump(job.pid, "--all-ranks", "--no-agent", *options, prefix=testbed.prefix(folder))
 
 
 def check(scenario, report):
