@@ -89,3 +89,35 @@ def test_the_watchdog_ends_a_rank_that_waits(tmp_path):
         job.finish(60, status=1)
     assert "process 0 terminated with signal SIGABRT" in job.log
     assert re.search(r"Watchdog caught .* WorkNCCL\(SeqNum=\d+, OpType=ALLREDUCE, NumelIn=272, .*=3000\)", job.log)
+
+
+_BEHIND_KERNELS = """
+import os, harness, torch, torch.distributed as dist
+harness.join()
+one = torch.ones(1)
+waits = [
+    one.item, one.tolist, one.cpu, one.nonzero, lambda: bool(one), lambda: float(one), lambda: repr(one),
+    lambda: one.to("cpu"), lambda: torch.save(one, os.devnull), lambda: [one + 1 for _ in range(1100)],
+    dist.barrier, lambda: dist.all_gather_object([None], 1), torch.cuda.synchronize,
+    lambda: (dist.all_reduce(one), dist.destroy_process_group()),
+]
+for wait in waits:
+    torch.cuda._sleep(100_000_000)
+    (event := torch.cpu.Event()).record()
+    wait()
+    print("waited" if event.query() else f"number {waits.index(wait)} returned at once")
+
+torch.cuda._sleep(2**62)
+weight = torch.ones(1, requires_grad=True)
+(weight * one.to("cpu", non_blocking=True).to(torch.half)).backward()
+torch.optim.Adam([weight]).step()
+print("went on behind an endless kernel")
+"""
+
+
+def test_reads_wait_for_a_kernel_and_training_does_not(tmp_path):
+    copy_jobs(tmp_path)
+    (tmp_path / "job.py").write_text(_BEHIND_KERNELS)
+    with forked(["job.py"], 1, tmp_path, "torch", testbed.environment(tmp_path)) as job:
+        job.wait_for("went on", seconds=60)
+    assert job.log.count("waited") == 14, job.log
