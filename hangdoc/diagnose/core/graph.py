@@ -186,16 +186,10 @@ def _in_the_queue(member: RankFacts, op: Op) -> _Place:
     """Issued is not reached: a device takes its ops in order."""
     awaited = [own for own, _ in member.needs if own.on_device]
     earlier = member.ops[: member.ops.index(awaited[0])] if awaited else []
-    is_reached = (
-        (each.queue, each.sequence, each.is_transfer) == (op.queue, op.sequence, op.is_transfer)
-        for each in (*earlier, *awaited)
-    )
-    if not (op.on_device and awaited) or any(is_reached):
+    if not (op.on_device and awaited) or any(each.key == op.key for each in (*earlier, *awaited)):
         return _Place.THERE
-    in_order = any(
-        own.holds_up_the_rest or (own.queue, own.is_transfer) == (op.queue, op.is_transfer) for own in awaited
-    )
-    return _Place.ABSENT if in_order else _Place.MAYBE_BEHIND
+    in_one_queue = any((own.queue, own.is_transfer) == (op.queue, op.is_transfer) for own in awaited)
+    return _Place.ABSENT if in_one_queue or member.held_up is None or op.key in member.held_up else _Place.MAYBE_BEHIND
 
 
 def _answer_of(peer: RankFacts, transfer: Op, asker: int | None) -> _Place:

@@ -37,7 +37,7 @@ def op_of(rank: RankState) -> Op:
 
 
 def _on_the_stack(rank: RankState) -> Op:
-    op = Op(rank.operation, is_transfer=in_a_transfer(rank), holds_up_the_rest=True)
+    op = Op(rank.operation, is_transfer=in_a_transfer(rank))
     if rank.state != "collective" or not rank.frames:
         return op
     innermost = frameworks.innermost(rank.frames)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import replace
+from collections.abc import Sequence
+from itertools import dropwhile
 
 from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.records import name_of, queue_of
 from hangdoc.diagnose.frameworks.names import STARTS_A_REQUEST
-from hangdoc.diagnose.model.ops import Op
+from hangdoc.diagnose.model.ops import Key, Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.evaluate import truth
@@ -18,37 +21,41 @@ from hangdoc.evidence.snapshot import Frame
 _CALLS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.WRAPPER)
 
 
-def awaited(case: Case, rank: RankState) -> list[Op]:
-    """The oldest, with the rest of its batch. Where their order is not known, the oldest of each queue."""
+def awaited(case: Case, rank: RankState) -> tuple[list[Op], set[Key] | None]:
+    """The oldest, with the rest of its batch, and the later ops that it holds up. None is all of them."""
     ops = rank.record.on_device
     if not rank.record.is_in_order:
-        return list({op.queue: op for op in reversed(ops)}.values())
+        return list({op.queue: op for op in reversed(ops)}.values()), set()
     for index, op in enumerate(ops):
-        batch = [
-            each
-            for each in ops
-            if (each.queue, each.sequence, each.is_transfer) == (op.queue, op.sequence, op.is_transfer)
-        ]
-        site = _users_call(op)
-        if site is None:
-            # A framework joins its streams before it returns to the user's code. A pipeline's transfers stay open.
-            has_returned = not op.is_transfer and any(map(_users_call, ops[index:]))
-            return [replace(each, holds_up_the_rest=has_returned) for each in batch]
+        batch, later = (
+            [each for each in ops if each.key == op.key],
+            [each for each in ops[index:] if each.key != op.key],
+        )
+        if (site := _users_call(op.frames)) is None:
+            return batch, _after_the_framework(rank, later)
         if (scope := case.code.scope(site.file, site.line)) is None:
-            return batch
+            return batch, set()
         if not any(map(_starts_a_request, scope.calls_at(site.line))):
-            return [replace(each, holds_up_the_rest=True) for each in batch]
+            return batch, None
         if (waited := _wait_after(scope, site.line)) and _is_past(rank.frames, site, waited):
-            following = next((each for each in ops[index:] if each not in batch), None)
-            holds_up = following is None or (bool(following.frames) and _is_past(following.frames, site, waited))
-            return [replace(each, holds_up_the_rest=holds_up) for each in batch]
-    return []
+            is_at_once = not later or (later[0].frames and _is_past(later[0].frames, site, waited))
+            return batch, None if is_at_once else set()
+    return [], set()
 
 
-def _users_call(op: Op) -> Frame | None:
+def _after_the_framework(rank: RankState, later: list[Op]) -> set[Key]:
+    """It joins its streams before it returns, so the user's next call and all after that wait for its ops."""
+    found = {op.key for op in dropwhile(lambda op: not _users_call(op.frames), later)}
+    if rank.state == "collective" and _users_call(rank.frames):  # the last that it issued, which may not be listed
+        own = (queue_of(group) for group in rank.rank.process_groups if name_of(group) == op_of(rank).group)
+        found |= {(queue, rank.record.counts[queue].issued, False) for queue in own if queue in rank.record.counts}
+    return found
+
+
+def _users_call(frames: Sequence[Frame]) -> Frame | None:
     """None for a framework's own op."""
     outside = (
-        frame for frame in op.frames if frameworks.role(frame) not in _CALLS and frameworks.origin(frame) != "stdlib"
+        frame for frame in frames if frameworks.role(frame) not in _CALLS and frameworks.origin(frame) != "stdlib"
     )
     return caller if (caller := next(outside, None)) and frameworks.is_user_code(caller) else None
 
@@ -64,7 +71,7 @@ def _wait_after(scope: Scope, line: int) -> int | None:
     )
 
 
-def _is_past(frames: list[Frame] | tuple[Frame, ...], site: Frame, waited: int) -> bool:
+def _is_past(frames: Sequence[Frame], site: Frame, waited: int) -> bool:
     """A line before the call's own is of a later round."""
     here = next((frame for frame in frames if (frame.file, frame.function) == (site.file, site.function)), None)
     return here is None or not site.line <= here.line < waited

@@ -11,6 +11,7 @@ from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.activity import put_at
 from hangdoc.diagnose.facts.case import Case, Rewound, once_per_case
 from hangdoc.diagnose.facts.waits import wait_graph
+from hangdoc.diagnose.frameworks.frames import runs_a_schedule
 from hangdoc.diagnose.frameworks.hugging_face import RUNS_A_STEP
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
 from hangdoc.diagnose.model.ops import WORLD, Op
@@ -33,12 +34,8 @@ def at_their_calls(case: Case) -> Case:
     if (slip := next(match.mismatches(made, by_name=True), None)) and any(
         op.queue == slip.first.queue for op in ops.values()
     ):
-        ops |= {id: op for id, facts in graph.ranks.items() for op in facts.ended if _is_one(op, slip.first)}
+        ops |= {id: op for id, facts in graph.ranks.items() for op in facts.ended if op.key == slip.first.key}
     return Rewound(case, [(rank.id in ops and _rewound(case, rank, ops[rank.id])) or rank for rank in case.ranks])
-
-
-def _is_one(op: Op, other: Op) -> bool:
-    return (op.queue, op.sequence) == (other.queue, other.sequence)
 
 
 def _rewound(case: Case, rank: RankState, op: Op) -> RankState | None:
@@ -62,8 +59,15 @@ def _frames_of(case: Case, rank: RankState, op: Op) -> list[Frame]:
     if frames[-1:] == rank.frames[-1:] or (frames and frames[-1].function == rank.frames[-1].function):
         return frames
     # Autograd's own thread made the call, so the record lacks the way to backward().
-    to_backward = _to_backward(case, rank)
+    to_backward = _to_a_schedule(rank) or _to_backward(case, rank)
     return to_backward and frames + to_backward
+
+
+def _to_a_schedule(rank: RankState) -> list[Frame]:
+    """In a pipeline it is the schedule that calls backward(), between two of its transfers."""
+    frames = next((op.frames for op in rank.record.on_device if any(map(runs_a_schedule, op.frames))), ())
+    outermost = max((index for index, frame in enumerate(frames) if runs_a_schedule(frame)), default=None)
+    return [] if outermost is None else [RUNS_BACKWARD, *frames[outermost:]]
 
 
 def _to_backward(case: Case, rank: RankState) -> list[Frame]:

@@ -92,7 +92,11 @@ def from_source(replicas: Replicas, ranks: list[RankState], modules: Iterable[in
         through = {rank.id: branch.lets_through(rank) for rank in ranks}
         if {True, False} == set(through.values()) and (not found or found[0][1].guard == branch.guard):
             sides = Sides(*([rank for rank in ranks if through[rank.id] is side] for side in (True, False)))
-            found.append((module, replace(branch, sides=sides)))
+            # The condition may be above only a part of the module, which the line calls by itself.
+            parts = [
+                each for each in replicas.model.called(branch.route[-1]) if module in replicas.tree.ancestors(each)
+            ]
+            found += [(each, replace(branch, sides=sides, target=each)) for each in parts or [module]]
     if not found:
         return None
     branch = found[0][1]

@@ -39,8 +39,8 @@ def _facts(case: Case, rank: RankState) -> RankFacts:
     if not case.is_settled(rank) or not (rank.waits or _may_wait_in_backward(rank)):
         return facts
     on_the_host = _recorded_on_the_host(rank)
-    if awaited := [on_the_host] if on_the_host else requests.awaited(case, rank):
-        facts.ops = [next((own for own in awaited if own == op), op) for op in facts.ops]
+    awaited, facts.held_up = ([on_the_host], None) if on_the_host else requests.awaited(case, rank)
+    if awaited:
         facts.needs = [(op, _possible_groups(case, rank, op)) for op in awaited if op in facts.ops]
         facts.basis = _basis_of_a_record(rank, awaited[0])
     else:

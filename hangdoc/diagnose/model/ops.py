@@ -8,6 +8,7 @@ from enum import IntEnum
 from hangdoc.evidence.snapshot import Frame
 
 Ids = frozenset[str]
+Key = tuple[str | None, int | None, bool]  # the same for the parts of a batch
 WORLD = "world"
 TRANSFERS = ("send", "recv")
 
@@ -39,8 +40,10 @@ class Op:
     sequence: int | None = None  # transfers that were started together share theirs
     is_recorded: bool = False  # by the Flight Recorder, so that a lack of frames means something
     frames: tuple[Frame, ...] = field(default=(), compare=False)  # where it was called, innermost first
-    # The rank's later ops wait for it. Those of a framework need not, since it has streams of its own.
-    holds_up_the_rest: bool = field(default=False, compare=False)
+
+    @property
+    def key(self) -> Key:
+        return self.queue, self.sequence, self.is_transfer
 
     def includes(self, number: int | None) -> bool:
         return self.members is None or number in self.members
@@ -71,6 +74,8 @@ class RankFacts:
     number: int | None = None
     # The op that it waits for, with each group that this may be of. Several, if their order is not known.
     needs: list[tuple[Op, list[Members]]] = field(default_factory=list)
+    # Its later ops that are seen to wait for that one. None is all. A framework has streams of its own.
+    held_up: set[Key] | None = field(default_factory=set)
     basis: Basis = Basis.OBSERVED  # on which it is known to wait for them
     may_end: bool = False  # whatever the others do, as for a wait on the device that may be for its own kernels
     ops: list[Op] = field(default_factory=list)  # all that are known to be open, oldest first

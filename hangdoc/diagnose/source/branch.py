@@ -136,4 +136,6 @@ def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
     )
     for keeps in tests:
         branches = list(filter(keeps, branches)) or branches
-    return branches
+    # An `if` and its `elif` are one decision, where the values show that both kept a rank out.
+    below = [each.guard.node.orelse for each in branches if isinstance(each.guard.node, ast.If) and each.is_confirmed()]
+    return [each for each in branches if [each.guard.node] not in below]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoc.diagnose.model.tree import Tree
-from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
 from hangdoc.evidence.values import MASK
 from hangdoc.evidence.zero3 import INHERITED_FORWARD
 
@@ -77,7 +77,8 @@ class ModelCode:
         assert hop.owner is not None
         callee = hop.call.func
         candidates = [callee]
-        if isinstance(callee, ast.Attribute) and callee.attr not in _NOT_A_RUN:
+        is_a_getter = called_name(hop.call).startswith("get_") and not (hop.call.args or hop.call.keywords)
+        if isinstance(callee, ast.Attribute) and callee.attr not in _NOT_A_RUN and not is_a_getter:
             candidates.append(callee.value)
         if hop.call.args and "checkpoint" in ast.unparse(callee):
             first = hop.call.args[0]

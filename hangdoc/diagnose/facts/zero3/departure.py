@@ -39,6 +39,7 @@ class _Departure:
         entering = self.odd.state.entering
         if entering is not None:
             (ran if self.forward[entering] else extra).add(entering)
+        extra.update(module for module in self._on_the_stack()[:1] if not self.forward[module])
         found = Difference()
         found.extra = self._widened(extra, {tip for tip in tips if self.forward[tip]}, None)
         found.skipped = self._widened(skipped, ran | extra, None if extra else self._shortfall())
@@ -52,6 +53,14 @@ class _Departure:
         if not found.modules:
             found.skipped, found.tentative = self._fitting_the_shortfall(ran), True
         return found
+
+    def _on_the_stack(self) -> list[int]:
+        """Innermost first. A GPU rank can rest inside a module, before any of its counters has moved."""
+        paths = [
+            own["self"].path for own in self.odd.ranks[0].variables if "self" in own and self.odd.stage == "forward"
+        ]
+        index_of = {module.path: index for index, module in enumerate(self.tree.modules)}
+        return [index_of[path] for path in paths if path in index_of and not self._in_leaf(index_of[path])]
 
     def _in_leaf(self, module: int) -> bool:
         return any(self.tree.modules[above].leaf for above in self.tree.ancestors(module))

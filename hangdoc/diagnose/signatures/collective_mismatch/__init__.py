@@ -55,9 +55,8 @@ _differences = partial(match.differences, by_name=True)
 
 def check(case: Case) -> Finding | None:
     at_rest = all_held(case)
-    finding = (
-        (_across_groups if case.layout.is_divided and not case.runs_ahead else _at_rest)(case) if at_rest else None
-    )
+    by_the_graph = case.layout.is_divided and (not case.runs_ahead or any(rank.ran_on_to for rank in case.ranks))
+    finding = (_across_groups if by_the_graph else _at_rest)(case) if at_rest else None
     mismatch = first_mismatch(case) if at_rest or case.snapshot.exit_status else None
     if at_rest and not (finding or mismatch) and (graph := wait_graph(case)).deadlocks:
         # The groups' status shows it, without the calls' lines.
@@ -147,10 +146,28 @@ def _odd_ones(case: Case, sides: list[Side], branch: Branching | None) -> tuple[
             return changed, True
         if len(branch.through) != len(branch.others):
             return min(branch.through, branch.others, key=len), True
-        if not branch.guard.other_arm:
-            return branch.through, False
-    odd = outvoted(sides, lambda side: side[1]) or sides
-    return [rank for _, ranks in odd for rank in ranks], len(odd) < len(sides)
+    if odd := _unlike_other_groups(case, sides):
+        return odd, True
+    if branch and not branch.guard.other_arm:
+        return branch.through, False
+    fewer = outvoted(sides, lambda side: side[1]) or sides
+    return [rank for _, ranks in fewer for rank in ranks], len(fewer) < len(sides)
+
+
+def _unlike_other_groups(case: Case, sides: list[Side]) -> list[RankState]:
+    """Along one axis every group makes the same calls, so the others' record of this one shows the usual."""
+    op, ranks = sides[0]
+    if op.queue is None or len(sides[0][1]) != len(sides[-1][1]) or not (axis := _axis_of(case, ranks[0], op)):
+        return []
+    made = ((rank, each) for rank in case.ranks for each in (*rank.record.ended, *rank.record.ops))
+    alike = (pair for pair in made if pair[1].queue != op.queue and pair[1].key[1:] == op.key[1:])
+    usual = {each.operation for rank, each in alike if _axis_of(case, rank, each) == axis}
+    odd = [side for side in sides if side[0].operation not in usual]
+    return [rank for _, ranks in odd for rank in ranks] if len(usual) == 1 and len(odd) < len(sides) else []
+
+
+def _axis_of(case: Case, rank: RankState, op: Op) -> str | None:
+    return case.layout.axis_through(rank, case.layout.members(case.layout.teams_by_queue[op.queue or ""]))
 
 
 def _finding(case: Case, confidence: Confidence, sides: list[Side], branch: Branching | None) -> Finding:

@@ -64,7 +64,7 @@ def _model_explains_it(case: Case) -> bool:
 def _in_frameworks(case: Case, lag: Lag) -> Finding | None:
     if _model_explains_it(case):
         return None
-    finding = _finding(case, lag, "medium" if case.runs_ahead else "high", "ran out of batches")
+    finding = _finding(case, lag, "medium" if case.runs_ahead else "high", "ran out of batches or stopped early")
     outside_the_model = [level for level in case.call_path(lag.stepping[0]).levels if not level.in_model][-1:]
     for level in outside_the_model:
         draft.point_at(finding, case, level.scope.location(level.line))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from hangdoc.diagnose.facts import skips
+from hangdoc.diagnose.facts.skips import Replicas
 from hangdoc.diagnose.facts.zero3.departure import from_recorded_order
 from hangdoc.diagnose.facts.zero3.difference import Difference, between_counters, between_sequences
 from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence
-from hangdoc.diagnose.facts.zero3.path import Path
+from hangdoc.diagnose.facts.zero3.path import Path, passes_ahead
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.branch import Search, Sides, find_branch
 from hangdoc.diagnose.source.guards import guards_of
@@ -39,6 +41,8 @@ def divergences(state: Zero3Divergence, model: ModelCode) -> list[Divergence]:
         found = Divergence(list(path.ranks), usual, _difference(state, path))
         if found.difference.tentative:
             found.difference = _settled_by_source(found, model)
+        if not (found.difference.modules or found.difference.one_of) and passes_ahead(state.reference, path) == 0:
+            found.difference = _by_the_values(found, model) or found.difference
         if state.has_recorded_order and found.difference.extra and not found.difference.skipped:
             found.difference.skipped = _alternatives(found, model, state.reference.state.order)
         if _is_only_put_off(found, path, model):
@@ -69,6 +73,15 @@ def _difference(state: Zero3Divergence, path: Path) -> Difference:
     if state.has_recorded_order:
         return from_recorded_order(tree, reference, path)
     return between_counters(tree, reference, path)
+
+
+def _by_the_values(found: Divergence, model: ModelCode) -> Difference | None:
+    """Once a GPU rank is through backward its counters are clear, but it still holds that step's batch."""
+    weighted = [index for index, module in enumerate(model.tree.modules) if module.weights]
+    skip = skips.from_source(Replicas(model, {}), [*found.odd, *found.usual], weighted)
+    if skip and found.odd in (skip.sides.did_not, skip.sides.ran):
+        return Difference(skipped=skip.modules) if found.odd == skip.sides.did_not else Difference(extra=skip.modules)
+    return None
 
 
 def _is_only_put_off(found: Divergence, path: Path, model: ModelCode) -> bool:

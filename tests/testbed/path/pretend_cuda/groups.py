@@ -30,4 +30,6 @@ def _register(c10d, rank):
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     c10d.Backend.backend_capability["nccl"] = ["cpu"]
+    torch._C._nccl_version = lambda: 2 << 32 | 29 << 16 | 7  # torch.distributed logs it
+    torch._C._nccl_version_suffix = bytes
     torch._C._distributed_c10d._dump_nccl_trace = native.dump
