@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.jobs import SNAPSHOTS
-from tests.support.scenarios import ON_NCCL, RECORDED, check, copy_jobs, diagnosed, running
+from tests.support.scenarios import ON_NCCL, RECORDED, check, check_on_nccl, copy_jobs, diagnosed, running
 from tests.support.scrub import scrubbed_snapshot
 
 _FOLDERS = {"gloo": SNAPSHOTS, "nccl": SNAPSHOTS / "nccl"}
@@ -19,7 +19,7 @@ def record(scenario, timing, is_checked):
         with running(scenario, folder, scenario.launchers[0], timing) as job:
             report = diagnosed(scenario, job, Path(folder), "--save", saved)
         if is_checked:
-            check(scenario, report)
+            (check if timing == "gloo" else check_on_nccl)(scenario, report)
         _FOLDERS[timing].mkdir(exist_ok=True)
         (_FOLDERS[timing] / f"{scenario.name}.json").write_bytes(scrubbed_snapshot(saved.read_bytes(), folder))
 

@@ -16,7 +16,7 @@ def frozen(finding):
     return f"{finding['id']} {finding['confidence']} {finding['suspect_ranks']} at {place} edits {written}"
 
 
-@pytest.mark.parametrize("timing", ["gloo"])
+@pytest.mark.parametrize("timing", ["gloo", "nccl"])
 def test_findings(timing, snapshot):
     folder, lines = "" if timing == "gloo" else f"{timing}/", []
     for name in sorted(path.stem for path in (SNAPSHOTS / folder).glob("*.json")):

@@ -7,7 +7,7 @@ from hangdoc.diagnose.pipeline import diagnosis
 from hangdoc.diagnose.signatures import SIGNATURES, zero3_divergent_module
 from hangdoc.evidence.snapshot import MissingRanks, SourceFile
 from tests.support.constructed import recorded, report_of
-from tests.support.scenarios import DIVERGENT, RECORDED, check, lifecycle
+from tests.support.scenarios import DIVERGENT, ON_NCCL, RECORDED, check, check_on_nccl, lifecycle
 
 each_scenario = pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario.name)
 
@@ -15,6 +15,11 @@ each_scenario = pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenari
 @each_scenario
 def test_right_answer(scenario):
     check(scenario, report_of(recorded(scenario.name)))
+
+
+@pytest.mark.parametrize("scenario", [each for each in ON_NCCL if each.recorded], ids=lambda each: each.name)
+def test_the_same_answer_under_nccls_timing(scenario):
+    check_on_nccl(scenario, report_of(recorded(f"nccl/{scenario.name}")))
 
 
 @each_scenario

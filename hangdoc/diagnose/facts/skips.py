@@ -11,7 +11,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.source.order import lead
-from hangdoc.diagnose.source.routes import ModelCode
+from hangdoc.diagnose.source.routes import Hop, ModelCode
 from hangdoc.evidence.replica import Replica
 
 REPLICATED, FSDP = ("ddp", "zero1", "zero2"), ("fsdp", "fsdp2")
@@ -96,13 +96,24 @@ def from_source(replicas: Replicas, ranks: list[RankState], modules: Iterable[in
             parts = [
                 each for each in replicas.model.called(branch.route[-1]) if module in replicas.tree.ancestors(each)
             ]
-            found += [(each, replace(branch, sides=sides, target=each)) for each in parts or [module]]
+            ran = [each for each in parts or [module] if _only_ran_there(replicas.model, each, branch, sides)]
+            found += [(each, replace(branch, sides=sides, target=each)) for each in ran]
     if not found:
         return None
     branch = found[0][1]
     last = branch.route[-1]
     search = Search(last.scope.location(last.call.lineno), [branch])
     return Skip(replicas, replicas.tree.outermost(module for module, _ in found), branch.sides, search, False)
+
+
+def _only_ran_there(model: ModelCode, module: int, branch: Branch, sides: Sides) -> bool:
+    """No further condition keeps the ranks that passed this one from it, and its own parent does not call it too."""
+    further = find_branch(model, module, Sides(sides.did_not, sides.ran)).candidates
+    if any(all(each.lets_through(rank) is False for rank in sides.ran) for each in further):
+        return False
+    parent = model.tree.modules[module].parent
+    forward = model.method(parent, "forward") if parent is not None and parent != branch.route[-1].owner else None
+    return not (forward and any(module in model.called(Hop(forward, call, parent)) for call in forward.calls))
 
 
 def guarded(replicas: Replicas, ranks: list[RankState], modules: Iterable[int]) -> list[tuple[int, Branch]]:

@@ -1,10 +1,21 @@
 """The real jobs, and the right answer for each. Live tests run them; fast tests read their recorded snapshots."""
 
 from tests.support.scenarios import collectives, companions, host_waits, lifecycle, parallelism, run_ahead, zero3
-from tests.support.scenarios.scenario import check, copy_jobs, diagnosed, running
+from tests.support.scenarios.scenario import check, check_on_nccl, copy_jobs, diagnosed, running
 from tests.support.scenarios.zero3 import DIVERGENT
 
-__all__ = ["BY_NAME", "DIVERGENT", "ON_NCCL", "RECORDED", "SCENARIOS", "check", "copy_jobs", "diagnosed", "running"]
+__all__ = [
+    "BY_NAME",
+    "DIVERGENT",
+    "ON_NCCL",
+    "RECORDED",
+    "SCENARIOS",
+    "check",
+    "check_on_nccl",
+    "copy_jobs",
+    "diagnosed",
+    "running",
+]
 
 SCENARIOS = [
     *zero3.SCENARIOS,

@@ -28,15 +28,17 @@ def _with_neighbours(name, scenario):
 
 
 _SPEECH = next(scenario for scenario in zero3.SCENARIOS if scenario.name == "speech-one-of-two")
-_HEALTHY = {"verdict": "waiting", "options": "--seconds 40"}
+_HEALTHY = {"options": "--seconds 40", "unlike": ("stuck-kernel",)}
+_UNDECIDED = {"verdict": "inconclusive", "confidence": "low", **_HEALTHY}
 
 SCENARIOS = [
     ahead("ring", P2P, [0, 1, 2], "receives", ranks=3),
     ahead("shorter", MISMATCH, [1], "gathers", ranks=3),
-    ahead("metric", CONDITIONAL, [1], "reports"),
-    ahead("kernel", "busy-rank", [1], **_HEALTHY),
-    ahead("ahead", None, [], **_HEALTHY),
-    ahead("checkpoint", "busy-rank", [1], "saves", rests=False, **_HEALTHY),
+    ahead("metric", CONDITIONAL, [0], "reports"),
+    ahead("kernel", "transport-stall", [], **_UNDECIDED),
+    ahead("spin", "stuck-kernel", [1], "spins", verdict="waiting", confidence="medium"),
+    ahead("ahead", "unknown", [], **_UNDECIDED),
+    ahead("checkpoint", "busy-rank", [1], "saves", rests=False, verdict="waiting", **_HEALTHY),
     _with_neighbours("ahead-neighbour", ahead("absent", "busy-rank", [1], "sleeps", verdict="waiting")),
     _with_neighbours("speech-neighbour", _SPEECH),
 ]

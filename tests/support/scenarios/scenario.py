@@ -37,6 +37,7 @@ class Scenario:
     rests: bool = True  # not where a rank's stack keeps changing
     env: dict = field(default_factory=dict)  # for its ranks
     gloo_only: str | None = None  # why it makes no sense under NCCL's timing
+    on_nccl: dict = field(default_factory=dict)  # the fields whose right value is another there
 
     @property
     def script(self):
@@ -80,6 +81,15 @@ def diagnosed(scenario, job, folder, *options):
         job.wait_for(scenario.last_logged, scenario.ranks, 120)
     dump = dump_at_rest if scenario.rests else dump_json
     return dump(job.pid, "--all-ranks", "--no-agent", *options, prefix=testbed.prefix(folder))
+
+
+def check_on_nccl(scenario, report):
+    """The same cause, ranks and line. A rank that has run on may no longer hold the step or the values of its call."""
+    (finding,) = report["findings"]
+    known = {(found["expression"], rank) for found in finding["values"] for rank in found["ranks"]}
+    values = {key: value for key, value in scenario.values.items() if key in known}
+    step = None if finding["step"] is None else scenario.step
+    check(replace(scenario, **{"says": (), "values": values, "step": step, **scenario.on_nccl}), report)
 
 
 def check(scenario, report):

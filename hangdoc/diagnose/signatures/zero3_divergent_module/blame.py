@@ -105,6 +105,7 @@ def _alternatives(found: Divergence, model: ModelCode, order: list[int]) -> list
         other_arm = replace(guard, runs_when=not guard.runs_when)
         calls = [call for call in scope.calls if guard.kind == "branch" and other_arm in guards_of(scope, call)]
     possible = {module for call in calls for module in model.runs_through(replace(branch.hop, call=call))}
+    possible -= set(model.runs_through(branch.hop)) if branch.guard.kind == "branch" else set()
     return tree.outermost(module for module in order if module in possible)
 
 
