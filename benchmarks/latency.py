@@ -1,14 +1,16 @@
 """Seconds from a real job's last step to the report of `hangdoc run`, with defaults.
 
-Run from the top of the checkout: python -m benchmarks.latency
+Run from the top of the checkout: python -m benchmarks.latency [nccl]
 """
 
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 
+from tests import testbed
 from tests.support.jobs import BIN, launcher_command, started
 from tests.support.scenarios import copy_jobs
 
@@ -20,15 +22,24 @@ JOBS = {
     "barrier against DDP's backward": (3, "plain_mismatch.py --ddp 1", 300),
     "receives in a cycle": (3, "ring.py", 2000),
 }
+# On the test bed.
+ON_NCCL = {
+    "ZeRO-3, a skipped tower": (3, "speech_fusion.py", 5),
+    "FSDP2, a skipped unit": (3, "optional_head.py --strategy fsdp2", 10),
+    "DDP, a shorter shard": (3, "uneven.py --flaw short", 50),
+    "DDP, a collective on rank 0 alone": (3, "run_ahead.py --way metric", 50),
+    "a shorter tensor": (3, "run_ahead.py --way shorter", 20),
+    "a ring of `irecv` and `isend`": (3, "run_ahead.py --way ring", 50),
+}
 RUNS = 3
 
 
-def seconds_to_the_report(ranks: int, command: str, at: int) -> float:
+def seconds_to_the_report(ranks: int, command: str, at: int, on_nccl: bool) -> float:
     script = [*command.split(), "--at", at, "--steps", at + 2]
     with tempfile.TemporaryDirectory() as folder:
         copy_jobs(folder)
         run = [BIN / "hangdoc", "run", "--timeout", 300, "--", *launcher_command("torchrun", ranks), *script]
-        with started(run, folder, stdout=subprocess.PIPE) as job:
+        with started(run, folder, testbed.environment(folder) if on_nccl else None, stdout=subprocess.PIPE) as job:
             last_step = None
             for line in job.process.stdout:
                 if line.endswith(f": step {at}\n".encode()):
@@ -38,17 +49,18 @@ def seconds_to_the_report(ranks: int, command: str, at: int) -> float:
     raise AssertionError(f"{command} was not reported")
 
 
-def main() -> None:
+def main(timing: str = "gloo") -> None:
     # Each trains for a random while first, so that the hang falls anywhere between two samples.
     chance = random.Random(0)
     everything = []
     print("| deadlock | median | slowest |\n| --- | --- | --- |")
-    for name, (ranks, command, rate) in JOBS.items():
-        times = [seconds_to_the_report(ranks, command, int(rate * chance.uniform(2, 8))) for _ in range(RUNS)]
+    for name, (ranks, command, rate) in (ON_NCCL if timing == "nccl" else JOBS).items():
+        steps = [int(rate * chance.uniform(2, 8)) for _ in range(RUNS)]
+        times = [seconds_to_the_report(ranks, command, at, timing == "nccl") for at in steps]
         everything += times
         print(f"| {name} | {statistics.median(times):.1f} s | {max(times):.1f} s |", flush=True)
     print(f"| all | {statistics.median(everything):.1f} s | {max(everything):.1f} s |")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -2,16 +2,13 @@
 
 import pytest
 
-# Those that every run starts: one for each signature and framework. The fast tests read the others' recordings.
+# Those that every run starts: one for each signature and framework, under one timing.
+# The fast tests read the others' recordings.
 USUAL_SCENARIOS = {
     "speech-one-of-two",
     "trainer-qwen",
-    "generate",
     "main-checkpoint-zero2",
-    "trainer-logs",
     "accelerate-short",
-    "uneven-nan-ddp",
-    "head-fsdp2",
     "head-zero1",
     "lightning-unused",
     "p2p-exchange",
@@ -29,10 +26,10 @@ USUAL_SCENARIOS = {
     "join-too-few",
     "rank-pause",
     "stages-short",
-    "slices-sleep",
     "engine-eval",
     "server-stuck",
 }
+USUAL_ON_NCCL = {"generate", "trainer-logs", "uneven-nan-ddp", "head-fsdp2", "slices-sleep", "ahead-ring", "ahead-spin"}
 
 # By module: a test, or one case of it. A whole module carries the marker itself.
 TESTS = {
@@ -46,6 +43,12 @@ TESTS = {
         "test_job_that_keeps_moving_survives_dump_watch_and_a_short_stall_time",
         "test_healthy_job_is_never_hung_and_trains_to_the_same_loss",
         "test_provable_deadlock_is_ended_with_defaults[mismatch-in-ddp-torchrun]",
+        "test_deadlock_under_nccls_timing_is_ended_with_defaults[ahead-shorter]",
+        "test_deadlock_under_nccls_timing_is_ended_with_defaults[ahead-ring]",
+        "test_deadlock_under_nccls_timing_is_ended_with_defaults[uneven-short-ddp]",
+        "test_deadlock_under_nccls_timing_is_ended_with_defaults[speech]",
+        "test_look_alike_under_nccls_timing_finishes[ahead]",
+        "test_look_alike_under_nccls_timing_finishes[checkpoint]",
     ],
     "live/test_install.py": ["test_demo_runs_when_installed[git_url-3.13]"],
     "live/test_parallelism.py": [

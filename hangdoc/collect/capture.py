@@ -21,7 +21,7 @@ from hangdoc.collect.lifecycle import departures, look, tcp
 from hangdoc.collect.outside.ras_watch import RasWatch
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.lifecycle import Departure, Place
+from hangdoc.evidence.lifecycle import ExitedRank, Place
 from hangdoc.evidence.snapshot import Frame, MissingRanks, MissingReason, Rank, Sample, Snapshot
 from hangdoc.evidence.zero3 import Model
 
@@ -42,7 +42,7 @@ class Capture:
         self._models: dict[str, Model] = {}
         self._slow: set[int] = set()  # py-spy ran out of time on these
         self._stuck: set[int] = set()  # not even /proc answers for these
-        self._departures: list[Departure] = []
+        self._departures: list[ExitedRank] = []
         self._peers: list[str] = []
         self._test: list[str | None] = []
 
@@ -215,7 +215,7 @@ def _is_overloaded() -> bool:
     return procfs.runnable_threads() > _THREADS_FOR_A_CORE * (os.cpu_count() or 1)
 
 
-def _places(readers: list[RankReader], departed: list[Departure]) -> Iterator[Place]:
+def _places(readers: list[RankReader], departed: list[ExitedRank]) -> Iterator[Place]:
     """Those that are on no stack."""
     lives = [reader.rank.life for reader in readers if reader.rank.life]
     for error in [*(life.error for life in lives), *(gone.error for gone in departed)]:

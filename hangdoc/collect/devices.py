@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hangdoc.collect import cards, deadline, gpu, kernel_log
 from hangdoc.evidence.device import Device, Fault, FaultKind
-from hangdoc.evidence.lifecycle import Departure
+from hangdoc.evidence.lifecycle import ExitedRank
 from hangdoc.evidence.snapshot import GpuLoad, Rank
 from hangdoc.readers.faults import Xid
 
@@ -114,20 +114,20 @@ def _counts(nvml: Any, index: int) -> dict[FaultKind, int]:
     return found
 
 
-def add_devices(readers: Sequence[RankReader], departures: list[Departure]) -> None:
+def add_devices(readers: Sequence[RankReader], departures: list[ExitedRank]) -> None:
     """The close look. `readers` has those that have ended too."""
     for owner, found in deadline.within(_SECONDS, lambda: _look(readers, departures)) or ():
         owner.devices = found
 
 
-def _look(readers: Sequence[RankReader], departures: list[Departure]) -> list[tuple[Rank | Departure, list[Device]]]:
+def _look(readers: Sequence[RankReader], departures: list[ExitedRank]) -> list[tuple[Rank | ExitedRank, list[Device]]]:
     living = [(each, mapped) for each in readers if not each.ended and (mapped := gpu.mapped_devices(each.pid))]
     if not living:
         return []
     sibling, mapped = living[0]
     listed = gpu.ask(cards.listed)
     seen = listed or cards.without_nvml(mapped)
-    followed: list[tuple[Rank | Departure, Devices]] = [(reader.rank, reader.devices) for reader, _ in living]
+    followed: list[tuple[Rank | ExitedRank, Devices]] = [(reader.rank, reader.devices) for reader, _ in living]
     for reader, mapped in living:
         reader.devices.learn(*cards.of_process(seen, reader.pid, mapped))
     ended = {reader.rank.rank: reader.devices for reader in readers if reader.ended}

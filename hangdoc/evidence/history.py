@@ -30,7 +30,7 @@ class Pass(Struct, omit_defaults=True):
     batch: Value | None = None  # the model's arguments, by name
 
 
-class Issued(Struct, array_like=True):
+class IssuedOp(Struct, array_like=True):
     """A collective that was called from Python."""
 
     group: str
@@ -42,4 +42,4 @@ class Issued(Struct, array_like=True):
 
 class History(Struct, omit_defaults=True):
     passes: list[Pass] = []  # the latest last
-    calls: list[Issued] = []
+    calls: list[IssuedOp] = []

@@ -46,7 +46,7 @@ class JobMark(Struct, frozen=True, omit_defaults=True):
         return self.key == other.key and all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
-class Crowd(Struct):
+class EquivalenceClass(Struct):
     """Ranks that are alike in all that a diagnosis asks. Only the first few have their evidence in the snapshot."""
 
     spokesmen: list[str]  # ids

@@ -32,7 +32,7 @@ class Process(Struct, omit_defaults=True):
     name: str  # of its executable
 
 
-class Departure(Struct, omit_defaults=True):
+class ExitedRank(Struct, omit_defaults=True):
     """What is left of a rank that no longer runs."""
 
     rank: int

@@ -14,18 +14,18 @@ UNNAMED_AXIS = re.compile(r"dim\d+")
 _WHOLE_JOB = "all"
 
 
-class Team(Struct, frozen=True, array_like=True):
+class Membership(Struct, frozen=True, array_like=True):
     """A set of ranks. All its members name it by the same key, so that none has to list the others."""
 
     key: str
     size: int
 
     @classmethod
-    def of(cls, members: Collection[int]) -> Team:
+    def of(cls, members: Collection[int]) -> Membership:
         return cls(hashlib.blake2b(repr(sorted(members)).encode(), digest_size=6).hexdigest(), len(members))
 
     @classmethod
-    def of_the_job(cls, size: int) -> Team:
+    def of_the_job(cls, size: int) -> Membership:
         return cls(_WHOLE_JOB, size)
 
     @property
@@ -37,7 +37,7 @@ class ProcessGroup(Struct, omit_defaults=True):
     """One backend of a group, as one of its members has it. None is "not known"."""
 
     name: str | None
-    team: Team
+    team: Membership
     backend: str
     timeout_seconds: float | None = None
     issued: int | None = None  # sequence numbers of the last calls
@@ -70,14 +70,14 @@ class ProcessGroup(Struct, omit_defaults=True):
 class Axis(Struct, frozen=True, omit_defaults=True):
     name: str
     index: int
-    team: Team  # the ranks that differ from this one along this axis alone
+    team: Membership  # the ranks that differ from this one along this axis alone
     of_stages: bool = False  # the pipeline's
 
 
 class Mesh(Struct, omit_defaults=True):
     axes: list[Axis] = []  # those longer than 1. None are known of a job that makes its groups by hand.
-    teams: list[Team] = []  # of its process groups that are neither the whole job nor itself alone
-    sharers: Team | None = None  # those with which DDP, FSDP or ZeRO keeps its model
+    teams: list[Membership] = []  # of its process groups that are neither the whole job nor itself alone
+    sharers: Membership | None = None  # those with which DDP, FSDP or ZeRO keeps its model
 
 
 def shared_place(meshes: Iterable[Mesh | None]) -> dict[str, int]:

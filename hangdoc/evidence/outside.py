@@ -64,7 +64,7 @@ class GroupRecord(Struct, omit_defaults=True):
     recent: list[int] = []  # of a saved dump: a hash of each call's kind, size and stack, up to `last_sequence`
 
 
-class Attempt(Struct, omit_defaults=True):
+class LoggedOp(Struct, omit_defaults=True):
     """A collective that a rank did not get through."""
 
     id: str | None
@@ -78,7 +78,7 @@ class Attempt(Struct, omit_defaults=True):
     line: int = 0
 
 
-SignKind = Literal[
+LogEventKind = Literal[
     "launched", "joining", "joined", "starting", "nccl-init", "nccl-ready", "training", "step", "saving", "evaluating",
     "finished", "exiting", "build-root", "building", "built", "lock-wait", "prompt", "trace-left", "order-differs",
     "unused", "sizes-differ", "absent", "idle", "barrier-timeout", "dump-signal", "heartbeat", "store-timeout",
@@ -87,10 +87,10 @@ SignKind = Literal[
 ]  # fmt: skip
 
 
-class Sign(Struct, omit_defaults=True):
+class LogEvent(Struct, omit_defaults=True):
     """Lines of one known kind in one file. None of their text is kept."""
 
-    kind: SignKind
+    kind: LogEventKind
     first: int  # line numbers
     last: int
     count: int = 1
@@ -117,7 +117,7 @@ class Raised(Struct, omit_defaults=True):
     frames: list[Place] = []  # innermost first
 
 
-class Transcript(Struct, omit_defaults=True):
+class LogFile(Struct, omit_defaults=True):
     """One file."""
 
     name: str
@@ -128,8 +128,8 @@ class Transcript(Struct, omit_defaults=True):
     skimmed: bool = False  # too long to read every line; its line numbers count only those that were read
     lost_trouble: bool = False  # some of the parts left out have timeouts or stacks
     refusal: str | None = None
-    attempts: list[Attempt] = []
-    signs: list[Sign] = []
+    attempts: list[LoggedOp] = []
+    signs: list[LogEvent] = []
     errors: list[Raised] = []
     bar: Bar | None = None  # the last before any timeout
     steps_before_timeouts: list[int] = []  # the lines of the last few
@@ -154,7 +154,7 @@ class Settings(Struct, omit_defaults=True):
 class Files(Struct, omit_defaults=True):
     """What `analyze` read, beside the ranks' stacks."""
 
-    transcripts: list[Transcript] = []
+    transcripts: list[LogFile] = []
     settings: Settings = field(default_factory=Settings)
     profile: list[Place] = []  # the rows of `py-spy top`, busiest first; the line is 0 where it gives none
     workers: list[list[Place]] = []  # the stacks of DataLoader workers

@@ -17,14 +17,14 @@ class Following:
     ranks: Sequence[int]
 
 
-class Spokesman(str):
+class Representative(str):
     """The id of a rank that stands for others. What holds for all their spokesmen is said of them too."""
 
     following: Following
 
 
 def followers(ids: Iterable[str | int]) -> list[int]:
-    present = Counter(id.following for id in set(ids) if isinstance(id, Spokesman))
+    present = Counter(id.following for id in set(ids) if isinstance(id, Representative))
     return [rank for each, count in present.items() if count == each.spokesmen for rank in each.ranks]
 
 

@@ -13,8 +13,8 @@ from hangdoc.evidence.container import Container
 from hangdoc.evidence.device import Device
 from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
-from hangdoc.evidence.hosts import Crowd, Gap, JobMark, Reach
-from hangdoc.evidence.lifecycle import Departure, Life, Place
+from hangdoc.evidence.hosts import EquivalenceClass, Gap, JobMark, Reach
+from hangdoc.evidence.lifecycle import ExitedRank, Life, Place
 from hangdoc.evidence.mesh import Mesh, ProcessGroup
 from hangdoc.evidence.outside import Outside
 from hangdoc.evidence.ray import RayView
@@ -145,7 +145,7 @@ class Snapshot(Struct, omit_defaults=True):
     ranks: list[Rank]
     world_size: int | None = None
     missing: list[MissingRanks] = []
-    departures: list[Departure] = []
+    departures: list[ExitedRank] = []
     only_rank_asked_for: bool = False  # the user named one rank of a larger job
     stall_seconds: float | None = None  # as the user gave it
     longest_pause_seconds: float = 0.0  # that the job was seen to recover from
@@ -163,7 +163,7 @@ class Snapshot(Struct, omit_defaults=True):
     peers: list[str] = []  # the addresses of that job's other hosts, where its connections show them all
     reach: Reach | None = None  # set once the evidence is of several hosts
     gaps: list[Gap] = []
-    crowds: list[Crowd] = []
+    crowds: list[EquivalenceClass] = []
     siblings: list[Sibling] = []
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from hangdoc.evidence.history import OF_ONE_SIZE
 from hangdoc.evidence.operations import operation
-from hangdoc.evidence.outside import Attempt, Timeout
+from hangdoc.evidence.outside import LoggedOp, Timeout
 from hangdoc.readers.cleanup import MAX_RANKS, Line, Squeezed, phrase
 from hangdoc.readers.timeouts import timeouts_in
 
@@ -22,9 +22,9 @@ _FINGERPRINT = phrase(
 )
 
 
-def read(text: Squeezed, rank: int | None) -> list[Attempt]:
+def read(text: Squeezed, rank: int | None) -> list[LoggedOp]:
     """In the order of their lines, each once. `rank` is that of the whole file."""
-    found: dict[tuple[object, ...], Attempt] = {}
+    found: dict[tuple[object, ...], LoggedOp] = {}
     for offset, timeout in timeouts_in(text.text):
         line = text.claim(offset, offset + 100)
         attempt = _timed_out(timeout, line, rank)
@@ -35,7 +35,7 @@ def read(text: Squeezed, rank: int | None) -> list[Attempt]:
     for line, status in text.find(_STATUS):
         key = _id(line, rank, int(status[2])), int(status[3])
         if key not in by_call:
-            by_call[key] = found[key] = Attempt(key[0], "timeout", sequence=key[1], line=line.number)
+            by_call[key] = found[key] = LoggedOp(key[0], "timeout", sequence=key[1], line=line.number)
         if status[1]:
             is_a_part = key[0] != str(int(status[2]))
             by_call[key].group = "?" * is_a_part + ("" if status[1] == "0" else status[1])
@@ -56,8 +56,8 @@ def _id(line: Line, of_the_file: int | None, in_its_group: int | None) -> str | 
     return None if rank is None or rank >= MAX_RANKS else str(rank)
 
 
-def _timed_out(timeout: Timeout, line: Line, rank: int | None) -> Attempt:
-    attempt = Attempt(_id(line, rank, timeout.group_rank), "timeout", timeout.operation, timeout.sequence)
+def _timed_out(timeout: Timeout, line: Line, rank: int | None) -> LoggedOp:
+    attempt = LoggedOp(_id(line, rank, timeout.group_rank), "timeout", timeout.operation, timeout.sequence)
     attempt.seconds, attempt.line = timeout.seconds or None, line.number
     if timeout.group_rank is not None and attempt.id != str(timeout.group_rank):
         attempt.group = "?"
@@ -68,9 +68,9 @@ def _timed_out(timeout: Timeout, line: Line, rank: int | None) -> Attempt:
     return attempt
 
 
-def _fingerprints(text: Squeezed) -> Iterator[Attempt]:
+def _fingerprints(text: Squeezed) -> Iterator[LoggedOp]:
     for line, found in text.find(_FINGERPRINT):
         shape = [int(size) for size in re.findall(r"\d{1,18}", found[4] or "")]
         elements = math.prod(shape) if shape and math.prod(shape) < 1 << 63 else None
         sequence = int(found[2]) if found[2] else None
-        yield Attempt(str(int(found[1])), "fingerprint", operation(found[3]), sequence, elements, line=line.number)
+        yield LoggedOp(str(int(found[1])), "fingerprint", operation(found[3]), sequence, elements, line=line.number)

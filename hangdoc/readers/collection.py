@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from hangdoc.evidence import redaction
 from hangdoc.evidence.lifecycle import Place
-from hangdoc.evidence.outside import Attempt, Files, Outside, Raised, Sign, Transcript
+from hangdoc.evidence.outside import Files, LogEvent, LogFile, LoggedOp, Outside, Raised
 from hangdoc.evidence.snapshot import (
     MissingRanks,
     Rank,
@@ -77,7 +77,7 @@ class Collection:
         self._versions = Versions()
 
     def add_refused(self, name: str, why: str) -> None:
-        self.files.transcripts.append(Transcript(redaction.path(name), refusal=why))
+        self.files.transcripts.append(LogFile(redaction.path(name), refusal=why))
 
     def add_recorder_dump(self, name: str, data: bytes) -> None:
         """A dump does not hold its rank. PyTorch ends the file's name with it."""
@@ -90,19 +90,19 @@ class Collection:
         if not id or id in self._outside.records:
             id = f"dump {len(self._outside.records) + 1}"
         self._outside.records[id], self._world = groups, max(self._world, world or 0)
-        transcript = Transcript(redaction.path(name), ["Flight Recorder dump"])
+        transcript = LogFile(redaction.path(name), ["Flight Recorder dump"])
         for group in groups:
             for call in group.pending:
                 call.frames = as_places([frame(each.function, each.file, each.line) for each in call.frames])
             for call in group.pending[:1]:
                 key = "?" if group.has_transfers else group.key
-                transcript.attempts.append(Attempt(id, "recorder", call.operation, call.sequence, call.elements, key))
+                transcript.attempts.append(LoggedOp(id, "recorder", call.operation, call.sequence, call.elements, key))
                 self._recorded.setdefault(id, call.frames)
         self.files.transcripts.append(transcript)
 
     def add_text(self, name: str, text: str, skimmed: bool = False, lost_trouble: bool = False) -> None:
         lines, rank = clean(text), _rank_in(name)
-        transcript = Transcript(redaction.path(name), skimmed=skimmed, lost_trouble=lost_trouble)
+        transcript = LogFile(redaction.path(name), skimmed=skimmed, lost_trouble=lost_trouble)
         traces = self._json(lines, transcript)
         squeezed = Squeezed(lines)
         transcript.attempts = attempts.read(squeezed, rank)
@@ -139,7 +139,7 @@ class Collection:
         transcript.unknown_errors = list(dict.fromkeys(suspicious))[:3]
         self.files.transcripts.append(transcript)
 
-    def _json(self, lines: list[Line], transcript: Transcript) -> list[Trace]:
+    def _json(self, lines: list[Line], transcript: LogFile) -> list[Trace]:
         """Documents of py-spy and RAS, wherever they stand in the text. Their lines are then emptied."""
         text, traces = "\n".join(line.text for line in lines), []
         position = row = counted = broken = 0
@@ -162,7 +162,7 @@ class Collection:
                 line.text, line.raw, line.known = "", "", True
         return traces
 
-    def _stacks(self, lines: list[Line], traces: list[Trace], transcript: Transcript, rank: int | None) -> None:
+    def _stacks(self, lines: list[Line], traces: list[Trace], transcript: LogFile, rank: int | None) -> None:
         writers: dict[object, list[Line]] = {}
         for line in lines:
             is_a_caption = line.writer.startswith("rank") and not line.text
@@ -172,11 +172,11 @@ class Collection:
             found += processes.of_one_writer([*pyspy.read_dumps(own), *tracebacks.read(own), *gdb.read(own)])
         transcript.formats += [each.main.format for each in found if each.main.frames or each.main.native]
         if launchers := [each.main.start.number for each in found if each.is_launcher]:
-            transcript.signs.append(Sign("launcher-stack", min(launchers), max(launchers), len(launchers)))
+            transcript.signs.append(LogEvent("launcher-stack", min(launchers), max(launchers), len(launchers)))
         found = [each for each in found if not (each.is_launcher or each.main.error in _OF_LAUNCHERS)]
         mains = (each.main for each in found)
         if ended := [each.start.number for each in mains if each.error not in _NO_FAILURES and not _is_its_own(each)]:
-            transcript.signs.append(Sign("raised", min(ended), max(ended), len(ended)))
+            transcript.signs.append(LogEvent("raised", min(ended), max(ended), len(ended)))
         for process in found:
             main = process.main
             process.file = len(self.files.transcripts)

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 
 from hangdoc.evidence.device import CUDA_ERRORS
-from hangdoc.evidence.outside import Sign, SignKind
+from hangdoc.evidence.outside import LogEvent, LogEventKind
 from hangdoc.readers.cleanup import MAX_RANKS, Line, Squeezed, phrase
 from hangdoc.readers.traces import rank_list
 
 _N = r"(\d{1,12})"
 _RANKS = r"(?P<ranks>[\d,]{1,4000})"
 # The kind, the name of the format, and its spellings. Each begins with a literal, which keeps the search quick.
-_MESSAGES: tuple[tuple[SignKind, str, tuple[str, ...]], ...] = (
+_MESSAGES: tuple[tuple[LogEventKind, str, tuple[str, ...]], ...] = (
     ("launched", "launcher output", (
         r"setting omp_num_threads environment variable", r"world info dict:", r"dist_world_size=",
         r"initializing distributed tasks at",
@@ -117,13 +117,13 @@ _HEARD = phrase(
 )
 
 
-def read(text: Squeezed, rank: int | None) -> tuple[list[Sign], list[str]]:
+def read(text: Squeezed, rank: int | None) -> tuple[list[LogEvent], list[str]]:
     """The signs and their formats. `rank` is that of the whole file."""
-    signs: dict[SignKind, Sign] = {}
-    ranks: dict[SignKind, set[int]] = {}
+    signs: dict[LogEventKind, LogEvent] = {}
+    ranks: dict[LogEventKind, set[int]] = {}
     formats = []
     for kind, format, line, found in _matches(text):
-        sign = signs.setdefault(kind, Sign(kind, line.number, line.number, 0))
+        sign = signs.setdefault(kind, LogEvent(kind, line.number, line.number, 0))
         sign.first, sign.last, sign.count = min(sign.first, line.number), max(sign.last, line.number), sign.count + 1
         named, writer = found.groupdict().get("ranks"), rank if line.rank is None else line.rank
         about = ranks.setdefault(kind, set())
@@ -139,7 +139,7 @@ def read(text: Squeezed, rank: int | None) -> tuple[list[Sign], list[str]]:
     return list(signs.values()), list(dict.fromkeys(formats))
 
 
-def _matches(text: Squeezed) -> Iterator[tuple[SignKind, str, Line, re.Match[str]]]:
+def _matches(text: Squeezed) -> Iterator[tuple[LogEventKind, str, Line, re.Match[str]]]:
     for kind, format, pattern in _PATTERNS:
         for line, found in text.find(pattern):
             yield kind, format, line, found

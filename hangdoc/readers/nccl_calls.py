@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hangdoc.evidence.history import OF_ONE_SIZE
 from hangdoc.evidence.operations import operation
-from hangdoc.evidence.outside import Attempt
+from hangdoc.evidence.outside import LoggedOp
 from hangdoc.readers.cleanup import Line
 
 _WRITER = re.compile(r"(?<![\w.-])([\w.-]{1,80}):(\d{1,8}):\d{1,8} \[\d{1,3}\] NCCL INFO ")
@@ -61,7 +61,7 @@ class Calls:
                     member.places.append((file, line.number))
                     self._has_gaps |= has_gaps
 
-    def first_difference(self) -> Iterator[tuple[int, Attempt]]:
+    def first_difference(self) -> Iterator[tuple[int, LoggedOp]]:
         """Each rank's call there, with the number of its file."""
         world = max((each.size for each in self._members), default=0)
         numbers = {each.process: each.rank for each in self._members if each.size == world and each.rank is not None}
@@ -74,7 +74,7 @@ class Calls:
             for order, (member, index) in enumerate(at, 1):
                 pid, (name, count), (file, line) = member.process[1], member.calls[index], member.places[index]
                 id = str(numbers.get(member.process, f"pid {pid}" if pids[pid] == 1 else f"process {order}"))
-                attempt = Attempt(id, "launch", name, number, count or None, line=line)
+                attempt = LoggedOp(id, "launch", name, number, count or None, line=line)
                 if count and name in ("all_gather", "reduce_scatter"):  # NCCL counts one rank's part
                     attempt.elements, attempt.group_size = count * member.size, member.size
                 yield file, attempt

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from hangdoc.evidence.outside import Bar, Sign, Transcript
+from hangdoc.evidence.outside import Bar, LogEvent, LogFile
 from hangdoc.readers.cleanup import Line
 
 _AMOUNT = r"(\d{1,12}(?:\.\d{1,3})?[kmg]?)"
@@ -19,7 +19,7 @@ _DATA = re.compile(
 _EVALUATION = re.compile(r"eval|valid|test|predict|sanity|sampl")
 
 
-def read(lines: list[Line], transcript: Transcript) -> None:
+def read(lines: list[Line], transcript: LogFile) -> None:
     """Adds to a transcript that has its attempts."""
     timeouts = [each.line for each in transcript.attempts if each.source == "timeout"]
     first, last = (timeouts[0], timeouts[-1]) if timeouts else (len(lines) + 1, len(lines) + 1)
@@ -46,7 +46,7 @@ def read(lines: list[Line], transcript: Transcript) -> None:
         if is_a_step:
             steps.append(line.number)
     if steps:
-        transcript.signs.append(Sign("step", steps[0], steps[-1], len(steps)))
+        transcript.signs.append(LogEvent("step", steps[0], steps[-1], len(steps)))
         transcript.steps_after_timeouts = sum(number > last for number in steps)
         transcript.steps_before_timeouts = [number for number in steps if number <= first][-20:]
 

@@ -1,6 +1,6 @@
 """What the HTML report is given: cohorts, the merged stacks, the waits and the timeline."""
 
-from hangdoc.evidence.history import History, Issued
+from hangdoc.evidence.history import History, IssuedOp
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import SourceFile
 from hangdoc.evidence.values import Value
@@ -69,6 +69,6 @@ def test_waits_that_the_evidence_does_not_prove():
 def test_a_difference_that_no_finding_rests_on_is_not_marked():
     snapshot = job([c10d("barrier"), own("main", 9)], [own("load", 2)])
     for rank, first in zip(snapshot.ranks, ("barrier", "all_reduce"), strict=True):
-        rank.history = History(calls=[Issued("0", 1, first, None, None), Issued("0", 2, "barrier", None, None)])
+        rank.history = History(calls=[IssuedOp("0", 1, first, None, None), IssuedOp("0", 2, "barrier", None, None)])
     (track,) = closeup_of(snapshot).tracks
     assert [(moment.differs, moment.mark) for moment in track.moments] == [(True, ""), (False, "")]

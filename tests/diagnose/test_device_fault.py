@@ -5,7 +5,7 @@ import pytest
 from hangdoc.collect.lifecycle.messages import redacted
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.device import Device, Fault
-from hangdoc.evidence.lifecycle import Departure, Error
+from hangdoc.evidence.lifecycle import Error, ExitedRank
 from hangdoc.evidence.snapshot import MissingRanks
 from tests.support.constructed import SYNCHRONIZE, job, own, recorded
 
@@ -75,12 +75,12 @@ def error(text):
 @pytest.mark.parametrize(
     ("gone", "expected"),
     [
-        (Departure(2, error=error("CUDA error: uncorrectable ECC error encountered")), ("device-fault", "high")),
-        (Departure(2, signal="SIGABRT", devices=card(xid(79))), ("device-fault", "high")),
-        (Departure(2, error=error("CUDA error: unknown error"), devices=card(xid(120))), ("device-fault", "medium")),
-        (Departure(2, error=error("bad batch"), devices=card(xid(120))), ("rank-died", "high")),
+        (ExitedRank(2, error=error("CUDA error: uncorrectable ECC error encountered")), ("device-fault", "high")),
+        (ExitedRank(2, signal="SIGABRT", devices=card(xid(79))), ("device-fault", "high")),
+        (ExitedRank(2, error=error("CUDA error: unknown error"), devices=card(xid(120))), ("device-fault", "medium")),
+        (ExitedRank(2, error=error("bad batch"), devices=card(xid(120))), ("rank-died", "high")),
         (
-            Departure(2, error=error("CUDA error: an illegal memory access"), devices=card(xid(31))),
+            ExitedRank(2, error=error("CUDA error: an illegal memory access"), devices=card(xid(31))),
             ("rank-died", "high"),
         ),
     ],

@@ -3,7 +3,7 @@
 import pytest
 
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
-from hangdoc.evidence.mesh import ProcessGroup, Team
+from hangdoc.evidence.mesh import Membership, ProcessGroup
 from hangdoc.evidence.outside import Call, Communicator, Outside
 from hangdoc.evidence.snapshot import GpuLoad, MissingRanks, Usage, as_places
 from tests.support.constructed import SYNCHRONIZE, c10d, job, library, own
@@ -22,7 +22,7 @@ def with_groups(snapshot, *groups, load=GpuLoad(100, 0, 100)):  # noqa: B008
 
 def world(issued, completed, size=2, operation="ALLREDUCE", **more):
     names = {"operation": operation, "completed_operation": operation}
-    return ProcessGroup("0", Team.of_the_job(size), "nccl", 600.0, issued, completed, **names, **more)
+    return ProcessGroup("0", Membership.of_the_job(size), "nccl", 600.0, issued, completed, **names, **more)
 
 
 def outcome(snapshot):
@@ -96,20 +96,44 @@ def test_first_transfers_connect_inside_the_call(peers, verdict):
     assert outcome(with_groups(snapshot, *[world(4, 4, 3)] * 3, load=GpuLoad(0, 0)))[0] == verdict
 
 
-@pytest.mark.parametrize(("rests", "verdict"), [("before", "inconclusive"), ("after", "hung")])
-def test_a_request_holds_a_rank_up_only_once_it_is_waited_for(rests, verdict):
-    script = Script("""
-        def main():
-            request = dist.irecv(token, left)  # starts
-            scale = loss.item()  # before
-            request.wait()
-            print(token.item())  # after
-    """)
-    frames = as_places([c10d("irecv"), own("main", script.line("starts"))])
-    calls = (Call(5, "recv", 9.0, 4, frames, peer=(rank - 1) % 3, order=9) for rank in range(3))
+def ring_of_receives(script, frames, *resting):
+    calls = (Call(5, "recv", 9.0, 4, as_places(frames), peer=(rank - 1) % 3, order=9) for rank in range(3))
     groups = (world(5, 4, 3, "RECV", pending=[call], collectives=2) for call in calls)
-    snapshot = script.snapshot(*[at(rests, [SYNCHRONIZE])] * 3, gpu=True)
-    assert outcome(with_groups(snapshot, *groups))[0] == verdict
+    return outcome(with_groups(script.snapshot(*[at("rests", resting)] * 3, gpu=True), *groups))[0]
+
+
+@pytest.mark.parametrize(
+    ("starts", "then", "verdict"),
+    [
+        ("dist.irecv(token, left).wait()", "pass", "hung"),
+        ("request = dist.irecv(token, left)", "request.wait()", "hung"),
+        ("pending.append(dist.irecv(token, left))", "for each in pending: each.wait()", "hung"),
+        ("self.both = dist.batch_isend_irecv(pair)", "[each.wait() for each in self.both]", "hung"),
+        ("request = dist.irecv(token, left)", "pass", "inconclusive"),
+        ("request = dist.irecv(token, left)", "earlier.wait()", "inconclusive"),
+        ("request = dist.irecv(token, left)", "if is_last: request.wait()", "inconclusive"),
+    ],
+)
+def test_a_request_holds_a_rank_up_only_once_it_is_waited_for(starts, then, verdict):
+    script = Script(f"""
+        def main():
+            {starts}
+            {then}
+            scores = rescore(texts)  # rests
+            request.wait()
+    """)
+    assert ring_of_receives(script, [c10d("irecv"), own("main", 2)]) == verdict
+
+
+@pytest.mark.parametrize(("line", "verdict"), [("print(loss.item())", "hung"), ("rescore(texts)", "inconclusive")])
+def test_a_frameworks_receive_needs_a_line_that_waits(line, verdict):
+    script = Script(f"""
+        def main():
+            schedule.step(batch)
+            {line}  # rests
+    """)
+    frames = [c10d("irecv"), library("torch/distributed/pipelining/schedules.py", "step"), own("main", 2)]
+    assert ring_of_receives(script, frames) == verdict
 
 
 def test_a_call_captured_in_a_graph_is_not_open():

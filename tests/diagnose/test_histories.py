@@ -3,7 +3,7 @@
 import pytest
 
 from hangdoc.evidence import fileformat
-from hangdoc.evidence.history import History, Issued, Pass, Route
+from hangdoc.evidence.history import History, IssuedOp, Pass, Route
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Rank, Snapshot
 from hangdoc.evidence.zero3 import Model, Module
@@ -17,14 +17,14 @@ def with_histories(snapshot, passes=(), calls=(), groups=None):
     """A rank's passes are words of its modules' names. One that ends in "~" was cut short. Calls are "name:size"."""
     snapshot.models, snapshot.sites = {"net": MODEL}, [Place("main", SCRIPT, 7)]
     for number, rank in enumerate(snapshot.ranks):
-        rank.history = History(calls=[Issued(groups[number], 1, "all_gather", 4, 0)] if groups else [])
+        rank.history = History(calls=[IssuedOp(groups[number], 1, "all_gather", 4, 0)] if groups else [])
         for step, word in enumerate(passes[number].split() if passes else ()):
             modules = [0, *map(NAMES.index, word.rstrip("~"))]
             snapshot.routes[word] = Route(modules, [0] * len(modules))
             rank.history.passes.append(Pass("zero3", "net", step + 1, word, not word.endswith("~"), step))
         for at, call in enumerate(calls[number].split() if calls else (), 1):
             operation, _, size = call.partition(":")
-            rank.history.calls.append(Issued("0", at, operation, int(size) if size else None, 0))
+            rank.history.calls.append(IssuedOp("0", at, operation, int(size) if size else None, 0))
     return fileformat.decode(fileformat.encode(snapshot))
 
 

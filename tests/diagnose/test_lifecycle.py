@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.evidence.lifecycle import Connection, Departure, Error, Life, Meeting, Place, Process
+from hangdoc.evidence.lifecycle import Connection, Error, ExitedRank, Life, Meeting, Place, Process
 from hangdoc.evidence.snapshot import Frame, GpuLoad, MissingRanks, SourceFile, Thread, stack_key
 from tests.support.constructed import FETCH, SCRIPT, SYNCHRONIZE, c10d, job, library, own, report_of, tensor
 
@@ -68,18 +68,18 @@ def first_fix(snapshot):
 
 
 def test_gpu_ranks_that_spin_for_a_rank_that_memory_killed():
-    snapshot = without(job(ON_THE_GPU, ON_THE_GPU, cuda=True), Departure(2, 9, signal="SIGKILL", oom_kills=1))
+    snapshot = without(job(ON_THE_GPU, ON_THE_GPU, cuda=True), ExitedRank(2, 9, signal="SIGKILL", oom_kills=1))
     assert ours(snapshot) == [("rank-died", [2], "high")]
     assert "more host memory" in first_fix(snapshot)
 
 
 def test_rank_that_lost_its_peer_is_not_blamed_with_it():
-    snapshot = without(job(REDUCE), Departure(1, error=LOST), Departure(2, signal="SIGSEGV"))
+    snapshot = without(job(REDUCE), ExitedRank(1, error=LOST), ExitedRank(2, signal="SIGSEGV"))
     assert ours(snapshot) == [("rank-died", [2], "high")]
 
 
 def test_ranks_that_left_a_working_one_behind_did_not_die():
-    assert ours(without(job([own("main", 12)], spinning=[0]), Departure(1))) == []
+    assert ours(without(job([own("main", 12)], spinning=[0]), ExitedRank(1))) == []
 
 
 @pytest.mark.parametrize(("line", "blamed"), [(10, True), (5, True), (8, False)], ids=["finally", "raises", "retries"])
@@ -147,7 +147,7 @@ def test_rank_that_left_while_others_train_is_none_of_these(left, cuda):
 
 @pytest.mark.parametrize("cuda", [False, True])
 def test_ranks_that_stay_in_destroy_process_group(cuda):
-    assert ours(without(job(DESTROY, DESTROY, cuda=cuda), Departure(2))) == [("teardown-hang", [0, 1], "high")]
+    assert ours(without(job(DESTROY, DESTROY, cuda=cuda), ExitedRank(2))) == [("teardown-hang", [0, 1], "high")]
 
 
 @pytest.mark.parametrize(("stack", "blamed"), [([own("beat", 12)], True), (REDUCE, False)], ids=["idles", "trains"])
@@ -165,13 +165,13 @@ def meeting(**fields):
 
 def test_rank_that_never_came_did_not_die_unless_its_error_is_known():
     joining = with_lives(job(JOIN, JOIN), meeting(), meeting())
-    assert ours(without(joining, Departure(2))) == [("rendezvous-incomplete", [2], "high")]
-    joining.departures = [Departure(2, error=RAISED)]
+    assert ours(without(joining, ExitedRank(2))) == [("rendezvous-incomplete", [2], "high")]
+    joining.departures = [ExitedRank(2, error=RAISED)]
     assert ours(joining) == [("rank-died", [2], "high")]
 
 
 def test_ranks_of_other_hosts_may_have_come():
-    snapshot = without(with_lives(job(JOIN), meeting()), Departure(1), Departure(2), reason="out-of-sight")
+    snapshot = without(with_lives(job(JOIN), meeting()), ExitedRank(1), ExitedRank(2), reason="out-of-sight")
     assert ours(snapshot) == [("rendezvous-incomplete", [1, 2], "medium")]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.evidence.lifecycle import Departure
+from hangdoc.evidence.lifecycle import ExitedRank
 from hangdoc.evidence.outside import Call, Communicator, GroupRecord, Log, Outside, Timeout
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Sample, Snapshot
 from tests.support.constructed import report_of
@@ -113,7 +113,7 @@ def test_what_is_made_of_it(name):
 
 def without_rank_2(states, **fate):
     snapshot = blind(states)
-    snapshot.world_size, snapshot.missing, snapshot.departures = 3, [MissingRanks([2], "dead")], [Departure(2, **fate)]
+    snapshot.world_size, snapshot.missing, snapshot.departures = 3, [MissingRanks([2], "dead")], [ExitedRank(2, **fate)]
     return snapshot
 
 

@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import testbed
 from tests.support import machine
 from tests.support.jobs import BIN, HANGDOC, dump_json, free_port, launcher_command, started
-from tests.support.scenarios import BY_NAME, check, copy_jobs
+from tests.support.scenarios import BY_NAME, check, check_on_nccl, copy_jobs
+from tests.support.scenarios.run_ahead import ahead
 from tests.support.slow_server import slow_server
 from tests.support.slurm import slurm
 from tests.support.warm import forked
@@ -119,6 +121,27 @@ def test_provable_deadlock_is_ended_with_defaults(name, launcher, tmp_path):
         job.finish(status=124)
         assert job.processes() == []
     check(scenario, report_in(tmp_path))
+
+
+def under_run_on_nccl(scenario, folder):
+    copy_jobs(folder)
+    command = [*RUN, "--", *launcher_command("torchrun", scenario.ranks), *scenario.command.split()]
+    return started(command, folder, testbed.environment(folder))
+
+
+@pytest.mark.parametrize("name", ["ahead-metric", "ahead-shorter", "ahead-ring", "uneven-short-ddp", "speech"])
+def test_deadlock_under_nccls_timing_is_ended_with_defaults(name, tmp_path):
+    with under_run_on_nccl(BY_NAME[name], tmp_path) as job:
+        job.finish(status=124)
+        assert job.processes() == []
+    check_on_nccl(BY_NAME[name], report_in(tmp_path))
+
+
+@pytest.mark.parametrize("way", ["kernel", "ahead", "checkpoint"])
+def test_look_alike_under_nccls_timing_finishes(way, tmp_path):
+    with under_run_on_nccl(ahead(way, None, [], options="--seconds 16"), tmp_path) as job:
+        job.finish()
+    assert "HUNG" not in job.log and report_in(tmp_path)["verdict"] == "finished"
 
 
 def test_stuck_loader_runs_into_the_stall_time_although_its_wait_times_out_again_and_again(tmp_path):

@@ -1,15 +1,16 @@
 """Each real job is diagnosed while it hangs, and finishes once its first printed fix is applied."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.exhaustive import USUAL_SCENARIOS
+from tests.exhaustive import USUAL_ON_NCCL, USUAL_SCENARIOS
 from tests.support import machine
 from tests.support.fixes import apply_first_fix
 from tests.support.jobs import dump_at_rest, hangdoc
-from tests.support.scenarios import SCENARIOS, check, copy_jobs, diagnosed, running
+from tests.support.scenarios import ON_NCCL, SCENARIOS, check, check_on_nccl, copy_jobs, diagnosed, running
 
 pytestmark = [pytest.mark.live, pytest.mark.patient]
 RUNS = [
@@ -53,5 +54,25 @@ def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
         else:
             apply_first_fix(printed.read_text())
         with running(scenario, tmp_path, launcher if callable(launcher) else "fork") as job:
+            job.finish(120)
+            assert job.log.count("finished") == scenario.ranks
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param(each, id=each.name, marks=[pytest.mark.exhaustive] * (each.name not in USUAL_ON_NCCL))
+        for each in ON_NCCL
+    ],
+)
+def test_under_nccls_timing(scenario, tmp_path):
+    copy_jobs(hung := tmp_path / "job")
+    printed, launcher = tmp_path / "report.txt", next(filter(callable, scenario.launchers[:1]), "fork")
+    with running(scenario, hung, launcher, "nccl") as job:
+        check_on_nccl(scenario, diagnosed(scenario, job, hung, "--report", printed))
+    if scenario.on_nccl.get("fix", scenario.fix) and not scenario.mend:
+        apply_first_fix(printed.read_text())
+        shutil.rmtree(hung / "testbed")
+        with running(scenario, hung, launcher, "nccl") as job:
             job.finish(120)
             assert job.log.count("finished") == scenario.ranks

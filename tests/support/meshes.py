@@ -2,7 +2,7 @@
 
 import itertools
 
-from hangdoc.evidence.mesh import Axis, Mesh, Team
+from hangdoc.evidence.mesh import Axis, Membership, Mesh
 from hangdoc.evidence.values import Value
 
 
@@ -27,7 +27,7 @@ class Grid:
         for rank in snapshot.ranks:
             members = {name: self.along(name, rank.rank) for name in self.names}
             axes = [
-                Axis(name, own.index(rank.rank), Team(str(own), len(own)), name == "pp")
+                Axis(name, own.index(rank.rank), Membership(str(own), len(own)), name == "pp")
                 for name, own in members.items()
             ]
             rank.mesh = Mesh(axes if named else [], [axis.team for axis in axes])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hangdoc.evidence.mesh import Mesh, ProcessGroup, Team
+from hangdoc.evidence.mesh import Membership, Mesh, ProcessGroup
 from hangdoc.evidence.outside import MAX_PENDING, Call
 from hangdoc.evidence.snapshot import GpuLoad, SourceFile, as_places
 from hangdoc.evidence.values import Value
@@ -103,7 +103,7 @@ def snapshot_of(program, done, evidence, random):
 
 def _team(program, index):
     members = program.groups[index]
-    return Team.of_the_job(len(members)) if members == program.groups[0] else Team.of(members)
+    return Membership.of_the_job(len(members)) if members == program.groups[0] else Membership.of(members)
 
 
 def _arguments(program, step):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.outside.ras_watch import RasWatch
-from hangdoc.evidence.mesh import ProcessGroup, Team
+from hangdoc.evidence.mesh import Membership, ProcessGroup
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Sample, Snapshot, Thread, stack_key
 from hangdoc.supervise.job_watch import JobWatch
 from tests.support.constructed import c10d, own
@@ -90,7 +90,9 @@ class SimulatedJob:
     def add_details(self):
         for rank in self.ranks if self.timeout else ():
             is_open = self.script(rank.rank, self.now).frames in (REDUCE, BARRIER)
-            rank.process_groups = [ProcessGroup("0", Team.of_the_job(self.size), "gloo", self.timeout, 8 + is_open, 8)]
+            rank.process_groups = [
+                ProcessGroup("0", Membership.of_the_job(self.size), "gloo", self.timeout, 8 + is_open, 8)
+            ]
 
     def retry_unresponsive(self):
         return False

@@ -9,7 +9,7 @@ from typing import cast, get_args
 from hangdoc.agent import wire
 from hangdoc.collect.agent.rings import Record, Ring
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.history import History, Issued, Pass, Route, Sharding
+from hangdoc.evidence.history import History, IssuedOp, Pass, Route, Sharding
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Frame, Snapshot
 from hangdoc.evidence.values import Value
@@ -57,11 +57,11 @@ class Histories:
             return History(self._passes(ring, pid, started), issued)
         return None
 
-    def _issued(self, ring: Ring, call: Record, group: str, pid: int, started: float) -> Issued:
+    def _issued(self, ring: Ring, call: Record, group: str, pid: int, started: float) -> IssuedOp:
         size = call.size if call.size >= 0 else None
         site = self._site(ring, call, pid, started)
         name = group if group.isalnum() and group == group.lower() else hashlib.sha1(group.encode()).hexdigest()
-        return Issued(name, call.number, ring.named(call.name, "call")[0], size, site)
+        return IssuedOp(name, call.number, ring.named(call.name, "call")[0], size, site)
 
     def _site(self, ring: Ring, record: Record, pid: int, started: float) -> int | None:
         if not record.site:

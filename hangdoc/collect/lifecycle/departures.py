@@ -17,7 +17,7 @@ from hangdoc.collect.lifecycle.files import read_end
 from hangdoc.collect.memory.errors import Raised
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
-from hangdoc.evidence.lifecycle import Departure, Process
+from hangdoc.evidence.lifecycle import ExitedRank, Process
 
 _MAX_RANKS = 16
 _MAX_LOGS = 6
@@ -25,7 +25,7 @@ _MAX_LOGS = 6
 
 def find(
     job: Job, dead: set[int], readers: list[RankReader], tables: tcp.Tables, library: SourceLibrary
-) -> list[Departure]:
+) -> list[ExitedRank]:
     """`readers` has those that have ended too. A rank that was out of sight is here if its remains are."""
     living = [reader for reader in readers if not reader.ended]
     numbers = {reader.rank.rank for reader in living}
@@ -42,7 +42,9 @@ def find(
         pids = {**dict(zip(ranks, zombies, strict=True)), **pids}
     found = []
     for rank in ranks[:_MAX_RANKS]:
-        gone = Departure(rank, pids.get(rank), heirs=[Process(pid, procfs.program(pid)) for pid in heirs.get(rank, [])])
+        gone = ExitedRank(
+            rank, pids.get(rank), heirs=[Process(pid, procfs.program(pid)) for pid in heirs.get(rank, [])]
+        )
         if gone.pid in zombies and not procfs.is_closed(gone.pid):  # else the kernel shows 0, whatever it was
             gone.signal = procfs.signal_name(zombies[gone.pid] & 0x7F)
             gone.exit_code = None if gone.signal else zombies[gone.pid] >> 8
@@ -96,7 +98,7 @@ def _oom_kills(pid: int) -> int | None:
     return None
 
 
-def _last_error(gone: Departure, job: Job, living: list[RankReader], count: int) -> tuple[Raised, str] | None:
+def _last_error(gone: ExitedRank, job: Job, living: list[RankReader], count: int) -> tuple[Raised, str] | None:
     logs: dict[str, str] = {}
     if folder := _torchrun_folder(living[0], gone.rank):
         reached = procfs.reach(living[0].pid, folder)

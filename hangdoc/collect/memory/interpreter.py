@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from hangdoc.collect.memory.heap import MAX_TEXT, BadRead, Heap
 from hangdoc.collect.memory.layout import BYTES_DATA
-from hangdoc.evidence.mesh import Team
+from hangdoc.evidence.mesh import Membership
 
 # The pointer to sys.__dict__ lies within this many words of the start of the interpreter's state.
 _SEARCHED_WORDS = 1400
@@ -21,7 +21,7 @@ C10D = "torch.distributed.distributed_c10d"
 @dataclass(frozen=True)
 class ListedGroup:
     members: Sequence[int]  # in the group's own order
-    team: Team
+    team: Membership
     given_name: str  # which may be the job's own text
 
     @property
@@ -73,10 +73,10 @@ def group_table(heap: Heap, ranks: int, names: int) -> GroupTable:
     for group, own in heap.pairs(ranks):
         size = size or heap.length(own)
         if not found:
-            found[group] = ListedGroup(range(size), Team.of_the_job(size), named.get(group, ""))
+            found[group] = ListedGroup(range(size), Membership.of_the_job(size), named.get(group, ""))
             continue
         members = [heap.integer(rank) for rank, _ in heap.pairs(own)]
-        team = Team.of_the_job(size) if len(members) in (0, size) else Team.of(members)
+        team = Membership.of_the_job(size) if len(members) in (0, size) else Membership.of(members)
         found[group] = ListedGroup(members, team, named.get(group, ""))
     return found
 

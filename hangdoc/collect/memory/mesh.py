@@ -13,7 +13,7 @@ from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import GroupTable, Modules
 from hangdoc.collect.memory.replica import WRAPPERS, sharing_groups
 from hangdoc.collect.memory.zero3 import find_instances
-from hangdoc.evidence.mesh import Axis, Mesh, Team
+from hangdoc.evidence.mesh import Axis, Membership, Mesh
 
 _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z_-]{0,22}\d?")
 _NAMES_STAGES = re.compile(r"pp|pipe(line)?([_-]parallel)?|stages?", re.IGNORECASE)
@@ -54,7 +54,7 @@ class _Reader:
         self._heap, self._modules = heap, modules
         self._world, self._size = next((group, listed.team.size) for group, listed in groups.items())
         self._named = {listed.given_name: group for group, listed in groups.items()}
-        self._places: dict[int, tuple[int, Team]] = {}  # by the group's address: this rank's index in it
+        self._places: dict[int, tuple[int, Membership]] = {}  # by the group's address: this rank's index in it
         for group, listed in groups.items():
             if len(listed.members) == self._size:
                 self._places[group] = rank, listed.team
@@ -72,10 +72,10 @@ class _Reader:
         fields = self._heap.attributes(schedule)
         return [fields["_stage"]] if "_stage" in fields else list(self._heap.sequence(fields["_stages"]))
 
-    def teams(self) -> list[Team]:
+    def teams(self) -> list[Membership]:
         return list(dict.fromkeys(team for _, team in self._places.values() if 1 < team.size < self._size))
 
-    def sharers(self) -> Team | None:
+    def sharers(self) -> Membership | None:
         found = self._sharing()
         return self._places[found][1] if found else None
 

@@ -10,7 +10,7 @@ from hangdoc.diagnose.facts.records import queue_of
 from hangdoc.diagnose.frameworks.frames import runs_a_schedule
 from hangdoc.diagnose.model.ops import Ids
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.evidence.mesh import Axis, Mesh, Team
+from hangdoc.evidence.mesh import Axis, Membership, Mesh
 
 UNKNOWN = "The job's ranks work in stages or groups whose layout hangdoc does not know, so healthy ranks may differ."
 
@@ -62,8 +62,8 @@ class Layout:
         return self.is_divided or any(map(in_a_transfer, self.ranks))
 
     @cached_property
-    def _members(self) -> dict[Team, Ids]:
-        found: dict[Team, set[str]] = {}
+    def _members(self) -> dict[Membership, Ids]:
+        found: dict[Membership, set[str]] = {}
         for rank in self.ranks:
             mesh = mesh_of(rank)
             teams = [*mesh.teams, *(axis.team for axis in mesh.axes), *(each.team for each in rank.rank.process_groups)]
@@ -71,7 +71,7 @@ class Layout:
                 found.setdefault(team, set()).add(rank.id)
         return {team: frozenset(ids) for team, ids in found.items()}
 
-    def members(self, team: Team) -> Ids:
+    def members(self, team: Membership) -> Ids:
         """Those in sight."""
         return self._members[team]
 
@@ -79,7 +79,7 @@ class Layout:
         return frozenset(self._numbered[number] for number in numbers if number in self._numbered)
 
     @cached_property
-    def teams_by_queue(self) -> dict[str, Team]:
+    def teams_by_queue(self) -> dict[str, Membership]:
         return {queue_of(group): group.team for rank in self.ranks for group in rank.rank.process_groups}
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from hangdoc.evidence.mesh import Axis, Mesh, Team
+from hangdoc.evidence.mesh import Axis, Membership, Mesh
 from hangdoc.evidence.snapshot import Rank
 
 
@@ -15,8 +15,8 @@ def with_places(ranks: list[Rank], world_size: int | None) -> list[Rank]:
     axes = {axis.team: axis for mesh in meshes for axis in mesh.axes}
     names = list(dict.fromkeys(axis.name for axis in axes.values()))
     sharers = {mesh.sharers for mesh in meshes}
-    whole = [Team.of_the_job(world_size)] if world_size else []
-    members: dict[Team, list[int]] = {}
+    whole = [Membership.of_the_job(world_size)] if world_size else []
+    members: dict[Membership, list[int]] = {}
     for rank in sorted(ranks, key=lambda rank: rank.rank or 0):
         for team in (*(rank.mesh or Mesh()).teams, *whole) if rank.rank is not None else ():
             members.setdefault(team, []).append(rank.rank or 0)

@@ -97,4 +97,6 @@ def _add_status(record: Record, group: ProcessGroup, op: Op) -> None:
     if issued > completed:
         kind = operation(group.operation or "")
         elements = group.elements[_EQUAL_SIZES[kind]] if group.elements and kind in _EQUAL_SIZES else None
-        record.ops.append(replace(op, operation=kind, elements=elements or None, sequence=issued))
+        record.ops.append(
+            replace(op, operation=kind, elements=elements if elements and elements > 0 else None, sequence=issued)
+        )

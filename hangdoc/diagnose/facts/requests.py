@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from itertools import dropwhile
 
 from hangdoc.diagnose import frameworks
-from hangdoc.diagnose.facts.calls import op_of
+from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.layout import in_a_schedule
 from hangdoc.diagnose.facts.records import name_of, queue_of
-from hangdoc.diagnose.frameworks.names import STARTS_A_REQUEST
-from hangdoc.diagnose.model.ops import Key, Op
+from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE, STARTS_A_REQUEST
+from hangdoc.diagnose.model.ops import TRANSFERS, Key, Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.source.call_path import conditions
 from hangdoc.diagnose.source.evaluate import truth
-from hangdoc.diagnose.source.index import Scope, called_name
+from hangdoc.diagnose.source.index import Scope, called_name, last_line
 from hangdoc.evidence.snapshot import Frame
 
 _CALLS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.WRAPPER)
@@ -35,9 +37,9 @@ def awaited(case: Case, rank: RankState) -> tuple[list[Op], set[Key] | None]:
             return batch, _after_the_framework(rank, later)
         if (scope := case.code.scope(site.file, site.line)) is None:
             return batch, set()
-        if not any(map(_starts_a_request, scope.calls_at(site.line))):
+        if (start := next(filter(_starts_a_request, scope.calls_at(site.line)), None)) is None:
             return batch, None
-        if (waited := _wait_after(scope, site.line)) and _is_past(rank.frames, site, waited):
+        if (waited := _wait_for(scope, start)) and _is_past(rank.frames, site, waited):
             is_at_once = not later or (later[0].frames and _is_past(later[0].frames, site, waited))
             return batch, None if is_at_once else set()
     return [], set()
@@ -65,10 +67,35 @@ def _starts_a_request(call: ast.Call) -> bool:
     return called_name(call) in STARTS_A_REQUEST or any(flag is not False for flag in flags)
 
 
-def _wait_after(scope: Scope, line: int) -> int | None:
-    return next(
-        (call.lineno for call in scope.calls if called_name(call) == "wait" and (call.end_lineno or 0) >= line), None
-    )
+def _wait_for(scope: Scope, start: ast.Call) -> int | None:
+    """The line that is sure to wait for this request: by its name, or in a loop over the list that holds it."""
+    statement = scope.statement_of(start)
+    match statement:
+        case ast.Assign(targets=[holder]) | ast.AugAssign(target=holder):
+            names = {ast.unparse(each) for each in getattr(holder, "elts", [holder])}
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=holder, attr="append" | "extend"))):
+            names = {ast.unparse(holder)}
+        case _:
+            names = set()
+    for call in scope.calls:
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "wait" and last_line(call) >= start.lineno:
+            loops = [each for node in scope.above(call) for each in getattr(node, "generators", [node])]
+            over = [each.iter for each in loops if isinstance(each, ast.For | ast.comprehension)][:1]
+            held = [node for each in (call.func.value, *over) for node in ast.walk(each)]
+            is_its = any(node is start or (isinstance(node, ast.expr) and ast.unparse(node) in names) for node in held)
+            if is_its and all(guard in conditions(scope, start) for guard in conditions(scope, call)):
+                return call.lineno
+    return None
+
+
+def is_surely_awaited(case: Case, rank: RankState, op: Op) -> bool:
+    """A framework may start a receive early, and a line that uses the CPU meanwhile looks like a wait for it."""
+    if not op.is_transfer or _users_call(op.frames) or any(frame.function in TRANSFERS for frame in op.frames[:4]):
+        return True
+    frame = frameworks.innermost(rank.frames)
+    reads_a_result = DEVICE_WAIT_IN_SOURCE.search(case.code.line(frame.file, frame.line) or "")
+    in_a_wait = rank.state == "collective" or frameworks.role(frame) is Role.DEVICE_WAIT or bool(reads_a_result)
+    return in_a_wait and (in_a_transfer(rank) or not in_a_schedule(rank))
 
 
 def _is_past(frames: Sequence[Frame], site: Frame, waited: int) -> bool:

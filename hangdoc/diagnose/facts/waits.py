@@ -17,7 +17,7 @@ from hangdoc.diagnose.frameworks.frames import rays_collective
 from hangdoc.diagnose.model.ops import WORLD, Basis, Members, Op, RankFacts
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import OF_A_SHARDED_MODEL, Role
-from hangdoc.evidence.mesh import Team
+from hangdoc.evidence.mesh import Membership
 
 
 def wait_graph(case: Case) -> WaitGraph:
@@ -42,7 +42,7 @@ def _facts(case: Case, rank: RankState) -> RankFacts:
     awaited, facts.held_up = ([on_the_host], None) if on_the_host else requests.awaited(case, rank)
     if awaited:
         facts.needs = [(op, _possible_groups(case, rank, op)) for op in awaited if op in facts.ops]
-        facts.basis = _basis_of_a_record(rank, awaited[0])
+        facts.basis = _basis_of_a_record(case, rank, awaited[0])
     else:
         op, facts.basis = _from_the_stack(case, rank)
         facts.ops.append(op)
@@ -66,12 +66,13 @@ def _recorded_on_the_host(rank: RankState) -> Op | None:
     return ops[-1] if arguments_of(rank) and seen.operation else ops[0]
 
 
-def _basis_of_a_record(rank: RankState, op: Op) -> Basis:
+def _basis_of_a_record(case: Case, rank: RankState, op: Op) -> Basis:
     if not op.on_device:
         return Basis.OBSERVED if _is_blocked(rank) else Basis.INFERRED
     # A small send ends before its receiver has got there, and only the card's load shows that that is still at work.
     load_is_known = rank.last is not None and rank.last.gpu is not None
-    return Basis.OBSERVED if load_is_known or op.operation != "recv" else Basis.INFERRED
+    is_seen = requests.is_surely_awaited(case, rank, op) and (load_is_known or op.operation != "recv")
+    return Basis.OBSERVED if is_seen else Basis.INFERRED
 
 
 def _from_the_stack(case: Case, rank: RankState) -> tuple[Op, Basis]:
@@ -126,12 +127,12 @@ def _possible_groups(case: Case, rank: RankState, op: Op) -> list[Members]:
     ]
 
 
-def _of_a_team(case: Case, rank: RankState, team: Team) -> Members:
+def _of_a_team(case: Case, rank: RankState, team: Membership) -> Members:
     ids = case.layout.members(team)
     return Members(ids, _has_lost_one(case, team), axis=case.layout.axis_through(rank, ids))
 
 
-def _has_lost_one(case: Case, team: Team) -> bool:
+def _has_lost_one(case: Case, team: Membership) -> bool:
     return bool(case.dead) and not case.snapshot.crowds and len(case.layout.members(team)) < team.size
 
 

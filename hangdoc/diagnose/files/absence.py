@@ -14,7 +14,7 @@ from hangdoc.diagnose.files.sides import told
 from hangdoc.diagnose.findings.stackless import launches, records
 from hangdoc.diagnose.findings.stackless.account import UNKNOWN, lagging
 from hangdoc.diagnose.model.result import Confidence, Finding
-from hangdoc.evidence.outside import Attempt, Bar, Outside
+from hangdoc.evidence.outside import Bar, LoggedOp, Outside
 from hangdoc.evidence.ranges import name_ranks
 
 # NCCL connects the ranks in a job's first collectives, before any step.
@@ -66,7 +66,7 @@ def summary(case: FileCase) -> str:
 def from_timeouts(case: FileCase) -> Iterator[Finding]:
     """Those for which the logs give a reason."""
     timeouts = [each for each in case.attempts if each.source == "timeout"]
-    first = next((each for each in timeouts if each.operation), timeouts[0] if timeouts else Attempt(None, "timeout"))
+    first = next((each for each in timeouts if each.operation), timeouts[0] if timeouts else LoggedOp(None, "timeout"))
     quiet, text = silent(case), summary(case)
     by_rank_0 = quiet in ([], ["0"]) and "0" not in case.attempt_of
     if bar := _slow_work(case, first):
@@ -119,14 +119,14 @@ def _all_gave_up(case: FileCase) -> bool:
     return numbered and complete and count > 1 and (world is not None or count in (2, 4) or count % 8 == 0)
 
 
-def _is_a_barrier(attempt: Attempt) -> bool:
+def _is_a_barrier(attempt: LoggedOp) -> bool:
     """NCCL's is an all_reduce of one element. A broadcast of one is a wait for rank 0 too."""
     return attempt.operation == "barrier" or (
         attempt.operation in ("all_reduce", "broadcast") and attempt.elements == 1
     )
 
 
-def _slow_work(case: FileCase, waited: Attempt) -> Bar | None:
+def _slow_work(case: FileCase, waited: LoggedOp) -> Bar | None:
     """An unfinished bar whose rounds cannot have needed the other ranks."""
     for each in case.files.transcripts:
         bar = each.bar

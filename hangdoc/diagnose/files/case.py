@@ -11,7 +11,7 @@ from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.evidence.outside import Attempt, Files, Outside, Raised, Sign, SignKind, Transcript
+from hangdoc.evidence.outside import Files, LogEvent, LogEventKind, LogFile, LoggedOp, Outside, Raised
 from hangdoc.evidence.snapshot import Frame, Snapshot, as_frames
 
 _IN_FRAMEWORK_WAITS = {Role.ZERO3_FETCH, Role.ZERO3_REDUCE, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER, Role.FSDP_REDUCE}
@@ -49,24 +49,24 @@ class FileCase(Case):
         return rank.last is not None
 
     @cached_property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[LoggedOp]:
         return [each for transcript in self.files.transcripts for each in transcript.attempts]
 
     @cached_property
-    def attempt_of(self) -> dict[str, Attempt]:
+    def attempt_of(self) -> dict[str, LoggedOp]:
         return {each.id: each for each in reversed(self.attempts) if each.id}
 
     @cached_property
     def errors(self) -> list[Raised]:
         return [each for transcript in self.files.transcripts for each in transcript.errors]
 
-    def signs(self, *kinds: SignKind) -> list[Sign]:
+    def signs(self, *kinds: LogEventKind) -> list[LogEvent]:
         return [sign for transcript in self.files.transcripts for sign in transcript.signs if sign.kind in kinds]
 
-    def ids_in(self, *kinds: SignKind) -> list[str]:
+    def ids_in(self, *kinds: LogEventKind) -> list[str]:
         return [str(rank) for rank in sorted({rank for sign in self.signs(*kinds) for rank in sign.ranks})]
 
-    def ends_in(self, kind: SignKind, *later: SignKind) -> bool:
+    def ends_in(self, kind: LogEventKind, *later: LogEventKind) -> bool:
         """Whether some log has that sign with no step after it, and none of the `later` ones."""
         return any(
             last_line(each, kind) and last_line(each, kind) >= last_line(each, "step") + (kind != "trace-left")
@@ -148,9 +148,9 @@ def calls(rank: RankState, pattern: re.Pattern[str]) -> Frame | None:
     return next((frame for frame in rank.frames if pattern.search(frame.function)), None)
 
 
-def last_line(transcript: Transcript, *kinds: SignKind) -> int:
+def last_line(transcript: LogFile, *kinds: LogEventKind) -> int:
     return max((sign.last for sign in transcript.signs if sign.kind in kinds), default=0)
 
 
-def first_line(transcript: Transcript, *kinds: SignKind) -> int:
+def first_line(transcript: LogFile, *kinds: LogEventKind) -> int:
     return min((sign.first for sign in transcript.signs if sign.kind in kinds), default=0)

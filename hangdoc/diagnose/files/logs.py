@@ -14,19 +14,19 @@ from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.stackless.account import MISMATCH, UNKNOWN
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.diagnose.signatures import device_fault
-from hangdoc.evidence.outside import Raised, SignKind, Transcript
+from hangdoc.evidence.outside import LogEventKind, LogFile, Raised
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import as_frames
 
-_STATED: tuple[tuple[SignKind, str, str], ...] = (
+_STATED: tuple[tuple[LogEventKind, str, str], ...] = (
     ("order-differs", ids.ZERO3, "ZeRO-3 found that the ranks ran different modules."),
     ("unused", ids.UNUSED, "DDP found parameters that got no gradient in the step before."),
     ("loader-timeout", ids.LOADER, "A DataLoader gave up waiting for its worker."),
     ("sizes-differ", MISMATCH, "A rank received another amount of data than its collective expected."),
 )
-_WAITS: tuple[SignKind, ...] = ("store-timeout", "clients-missing", "heartbeat", "sizes-differ", "network")
+_WAITS: tuple[LogEventKind, ...] = ("store-timeout", "clients-missing", "heartbeat", "sizes-differ", "network")
 _STEPS_AFTER_A_FAULT = 3  # a host runs ahead of its device
-_START_UP: tuple[SignKind, ...] = ("launched", "joining", "joined", "starting", "nccl-init", "training", "built")
+_START_UP: tuple[LogEventKind, ...] = ("launched", "joining", "joined", "starting", "nccl-init", "training", "built")
 
 
 def from_errors(case: FileCase) -> Iterator[Finding]:
@@ -105,11 +105,11 @@ def causes_of_death(case: FileCase) -> list[Raised]:
     ]
 
 
-def _first_timeout(transcript: Transcript) -> float:
+def _first_timeout(transcript: LogFile) -> float:
     return min((each.line for each in transcript.attempts if each.source != "launch"), default=float("inf"))
 
 
-def _last_step(transcript: Transcript) -> int:
+def _last_step(transcript: LogFile) -> int:
     """Of a job that went on for long after an error: that one was caught."""
     steps = transcript.steps_before_timeouts
     return steps[0] if len(steps) > 10 else 0
@@ -153,7 +153,7 @@ def from_last_lines(case: FileCase) -> Iterator[Finding]:
         yield candidate(case, ids.ZERO3, "low", "The log stops where a rank left ZeRO-3's recorded order of modules.")
 
 
-def _left_its_order_at_last(transcript: Transcript) -> bool:
+def _left_its_order_at_last(transcript: LogFile) -> bool:
     """Many healthy jobs log this at every step."""
     first = first_line(transcript, "trace-left")
     return bool(first) and first >= last_line(transcript, "step", "finished")

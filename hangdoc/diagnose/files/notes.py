@@ -8,7 +8,7 @@ from hangdoc.diagnose.files import candidates as ids
 from hangdoc.diagnose.files.case import FileCase
 from hangdoc.diagnose.findings.stackless.account import MISMATCH
 from hangdoc.diagnose.model.result import Finding, Verdict
-from hangdoc.evidence.outside import Transcript
+from hangdoc.evidence.outside import LogFile
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import as_frames
 
@@ -23,7 +23,7 @@ _TELLS = {
 
 
 def notes(case: FileCase) -> list[str]:
-    alike: dict[tuple[object, ...], list[Transcript]] = {}
+    alike: dict[tuple[object, ...], list[LogFile]] = {}
     for each in case.files.transcripts:
         alike.setdefault((each.refusal, *each.formats), []).append(each)
     told = [_read(each) for each in list(alike.values())[:_MAX_FILES]]
@@ -47,7 +47,7 @@ def notes(case: FileCase) -> list[str]:
     return told
 
 
-def _read(alike: list[Transcript]) -> str:
+def _read(alike: list[LogFile]) -> str:
     first = alike[0]
     names = first.name if len(alike) == 1 else f"{first.name} and {len(alike) - 1} more"
     if first.refusal:

@@ -21,7 +21,7 @@ from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Location
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.evidence.outside import Attempt
+from hangdoc.evidence.outside import LoggedOp
 from hangdoc.evidence.ranges import name_ranks
 
 # One rank in four, or fewer.
@@ -30,7 +30,7 @@ _CLEAR_MAJORITY = 4
 
 def from_collectives(case: FileCase) -> Iterator[Finding]:
     """Only calls of one group can be compared."""
-    groups: dict[tuple[str, str], dict[str, Attempt]] = {}
+    groups: dict[tuple[str, str], dict[str, LoggedOp]] = {}
     for each in case.attempts:
         if each.id and each.operation and each.group != "?" and each.operation not in ("send", "recv"):
             groups.setdefault((each.source, each.group), {}).setdefault(each.id, each)

@@ -8,7 +8,7 @@ from hangdoc.diagnose.files.case import calls
 from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.evidence.outside import Attempt
+from hangdoc.evidence.outside import LoggedOp
 
 OF_SHARDS = {"all_gather", "reduce_scatter"}
 SHARDING = {Role.ZERO3_FETCH, Role.ZERO3_REDUCE, Role.FSDP_GATHER, Role.FSDP_REDUCE}
@@ -22,7 +22,7 @@ class Side:
 
     ranks: list[RankState]
     what: str
-    attempt: Attempt | None = None
+    attempt: LoggedOp | None = None
 
     @property
     def ids(self) -> list[str]:
@@ -55,7 +55,7 @@ class Side:
         return next((name for name, pattern in kinds.items() if calls(rank, pattern)), None)
 
 
-def told(attempt: Attempt, with_number: bool = False) -> str:
+def told(attempt: LoggedOp, with_number: bool = False) -> str:
     size = f" of {attempt.elements} element{'s' * (attempt.elements > 1)}" if attempt.elements else ""
     if attempt.elements and attempt.group_size:
         size += f" ({attempt.elements // attempt.group_size} for each rank)"

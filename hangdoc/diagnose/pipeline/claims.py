@@ -52,7 +52,9 @@ def may_be_proven(case: Case) -> bool:
         in_a_transfer(rank) or any(each.has_an_open_call for each in rank.rank.process_groups) for rank in case.ranks
     )
     all_wait = all(rank.waits or rank.roles & {Role.TEARDOWN} or rank.state == "idle" for rank in case.readable)
-    is_telling = has_zero3 or has_ops or bool(case.dead) or len(case.groups) > 1
+    is_telling = (
+        has_zero3 or (has_ops and not any(rank.busy for rank in case.ranks)) or bool(case.dead) or len(case.groups) > 1
+    )
     return all_wait and is_telling and any(rank.waits for rank in case.readable)
 
 

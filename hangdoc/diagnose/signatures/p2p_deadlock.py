@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import partial
 
 from hangdoc.diagnose.facts.calls import in_a_transfer
 from hangdoc.diagnose.facts.case import Case
@@ -51,7 +52,7 @@ def check(case: Case) -> Finding | None:
     )
     finding = draft.new_finding(
         ID,
-        "medium" if any(each.returned or wait_graph(case).waits[each.rank.id].assumed for each in cycle) else "high",
+        "medium" if any(map(partial(_is_unsure, case), cycle)) else "high",
         f"{sentence(named(ranks))} wait for each other in a cycle: {how}.",
         "A receive ends only when its peer sends, and a send may not end until its peer receives.",
         case,
@@ -67,6 +68,10 @@ def check(case: Case) -> Finding | None:
     together = _together(case, cycle)
     finding.fixes = [together, ORDER] if together.edits else [ORDER, together]
     return finding
+
+
+def _is_unsure(case: Case, transfer: Transfer) -> bool:
+    return transfer.returned or (transfer.rank.ran_on_to is not None and not wait_graph(case).deadlocks)
 
 
 def _of_stages(case: Case) -> Finding | None:

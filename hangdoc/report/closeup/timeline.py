@@ -15,7 +15,7 @@ from hangdoc.diagnose.facts.records import as_op
 from hangdoc.diagnose.files import clues
 from hangdoc.diagnose.frameworks import is_user_code
 from hangdoc.diagnose.model.result import Finding
-from hangdoc.evidence.history import OF_ONE_SIZE, Issued, Pass
+from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp, Pass
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import GroupRecord
 from hangdoc.evidence.ranges import name_ranks
@@ -122,7 +122,7 @@ def _module(snapshot: Snapshot, during: Pass, number: int) -> Event:
 
 def _calls(case: Case, lanes: _Lanes, marked: bool) -> Iterator[Track]:
     mismatch = first_mismatch(case) if marked else None
-    groups: dict[str, dict[str, dict[int, Issued]]] = {}
+    groups: dict[str, dict[str, dict[int, IssuedOp]]] = {}
     for rank in case.ranks:
         for call in rank.rank.history.calls if rank.rank.history else ():
             groups.setdefault(call.group, {}).setdefault(rank.id, {})[call.number] = call
@@ -134,7 +134,7 @@ def _calls(case: Case, lanes: _Lanes, marked: bool) -> Iterator[Track]:
         yield lanes.track(f"Collectives on group {group[:8]}", made, known, focus, mark, "call {}".format)
 
 
-def _call(snapshot: Snapshot, calls: dict[int, Issued], number: int) -> Event:
+def _call(snapshot: Snapshot, calls: dict[int, IssuedOp], number: int) -> Event:
     if (call := calls.get(number)) is None:
         return _absent(number, max(calls))
     elements = call.elements if call.operation in OF_ONE_SIZE else None

@@ -20,9 +20,9 @@ from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise import kill
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.choice import choose
+from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Done, Offers, Wanted
-from hangdoc.supervise.cluster.vigil import Vigil
 from hangdoc.supervise.display import Display
 from hangdoc.supervise.hook import Hook
 from hangdoc.supervise.look import require_a_stack
@@ -144,10 +144,10 @@ def watch(
 ) -> int:
     with _connected(options, pid, stall) as cluster:
         with Display() as display:
-            vigil = Vigil(cluster.coordinator, display.tell)
-            snapshot = _until_the_end(cluster, vigil, display) if _await_the_job(cluster, display) else None
+            watcher = ClusterWatcher(cluster.coordinator, display.tell)
+            snapshot = _until_the_end(cluster, watcher, display) if _await_the_job(cluster, display) else None
         if snapshot is None:
-            return report_the_end(vigil.epitaph(), stall, hook, output)
+            return report_the_end(watcher.epitaph(), stall, hook, output)
         return report_and_end(snapshot, cluster.end if kills else None, hook, output)
 
 
@@ -170,13 +170,13 @@ def _await_the_job(cluster: _Cluster, display: Display) -> bool:
     return True
 
 
-def _until_the_end(cluster: _Cluster, vigil: Vigil, display: Display) -> Snapshot | None:
+def _until_the_end(cluster: _Cluster, watcher: ClusterWatcher, display: Display) -> Snapshot | None:
     coordinator = cluster.coordinator
     busy_at = reconnected_at = time.monotonic()
     is_announced = False
     while True:
-        vigil.pulse()
-        living = {host: beat for host, beat in vigil.beats.items() if beat.ranks}
+        watcher.pulse()
+        living = {host: beat for host, beat in watcher.beats.items() if beat.ranks}
         if living and all(beat.is_refused for beat in living.values()):
             require_a_stack(coordinator.look(may_pause=False))
         if not is_announced and living and all(beat.has_seen_motion for beat in living.values()):
@@ -187,27 +187,27 @@ def _until_the_end(cluster: _Cluster, vigil: Vigil, display: Display) -> Snapsho
         # A restart changes the port, and a host that joins again must find the job by the new one.
         marks = [beat.mark for beat in living.values() if beat.mark]
         coordinator.wanted.mark = max(marks, key=lambda mark: mark.store is not None, default=coordinator.wanted.mark)
-        if snapshot := vigil.judge():
+        if snapshot := watcher.judge():
             return snapshot
-        display.show(vigil.statuses, is_announced)
+        display.show(watcher.statuses, is_announced)
         now = time.monotonic()
-        if not all(beat.is_over for beat in vigil.beats.values()):
+        if not all(beat.is_over for beat in watcher.beats.values()):
             busy_at = now
-        elif now - busy_at > _LINGER_SECONDS and _is_over(cluster, vigil, now - busy_at):
+        elif now - busy_at > _LINGER_SECONDS and _is_over(cluster, watcher, now - busy_at):
             return None
         if now - reconnected_at > _RECONNECT_SECONDS:
             reconnected_at = now
             cluster.fleet.reconnect()
-        until = now + vigil.seconds_between_pulses
+        until = now + watcher.seconds_between_pulses
         while (left := until - time.monotonic()) > 0:
             for _ in coordinator.listen(left):
                 pass
 
 
-def _is_over(cluster: _Cluster, vigil: Vigil, seconds: float) -> bool:
+def _is_over(cluster: _Cluster, watcher: ClusterWatcher, seconds: float) -> bool:
     """No host in sight has a rank. One out of sight that had ranks gets time to come back."""
-    unseen = [host for host in cluster.coordinator.last_seen if host not in vigil.beats]
-    if (vigil.beats and not unseen) or _slurm_job_has_ended(cluster):
+    unseen = [host for host in cluster.coordinator.last_seen if host not in watcher.beats]
+    if (watcher.beats and not unseen) or _slurm_job_has_ended(cluster):
         return True
     if seconds > 2 * _RECONNECT_SECONDS:
         raise CannotLook(

@@ -15,8 +15,8 @@ from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Gap, Reach
 from hangdoc.supervise.cluster import messages
+from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
-from hangdoc.supervise.cluster.vigil import Vigil
 from hangdoc.supervise.pauses import Tell
 
 # The suffix of the file in which a node lists its ranks, once they have ended.
@@ -62,20 +62,22 @@ class Leader:
 
     def _lead(self) -> None:
         coordinator, began = self._coordinator, time.monotonic()
-        vigil = Vigil(coordinator, self._say)
+        watcher = ClusterWatcher(coordinator, self._say)
         while not self._has_resigned:
             self._note_who_left()
-            vigil.pulse()
+            watcher.pulse()
             # The other nodes need a moment to find a new leader, and must not pass for absent meanwhile.
-            may_judge = self._has_all(vigil) or time.monotonic() - began > _ANSWER_SECONDS
-            if may_judge and (snapshot := vigil.judge()) and not self._has_resigned:
+            may_judge = self._has_all(watcher) or time.monotonic() - began > _ANSWER_SECONDS
+            if may_judge and (snapshot := watcher.judge()) and not self._has_resigned:
                 coordinator.ask(messages.Hung(msgspec.Raw(fileformat.encode(snapshot).rstrip())), messages.Done)
-            for _ in coordinator.listen(vigil.seconds_between_pulses):
+            for _ in coordinator.listen(watcher.seconds_between_pulses):
                 pass
 
-    def _has_all(self, vigil: Vigil) -> bool:
-        ids = {rank.id for beat in vigil.beats.values() for rank in beat.ranks} | set(map(str, self._coordinator.dead))
-        return any(beat.mark and beat.mark.world_size == len(ids) for beat in vigil.beats.values())
+    def _has_all(self, watcher: ClusterWatcher) -> bool:
+        ids = {rank.id for beat in watcher.beats.values() for rank in beat.ranks} | set(
+            map(str, self._coordinator.dead)
+        )
+        return any(beat.mark and beat.mark.world_size == len(ids) for beat in watcher.beats.values())
 
     def _note_who_left(self) -> None:
         hosts = {f"{token}{LEFT}": host for host, token in self._nodes.tokens.items()}

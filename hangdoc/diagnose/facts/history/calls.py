@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.ops import Op
-from hangdoc.evidence.history import OF_ONE_SIZE, Issued
+from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp
 from hangdoc.evidence.snapshot import as_frames
 
 # On the CPU a call that does not match blocks or fails. If every rank went on for longer, C++ made up the difference,
@@ -25,7 +25,7 @@ def first_mismatch(case: Case) -> match.Mismatch | None:
     return None
 
 
-def _as_op(case: Case, call: Issued) -> Op:
+def _as_op(case: Case, call: IssuedOp) -> Op:
     # NCCL gathers tensors of different sizes.
     is_compared = call.operation in OF_ONE_SIZE and not (case.on_gpus and call.operation == "all_gather")
     site = case.snapshot.sites[call.site : call.site + 1] if call.site is not None else []

@@ -10,7 +10,7 @@ from hangdoc.diagnose.model.result import DecidingValue, Diagnosis, RankSummary
 from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.diagnose.pipeline.cluster.selection import select
 from hangdoc.evidence.hosts import Roster
-from hangdoc.evidence.ranges import Following, Spokesman, followers
+from hangdoc.evidence.ranges import Following, Representative, followers
 from hangdoc.evidence.snapshot import Rank, Snapshot
 
 # Where all the evidence is at hand already, so many take only seconds.
@@ -25,7 +25,7 @@ def folded(snapshot: Snapshot) -> Snapshot:
     for crowd in snapshot.crowds:
         following = Following(len(crowd.spokesmen), crowd.ranks)
         for id in crowd.spokesmen:
-            ids[id] = spokesman = Spokesman(id)
+            ids[id] = spokesman = Representative(id)
             spokesman.following = following
     if not ids:
         return snapshot

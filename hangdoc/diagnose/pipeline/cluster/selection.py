@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hangdoc.errors import CannotLook
-from hangdoc.evidence.hosts import Crowd, Entry, Roster
+from hangdoc.evidence.hosts import Entry, EquivalenceClass, Roster
 from hangdoc.evidence.merge import Merger
 from hangdoc.evidence.snapshot import Snapshot
 
@@ -28,7 +28,7 @@ class TwoJobs(CannotLook):
 @dataclass
 class Selection:
     kept: dict[str, set[str]] = field(default_factory=dict)  # ids by host: the hosts whose evidence is needed
-    crowds: list[Crowd] = field(default_factory=list)
+    crowds: list[EquivalenceClass] = field(default_factory=list)
     world_size: int | None = None
     dead: set[int] = field(default_factory=set)
 
@@ -59,7 +59,7 @@ def select(rosters: Mapping[str, Roster]) -> Selection:
     share = max(WHOLE, _FOR_EACH_CROWD * len(alike)) / max(1, len(placed))
     for members in alike.values():
         quota = len(members) if len(members) <= _RARE else _LEAST_OF_A_CROWD + int(share * len(members))
-        crowd = Crowd([], [], [], [])
+        crowd = EquivalenceClass([], [], [], [])
         for host, entry in members:
             # These speak only for themselves. Code singles out rank 0 wherever it is.
             if not entry.rank or entry.rank in partners or host in beyond:

@@ -13,22 +13,22 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Link
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.rank_died import errors
-from hangdoc.evidence.lifecycle import Departure
+from hangdoc.evidence.lifecycle import ExitedRank
 from hangdoc.evidence.ranges import name_ranks
 
 _SHOWN = 3
 
 
-def departures(case: Case) -> list[Departure]:
+def departures(case: Case) -> list[ExitedRank]:
     known = {each.rank: each for each in case.snapshot.departures}
-    return [known.get(rank) or Departure(rank) for rank in case.dead]
+    return [known.get(rank) or ExitedRank(rank) for rank in case.dead]
 
 
-def failed(gone: Departure) -> bool:
+def failed(gone: ExitedRank) -> bool:
     return bool(gone.error or gone.signal or gone.exit_code)
 
 
-def finding(case: Case, departed: list[Departure], others_raised: bool = False) -> Finding | None:
+def finding(case: Case, departed: list[ExitedRank], others_raised: bool = False) -> Finding | None:
     ids = [str(each.rank) for each in departed]
     first = next((each for each in departed if each.error), departed[0])
     waiting = [rank for rank in held_up(case, ids) if not rank.busy]
@@ -80,7 +80,7 @@ def _is_past_its_steps(case: Case, rank: RankState) -> bool:
     return rank.rank.uses_cuda and bool(levels) and not in_a_loop
 
 
-def _fate(gone: Departure, several: bool = False) -> str:
+def _fate(gone: ExitedRank, several: bool = False) -> str:
     if gone.error:
         return f"died of {errors.told(gone.error)}"
     if gone.signal:
@@ -90,7 +90,7 @@ def _fate(gone: Departure, several: bool = False) -> str:
     return "no longer run" if several else "no longer runs"
 
 
-def _evidence(gone: Departure) -> list[str]:
+def _evidence(gone: ExitedRank) -> list[str]:
     who = name_ranks([gone.rank])
     said = []
     if gone.signal or gone.exit_code is not None:
@@ -111,7 +111,7 @@ def _evidence(gone: Departure) -> list[str]:
     return said
 
 
-def _first_fix(gone: Departure) -> Fix:
+def _first_fix(gone: ExitedRank) -> Fix:
     who = name_ranks([gone.rank])
     kernel_log = ["sudo dmesg -T | grep -iE 'killed process|out of memory|segfault'"]
     if gone.error:
@@ -141,7 +141,7 @@ def _first_fix(gone: Departure) -> Fix:
     return Fix(f"Find out what ended {who}.", detail, "None.", example=kernel_log)
 
 
-def _release(case: Case, departed: list[Departure]) -> list[Fix]:
+def _release(case: Case, departed: list[ExitedRank]) -> list[Fix]:
     heirs = [(each.host, heir.pid) for each in departed for heir in each.heirs]
     lines = commands.signalling(case.snapshot, "kill", [*heirs, *case.by_process])
     title = "End what is left of the job, which cannot go on without that rank."

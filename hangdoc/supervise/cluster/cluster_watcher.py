@@ -26,7 +26,7 @@ _PULSE_SECONDS = 1.0
 _SECONDS_FOR_A_HOST = 0.002
 
 
-class Vigil:
+class ClusterWatcher:
     def __init__(self, coordinator: Coordinator, tell: pauses.Tell) -> None:
         self.beats: dict[str, Beat] = {}
         self._coordinator, self._tell = coordinator, tell
