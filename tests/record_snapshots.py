@@ -13,11 +13,12 @@ _SCENARIOS = {"gloo": RECORDED, "nccl": [scenario for scenario in ON_NCCL if sce
 
 
 def record(scenario, timing, is_checked):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         copy_jobs(folder)
-        saved = Path(folder, "saved.json")
+        saved = folder / "saved.json"
         with running(scenario, folder, scenario.launchers[0], timing) as job:
-            report = diagnosed(scenario, job, Path(folder), "--save", saved)
+            report = diagnosed(scenario, job, folder, "--save", saved)
         if is_checked:
             (check if timing == "gloo" else check_on_nccl)(scenario, report)
         _FOLDERS[timing].mkdir(exist_ok=True)

@@ -19,6 +19,7 @@ from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.diagnose.model.roles import OF_A_SHARDED_MODEL, Role
+from hangdoc.diagnose.model.traits import Tier
 from hangdoc.diagnose.source.index import Scope, called_name
 from hangdoc.evidence.snapshot import Frame, Thread
 
@@ -120,6 +121,8 @@ def doubt(case: Case) -> str | None:
 
 
 def add_doubt(findings: list[Finding], why: str) -> None:
+    """A fault or an error that was seen is the cause, whoever may yet call."""
     for finding in findings:
-        finding.at_most("medium")
-        finding.evidence.append(why)
+        if finding.tier not in (Tier.DEVICE, Tier.ERROR):
+            finding.at_most("medium")
+            finding.evidence.append(why)

@@ -82,7 +82,7 @@ class Finding:
     pattern: str = ""  # what the suspects have in common, and where the cause lies
     lies_in: Literal["code", "host"] | None = None
     exclude_hosts: str | None = None  # as `sbatch --exclude` takes them
-    tier: Tier | None = None  # where it is not its signature's
+    tier: Tier | None = None  # its signature's, unless that sets another
 
     def at_most(self, confidence: Confidence) -> None:
         self.confidence = max(self.confidence, confidence, key=get_args(Confidence).index)

@@ -161,7 +161,8 @@ def _by_signatures(case: Case, asked: Iterable[Signature], notes: list[str]) -> 
             if finding := peers.check(seen, signature):
                 chain.add_where_they_rest(seen, finding)
                 adapt(case, finding)
-                candidates.append(Candidate(finding, finding.tier or traits.tier, traits.is_default))
+                finding.tier = finding.tier or traits.tier
+                candidates.append(Candidate(finding, finding.tier, traits.is_default))
         except Exception as error:  # one signature's fault must not cost the user the stacks
             notes.append(f"The check for {signature.ID} failed ({type(error).__name__}). That is a fault in hangdoc.")
     if other_callers.with_outsiders(case):  # nothing says that the other ranks belong in such a call

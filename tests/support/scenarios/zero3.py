@@ -6,6 +6,8 @@ DIVERGENT, GENERATE = "zero3-divergent-module", "zero3-unsynced-generate"
 AUDIO = ["trunk.ears", "trunk.bridge"]
 WAVEFORM = "sample.get('waveform')"
 NO_PREFETCH = "--prefetch 0 --reuse 0"
+# A rank that has run through backward has cleared its counters, so the report lists candidates.
+_ONE_OF = {"modules": [], "says": ("skipped one of sparse.specialists.0, ",)}
 
 
 def _speech(name, options, ranks, suspects, **more):
@@ -34,7 +36,7 @@ SCENARIOS = [
     _speech("speech-no-prefetch", "--prefetch 0", 3, [1]),
     _speech("speech-backward", NO_PREFETCH, 3, [1]),
     _speech("speech-step-0", "--at 0 --odd 0,2", 3, [0, 2], step=0),
-    _speech("speech-frozen", f"--frozen 1 {NO_PREFETCH}", 2, [1]),
+    _speech("speech-frozen", f"--frozen 1 {NO_PREFETCH}", 2, [1], on_nccl={"modules": AUDIO[:1]}),
     _speech("speech-recomputed", "--recompute 1", 2, [1]),
     _speech("speech-accumulating", "--accumulate 2 --at 5", 2, [1], step=2),
     _speech(
@@ -46,8 +48,8 @@ SCENARIOS = [
         values={(WAVEFORM, 0): "None", (WAVEFORM, 1): "Tensor[2, 5, 24]"},
     ),
     _router("router", "", 3, [1], [1]),
-    _router("router-last-expert", f"--idle 3 {NO_PREFETCH}", 2, [1], [3]),
-    _router("router-backward", NO_PREFETCH, 2, [1], [1]),
+    _router("router-last-expert", f"--idle 3 {NO_PREFETCH}", 2, [1], [3], on_nccl=_ONE_OF),
+    _router("router-backward", NO_PREFETCH, 2, [1], [1], on_nccl=_ONE_OF),
     _router("router-step-0", "--at 0", 2, [1], [1], step=0),
     _router("router-two-ways", "--odd 1,2 --idle 0 --spread 1", 3, [1, 2], [1, 2]),
     Scenario(
@@ -111,7 +113,26 @@ SCENARIOS = [
         recorded=False,
         fix="dummy",
     ),
-    _router("router-order-lost", "--together 1 --idle 2", 2, [1], [2], confidence="medium"),
-    Scenario("order", "other_paths.py --way order", 3, DIVERGENT, [1], ["left"], marker="parts by order", fix="decide"),
+    _router(
+        "router-order-lost",
+        "--together 1 --idle 2",
+        2,
+        [1],
+        [2],
+        confidence="medium",
+        # With neither an order nor counters, only a record of the calls would tell the sides apart.
+        on_nccl={"suspects": [0, 1], "modules": [], "marker": None, "fix": None},
+    ),
+    Scenario(
+        "order",
+        "other_paths.py --way order",
+        3,
+        DIVERGENT,
+        [1],
+        ["left"],
+        marker="parts by order",
+        fix="decide",
+        on_nccl={"modules": ["left", "right"]},
+    ),
     Scenario("generate", "sample_replies.py", 3, GENERATE, [1], fix="synced_gpus", imports="trainers"),
 ]
