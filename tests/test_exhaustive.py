@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests import exhaustive
-from tests.support.scenarios import BY_NAME, SCENARIOS
+from tests.support.scenarios import BY_NAME
 
 # These scripts have a framework of their own: pipeline stages, DeepSpeed's pipeline engine, and a mesh.
 FRAMEWORK = re.compile(r"--(?:strategy|host) \w+|^(?:staged|staged_engine|sliced)\.py")
@@ -18,7 +18,8 @@ def covered(scenarios):
 
 
 def test_every_signature_and_framework_has_a_usual_scenario():
-    assert covered(BY_NAME[name] for name in exhaustive.USUAL_SCENARIOS) == covered(SCENARIOS)
+    usual = exhaustive.USUAL_SCENARIOS | exhaustive.USUAL_ON_NCCL
+    assert covered(BY_NAME[name] for name in usual) == covered(BY_NAME.values())
 
 
 def test_an_entry_whose_test_is_gone_is_an_error():

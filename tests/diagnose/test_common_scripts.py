@@ -234,6 +234,17 @@ def test_the_others_do_not_pass_a_gather_list():
     assert fixed is None or fixed.count("dist.gather(mine, parts") == 1, fixed
 
 
+def test_a_call_in_a_comprehension_is_mirrored_with_its_loop():
+    script = Script("""
+        def main(who, totals):
+            if who == 0:
+                done = [dist.all_reduce(total) for total in totals]  # inside
+            dist.barrier()  # after
+    """)
+    fixed = script.fixed(at("inside", "all_reduce", who=0), at("after", "barrier", who=1))
+    assert "else:\n        [dist.all_reduce(total) for total in totals]\n" in fixed, fixed
+
+
 def test_the_others_do_not_evaluate_a_loader_that_they_lack():
     script = Script("""
         def evaluate(loader):

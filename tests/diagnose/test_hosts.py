@@ -170,7 +170,7 @@ def test_name_that_is_no_hosts_never_gets_into_a_command():
     ("reach", "start"),
     [
         (Reach("ssh"), "ssh node1 "),
-        (Reach("slurm", "", 7), "srun --jobid=7 --overlap -N1 -n1 -w node1 "),
+        (Reach("slurm", "", 7), "srun --jobid=7 --overlap --gres=none -N1 -n1 -w node1 "),
         (Reach("via"), "# on node1: "),
     ],
 )

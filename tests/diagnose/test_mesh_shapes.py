@@ -124,6 +124,8 @@ def test_circle_through_two_axes_is_a_proof_that_picks_no_side():
         "ranks 0,3 wait for ranks 1-2, in all_reduce along tp",
         "ranks 1-2 wait for ranks 0,3, in all_gather along dp",
     ]
+    assert len([line for line in finding["evidence"] if "in a call of the group of ranks" in line]) == 4
+    assert "group=" not in finding["fixes"][0]["detail"]
 
 
 def test_one_group_at_odds_is_a_proof_whatever_the_others_do():

@@ -41,7 +41,7 @@ _OTHERS = (
 CASES = [
     *(Case(BY_NAME[name], with_tools=True, also_blind=name in _ALSO_BLIND) for name in _WITH_TOOLS.split()),
     *(Case(BY_NAME[f"ahead-{way}"], with_tools=True) for way in ("ring", "shorter", "metric", "kernel", "spin")),
-    *(Case(BY_NAME[f"ahead-{way}"]) for way in ("ahead", "checkpoint")),
+    *(Case(BY_NAME[f"ahead-{way}"]) for way in ("ahead", "checkpoint", "relay", "tail")),
     Case(BY_NAME["speech-neighbour"], with_tools=True),
     _under_run("run-speech", BY_NAME["speech"], 124),
     _under_run("run-kernel", ahead("kernel", None, [], options="--seconds 12", verdict="finished"), 0),

@@ -11,6 +11,7 @@ from tests.support.constructed import SCRIPT, SYNCHRONIZE, c10d, job, library, o
 FLAWS = ("skips", "adds", "resizes", "rekinds", "swaps", "sleeps")
 _KINDS = ("all_reduce", "broadcast", "reduce_scatter")
 _SLEEPS = library("tenacity/nap.py", "sleep")
+_LEAVES = [c10d("destroy_process_group"), own("main", 99)]
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def snapshot_of(program, done, evidence, random):
         issued.append(min(count + (random.randint(1, 5) if on_gpus else 1), sleeps))
         if sleeps < len(steps) and (count == sleeps):
             stacks.append([_SLEEPS, own("main", 50)])
-        elif count == len(steps):
-            stacks.append([c10d("destroy_process_group"), own("main", 99)])
+        elif count == len(steps) or (on_gpus and issued[-1] == len(steps) and random.random() < 0.5):
+            stacks.append(_LEAVES)
         else:
             stacks.append([SYNCHRONIZE, own("main", 60)] if on_gpus else steps[count].frames)
     snapshot = job(*stacks, cuda=on_gpus)
@@ -90,7 +91,7 @@ def snapshot_of(program, done, evidence, random):
         own_groups = [index for index, members in enumerate(program.groups) if rank.rank in members]
         teams = [_team(program, index) for index in own_groups]
         rank.mesh = Mesh(teams=[team for team in teams if not team.is_the_job])
-        rank.samples[-1].threads[0].locals = {0: _arguments(program, steps[count] if count < len(steps) else None)}
+        rank.samples[-1].threads[0].locals = {0: _arguments(program, None if frames == _LEAVES else steps[count])}
         if on_gpus:
             rank.process_groups = [_group(program, index, steps[:last], count, evidence) for index in own_groups]
         for sample in rank.samples:

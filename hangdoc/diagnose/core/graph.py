@@ -37,7 +37,7 @@ class _Place(Enum):
 class WaitGraph:
     def __init__(self, ranks: Iterable[RankFacts]) -> None:
         self.ranks = {rank.id: rank for rank in ranks}
-        self._left = frozenset(id for id, rank in self.ranks.items() if rank.has_left)
+        self.left = frozenset(id for id, rank in self.ranks.items() if _takes_no_further_part(rank))
         self._known: dict[tuple[Op, Members], Wait] = {}
         self.waits = {id: self._wait(rank) for id, rank in self.ranks.items() if rank.needs}
 
@@ -81,7 +81,7 @@ class WaitGraph:
             absent = found[_Place.ABSENT] | self._at_odds_with(op)
             on = frozenset(absent | found[_Place.MAYBE_BEHIND])
             likely = on if members.likely is None else on & members.likely
-            gone = members.has_lost_one or not self._left.isdisjoint(absent)
+            gone = members.has_lost_one or not self.left.isdisjoint(absent)
             self._known[op, members] = Wait(
                 op, on, not on, True, members, likely, on - absent, frozenset(found[_Place.PAST] - on), gone
             )
@@ -102,7 +102,7 @@ class WaitGraph:
         may_end = rank.may_end or peers.has_unseen or bool(there)
         if len(peers.in_sight) == 1 and not peers.has_unseen:
             on = peers.in_sight - there
-            return Wait(op, on, may_end, True, peers, assumed=assumed, on_the_gone=not self._left.isdisjoint(on))
+            return Wait(op, on, may_end, True, peers, assumed=assumed, on_the_gone=not self.left.isdisjoint(on))
         return Wait(
             op,
             peers.in_sight,
@@ -167,6 +167,11 @@ class WaitGraph:
             found.append([id for id in self.ranks if id in ahead])
             edges = {id: on for id, on in edges.items() if id not in behind}
         return found
+
+
+def _takes_no_further_part(rank: RankFacts) -> bool:
+    """The device of a rank on its way out still works through what was issued."""
+    return rank.has_left and not rank.needs and not any(op.on_device for op in rank.ops)
 
 
 def _place_of(member: RankFacts, op: Op, members: Members) -> _Place:

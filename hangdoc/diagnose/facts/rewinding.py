@@ -111,7 +111,8 @@ def _variables(case: Case, rank: RankState, frames: list[Frame], op: Op) -> list
     )
     parts_at = next((depth for depth, (then, now) in enumerate(shared) if then.line != now.line), len(shared) - 1)
     level = path.by_depth.get(parts_at)
-    is_near = _has_not_repeated(rank, op) or _waits_in_each_round(path, level)
+    has_lapped = bool(shared) and _has_lapped(rank, op, parts_at, *shared[parts_at])
+    is_near = (_has_not_repeated(rank, op) and not has_lapped) or _waits_in_each_round(path, level)
     for depth, variables in enumerate(rank.variables[::-1][: parts_at + 1]):
         own, (then, now) = path.by_depth.get(depth), shared[depth]
         if is_near and not (own and own.loops and now.line < then.line):
@@ -133,6 +134,13 @@ def _waits_in_each_round(path: CallPath, level: Level | None) -> bool:
         guard for each in within for guard in each.guards if each is not level or guard.line > level.loops[-1].lineno
     )
     return all(guard.kind != "branch" for guard in guards)
+
+
+def _has_lapped(rank: RankState, op: Op, depth: int, then: Frame, now: Frame) -> bool:
+    """It has since made a call from further up in that function, and is past the op's line again."""
+    ops = rank.record.ops
+    later = (each.frames[-1 - depth] for each in ops[ops.index(op) + 1 if op in ops else 0 :] if each.frames[depth:])
+    return now.line >= then.line and any(each.function == then.function and each.line < then.line for each in later)
 
 
 def _has_not_repeated(rank: RankState, op: Op) -> bool:

@@ -73,7 +73,8 @@ def links(case: Case, awaited_by: dict[str, Ids], unled: bool = False) -> list[L
     for ranks in split([rank for rank in case.whole.ranks if rank.id in awaited_by], place):
         ids = [rank.id for rank in ranks]
         does = conjugate(ids, "waits", "wait")
-        if awaited := name_ranks(frozenset().union(*{awaited_by[id] for id in ids})):
+        if on := frozenset[str]().union(*{awaited_by[id] for id in ids}):
+            awaited = "each other" if ids[1:] and on == set(ids) else name_ranks(on)
             how = ", directly or not" if unled else "" if graph.waits[ids[0]].certain else ", it seems"
             does += f" for {awaited}{how},"
         found.append(Link(named(ranks), f"{does} {_where(case, ranks[0])}", resting_place(ranks[0])))

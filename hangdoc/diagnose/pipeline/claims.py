@@ -91,7 +91,7 @@ def _among_the_ops(case: Case) -> str | None:
     if graph.abandoned and case.dead:
         return f"The ranks wait in collectives, and {name_ranks(case.dead)} no longer run{'s' * (len(case.dead) == 1)}."
     if graph.abandoned:
-        left = [rank for rank in case.ranks if graph.ranks[rank.id].has_left and rank.id not in graph.waits]
+        left = [rank for rank in case.ranks if rank.id in graph.left]
         how = (
             "returned from the training function"
             if has_returned(case, left[0])

@@ -69,7 +69,8 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
         working=any(rank.busy for rank in case.ranks),
         test=snapshot.test,
         output_age_seconds=min(ages, default=None),
-        step=case.step,
+        # GPU ranks count on past the step that holds them up.
+        step=findings[0].step if findings and case.runs_ahead else case.step,
         world_size=snapshot.world_size,
         ranks=[
             RankSummary(rank.rank, rank.state, describe.doing(snapshot, rank), case.steps_of(rank))

@@ -28,7 +28,8 @@ _MAX_LINKS = 3
 
 def check(case: Case) -> Finding | None:
     stages = {rank.id: _stage(case, rank) for rank in case.readable}
-    if not case.settled or not all(stages.values()):
+    # A GPU rank gets there before its device does. What is still open is then the cause.
+    if not case.settled or not all(stages.values()) or any(rank.record.on_device for rank in case.readable):
         return None
     # Those in destroy_process_group may only be waiting for the ones that a thread holds.
     first = next((rank for rank in case.readable if _lingerers(case, rank)), case.readable[0])

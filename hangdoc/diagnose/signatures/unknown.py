@@ -49,6 +49,10 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         finding.explanation = "No rank in sight stands out."
         draft.locate_at_rest(finding, case, case.readable)
         return finding
+    elif all(rank.record.on_device for rank in case.ranks):
+        finding.summary = "Every rank waits for its GPU, which has collectives or transfers open."
+        finding.explanation = "The ranks rest in different places, as healthy GPU ranks do."
+        return finding
     else:
         odd = [rank for stage in case.stages for rank in _outside_the_largest_group(stage)]
         if not odd:

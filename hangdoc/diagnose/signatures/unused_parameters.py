@@ -42,7 +42,10 @@ def check(case: Case) -> Finding | None:
     for replicas in skips.replicas_of(case, skips.REPLICATED):
         if not replicas.first.finds_unused and (sides := _overtaken_in_backward(case)):
             skip = _only_possible_skip(case, replicas, sides)
-            return _finding(case, "high" if skip else "medium", replicas, sides, skip)
+            # A rank that has run on has counted further steps, so the other may instead be a step behind.
+            in_one_step = not case.as_it_rests.runs_ahead
+            if skip or in_one_step:
+                return _finding(case, "high" if skip and in_one_step else "medium", replicas, sides, skip)
     return None
 
 

@@ -98,7 +98,16 @@ SCENARIOS = [
         unlike=("zero3-divergent-module",),
     ),
     _hosted("trainer", "short", UNEVEN, [1], None),
-    _hosted("accelerate", "short", UNEVEN, [1], "runs out", fix="agree"),
+    _hosted(
+        "accelerate",
+        "short",
+        UNEVEN,
+        [1],
+        "runs out",
+        fix="agree",
+        # The others' hosts leave the function that trains, and DDP's calls have no stack to lead back to it.
+        on_nccl={"finding": MISMATCH, "confidence": "medium", "marker": None, "fix": None},
+    ),
     _hosted("lightning", "short", UNEVEN, [1], None),
     _head("fsdp", FSDP, fix="dummy", unlike=(UNUSED,)),
     _head("fsdp2", FSDP, fix="dummy"),

@@ -34,6 +34,7 @@ SCENARIOS = [
         fix="agree",
         unlike=(P2P, UNUSED),
         says=(r"ran out of batches, and rank 0 \(pp 0, dp 0\) still", r"rank 3 .* waits for rank 1, .* along pp"),
+        on_nccl={"confidence": "medium"},
     ),
     Scenario(
         "stages-branch-fsdp2",
@@ -44,6 +45,16 @@ SCENARIOS = [
         modules=["extra"],
         fix="dummy",
         says=(r"Rank 3 \(pp 1, dp 1\) skipped extra, which rank 2 \(pp 1, dp 0\) ran",),
+        # The units are of one size, so their gathers pair. FSDP's streams may let the transfers overtake them.
+        on_nccl={
+            "verdict": "inconclusive",
+            "finding": MISMATCH,
+            "confidence": "medium",
+            "suspects": [0, 1, 2, 3],
+            "modules": [],
+            "marker": None,
+            "fix": None,
+        },
     ),
     Scenario(
         "stages-sleep",

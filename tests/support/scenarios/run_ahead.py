@@ -4,13 +4,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tests.support.scenarios import zero3
-from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH, P2P
+from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH, P2P, UNUSED
 from tests.support.scenarios.scenario import Scenario
 from tests.support.warm import forked
 
 
-def ahead(way, finding, suspects, marker=None, ranks=2, options="", **more):
-    command = f"run_ahead.py --way {way} {options}"
+def ahead(way, finding, suspects, marker=None, ranks=2, options="", script="run_ahead.py", **more):
+    command = f"{script} --way {way} {options}"
     return Scenario(f"ahead-{way}", command, ranks, finding, suspects, marker=marker, imports="torch", **more)
 
 
@@ -35,9 +35,12 @@ SCENARIOS = [
     ahead("ring", P2P, [0, 1, 2], "receives", ranks=3),
     ahead("shorter", MISMATCH, [1], "gathers", ranks=3),
     ahead("metric", CONDITIONAL, [0], "reports"),
+    ahead("tally", MISMATCH, [1], "reduces", ranks=3, script="late_totals.py", confidence="medium", unlike=(UNUSED,)),
+    ahead("tail", MISMATCH, [1], "gathers", ranks=3, script="late_totals.py", step=11),
     ahead("kernel", "transport-stall", [], **_UNDECIDED),
     ahead("spin", "stuck-kernel", [1], "spins", verdict="waiting", confidence="medium"),
     ahead("ahead", "unknown", [], **_UNDECIDED),
+    ahead("relay", "unknown", [], ranks=3, script="relay.py", **_UNDECIDED),
     ahead("checkpoint", "busy-rank", [1], "saves", rests=False, verdict="waiting", **_HEALTHY),
     _with_neighbours("ahead-neighbour", ahead("absent", "busy-rank", [1], "sleeps", verdict="waiting")),
     _with_neighbours("speech-neighbour", _SPEECH),

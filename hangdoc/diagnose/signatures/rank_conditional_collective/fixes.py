@@ -19,6 +19,8 @@ from hangdoc.diagnose.source.index import called_name, holds, last_line
 from hangdoc.diagnose.source.syncs import calls_in
 from hangdoc.evidence.values import MASK
 
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
 
 class _CannotWriteError(Exception):
     pass
@@ -137,7 +139,8 @@ def _needed(case: Case, gate: Gate, block: list[ast.stmt], wanted: set[str], ans
             found = [statement]
         else:
             outermost = [call for call in calls if not any(other in gate.level.scope.above(call) for other in calls)]
-            found = [ast.Expr(inner) for call in outermost for inner in _without_writing(case, gate, call)]
+            made = dict.fromkeys(each for call in outermost for each in _as_often(case, gate, call))
+            found = list(map(ast.Expr, made))
         kept[:0] = found
         wanted.update(*map(names_in, found))
     return kept
@@ -157,6 +160,17 @@ def _switches_mode(gate: Gate, statement: ast.stmt) -> bool:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=model, attr="eval" | "train"))):
             return is_the_model(evaluate(model, gate.level.lookup))
     return False
+
+
+def _as_often(case: Case, gate: Gate, call: ast.Call) -> list[ast.expr]:
+    """A call in a comprehension needs its loop."""
+    alone = _without_writing(case, gate, call)
+    loops = [node for node in gate.level.scope.above(call) if isinstance(node, _COMPREHENSIONS)]
+    if not loops:
+        return alone
+    if alone != [call] or isinstance(loops[-1], ast.GeneratorExp):
+        raise _CannotWriteError
+    return [loops[-1]]
 
 
 def _without_writing(case: Case, gate: Gate, call: ast.Call) -> list[ast.expr]:
