@@ -52,3 +52,13 @@ def test_waits_are_followed_along_all_three_axes():
         "rank 0 (pp 0, dp 0, tp 0) waits for rank 4, in a transfer along pp",
         "rank 4 (pp 1, dp 0, tp 0) waits for rank 5, in all_reduce along tp",
     } <= {f"{link['who']} {link['does']}" for link in finding["chain"]}
+
+
+def test_a_position_in_the_mesh_is_not_taken_for_the_local_rank():
+    """By its name `get_local_rank()` would put rank 1 in the last stage, and so in a branch that it never took."""
+    snapshot = recorded("nccl/stages-short")
+    for rank in snapshot.ranks:
+        rank.process_groups = []
+        for sample in rank.samples:
+            sample.calls = {}
+    assert [finding["confidence"] for finding in report_of(snapshot)["findings"]] == ["low"]

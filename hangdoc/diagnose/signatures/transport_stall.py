@@ -40,6 +40,9 @@ def _without_a_cut(case: Case) -> Finding | None:
         return None
     if len({doing(case.snapshot, rank) for rank in ranks}) > 1:  # on one line, for different modules
         return None
+    issued = {(queue, count.issued) for rank in ranks for queue, count in rank.record.counts.items()}
+    if len(issued) > len(dict(issued)):  # some member of a group has not made a call that another has
+        return None
     on_gpus = case.on_gpus
     if not on_gpus and all(life_of(rank).unanswered is not None for rank in ranks):
         return None  # gloo has only TCP, and every byte between the ranks has arrived

@@ -11,6 +11,7 @@ from hangdoc.diagnose.source.call_path import CallPath, Level, arguments, only_v
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, integer, is_variable, literal, truth
 from hangdoc.diagnose.source.guards import names_in
 from hangdoc.diagnose.source.index import CodeIndex, called_name
+from hangdoc.evidence.values import Value
 
 _STAND_INS: dict[Among, str] = {"job": "<rank>", "host": "<local rank>"}
 _MAX_DEPTH = 6
@@ -22,6 +23,8 @@ class RankTests:
         self._code = code
         numbered = [path for path in paths if path.rank.rank.rank is not None]
         self._ranks = [path.rank for path in paths]
+        self._paths = {path.rank.id: path for path in paths}
+        self._read: dict[str, tuple[ast.expr, Level]] = {}
         self._witnesses = numbered[:_MAX_WITNESSES]
         self._first_on_host = {host: ranks[0] for host, ranks in by_host.items()}
 
@@ -51,7 +54,13 @@ class RankTests:
             return lookup
         local = number - self._first_on_host.get(rank.rank.host or "", 0)
         own = {_STAND_INS["job"]: literal(number), _STAND_INS["host"]: literal(local)}
-        return lambda name: own.get(name) or lookup(name)
+
+        def look_up(name: str) -> Value | None:
+            if name in self._read and rank.id in self._paths:
+                return self._paths[rank.id].value(*self._read[name])
+            return own.get(name) or lookup(name)
+
+        return look_up
 
     def _resolved(self, node: ast.expr, level: Level, depth: int = 0) -> ast.expr:
         """With a stand-in for the rank, in whichever guise it comes. Data that was picked by rank is not the rank."""
@@ -80,8 +89,22 @@ class RankTests:
             return ast.Name(_STAND_INS["job"])
         for meant, where in self._definitions(node, level) if depth < _MAX_DEPTH else ():
             if _mentions_rank(found := self._resolved(meant, where, depth + 1)):
-                return found
+                return self._as_read(node, level) if self._is_belied(node, found, level) else found
         return node
+
+    def _as_read(self, node: ast.expr, level: Level) -> ast.Name:
+        """A stand-in for some other number of the rank's."""
+        name = f"<{level.scope.name}: {ast.unparse(node)}>"
+        self._read[name] = node, level
+        return ast.Name(name)
+
+    def _is_belied(self, node: ast.expr, meant: ast.expr, level: Level) -> bool:
+        """What was read counts for more than a name: a mesh's get_local_rank() is not the rank on the host."""
+        if not (is_variable(node) and isinstance(meant, ast.Name)):
+            return False
+        read = ((path.rank, integer(path.value(node, level))) for path in self._witnesses)
+        expected = ((value, integer(self._with_rank(rank, lambda _: None)(meant.id))) for rank, value in read)
+        return any(None not in pair and pair[0] != pair[1] for pair in expected)
 
     def _equals_the_rank(self, node: ast.expr, level: Level) -> bool:
         """A counter may do so by chance."""
@@ -147,7 +170,7 @@ def _parts(test: ast.expr) -> list[ast.expr]:
 
 
 def _mentions_rank(node: ast.expr) -> bool:
-    return not names_in(node).isdisjoint(_STAND_INS.values())
+    return any(name.startswith("<") for name in names_in(node))
 
 
 def _by_a_librarys_name(node: ast.expr) -> ast.expr | None:
