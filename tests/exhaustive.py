@@ -5,8 +5,10 @@ import pytest
 # Those that every run starts: one for each signature and framework, under one timing.
 # The fast tests read the others' recordings.
 USUAL_SCENARIOS = {
-    "speech-one-of-two",
     "trainer-qwen",
+    "generate",
+    "trainer-logs",
+    "slices-sleep",
     "main-checkpoint-zero2",
     "accelerate-short",
     "head-zero1",
@@ -29,7 +31,8 @@ USUAL_SCENARIOS = {
     "engine-eval",
     "server-stuck",
 }
-USUAL_ON_NCCL = {"generate", "trainer-logs", "uneven-nan-ddp", "head-fsdp2", "slices-sleep", "ahead-ring", "ahead-spin"}
+# Few, since their ranks spin and starve the jobs beside them.
+USUAL_ON_NCCL = {"speech-one-of-two", "uneven-nan-ddp", "head-fsdp2", "ahead-spin"}
 
 # By module: a test, or one case of it. A whole module carries the marker itself.
 TESTS = {
@@ -58,6 +61,8 @@ TESTS = {
         "test_a_swap_that_crashes_keeps_the_jobs_status",
         "test_losses_and_graphs_are_the_same_without_the_agent[zero3]",
     ],
+    "live/test_slurm_shapes.py": ["test_step_gets_all_the_jobs_cards_on_each_node[-N2 --gpus=a100:4-expected1]"],
+    "live/test_testbed.py": ["test_the_watchdog_ends_a_rank_that_waits", "test_nvml_names_a_neighbour_while_it_lives"],
 }
 
 

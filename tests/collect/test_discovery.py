@@ -1,8 +1,11 @@
 """Process trees made by hand. The real launchers are in tests/live/test_launchers.py."""
 
+import subprocess
+import sys
+
 import pytest
 
-from hangdoc.collect.discovery import environment
+from hangdoc.collect.discovery import environment, table
 from hangdoc.collect.discovery.table import Process, Table, _python_program
 from hangdoc.collect.procfs import Stat
 
@@ -128,3 +131,14 @@ def test_nonsense_is_no_rank(rank):
 )
 def test_only_the_program_is_kept_of_a_command_line(arguments, program):
     assert _python_program(arguments.split()) == program
+
+
+def test_a_python_whose_details_were_not_read_in_time_may_still_be_a_rank(monkeypatch):
+    monkeypatch.setattr(table, "_describe", lambda process: None)
+    with subprocess.Popen(
+        [sys.executable, "-c", "print(); input()"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        found = table.scan().by_pid[child.pid]
+        child.communicate(b"\n")
+    assert (found.is_python, found.environment) == (True, None)

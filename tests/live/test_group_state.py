@@ -158,10 +158,14 @@ def test_open_calls_stay_until_their_groups_counts_change(seen):
     assert answered[PAIR] == closely[PAIR]
 
 
+def ageless(calls):
+    return [replace(call, age_seconds=0) for call in calls]
+
+
 def state_in(snapshot):
     groups = [group for rank in snapshot.ranks for group in rank.process_groups]
-    ageless = [replace(group, pending=[replace(call, age_seconds=0) for call in group.pending]) for group in groups]
-    return [rank.samples[-1].calls for rank in snapshot.ranks], ageless, snapshot.sources[str(SCRIPT)]
+    groups = [replace(group, pending=ageless(group.pending), ended=ageless(group.ended)) for group in groups]
+    return [rank.samples[-1].calls for rank in snapshot.ranks], groups, snapshot.sources[str(SCRIPT)]
 
 
 @machine.needs_root

@@ -15,6 +15,7 @@ from hangdoc.collect.discovery.markers import VARIABLES
 
 _READERS = 8
 _SECONDS = 2.0
+_PYTHONS = ("python", "pt_main_thread", "platform-python")
 _LAUNCHERS = {
     "torchrun",
     "torch.distributed.run",
@@ -68,6 +69,8 @@ class Table:
 
 def scan() -> Table:
     processes = [Process(pid, stat) for pid in psutil.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))]
+    for process in processes:  # so that a rank whose details cannot be read in time is not taken for dead
+        process.is_python = process.stat.name.startswith(_PYTHONS)
     waiting = iter(processes)
     lock = threading.Lock()
 
@@ -97,7 +100,7 @@ def lineage(pid: int) -> list[Process]:
 def _describe(process: Process) -> None:
     process.program = process.stat.name
     executable = os.path.basename(procfs.link(process.pid, "exe") or "")
-    process.is_python = (executable or process.stat.name).startswith(("python", "pt_main_thread", "platform-python"))
+    process.is_python = (executable or process.stat.name).startswith(_PYTHONS)
     arguments = (procfs.read(process.pid, "cmdline") or "").split("\0")
     if not executable and os.path.basename(arguments[0]).startswith("python"):
         process.is_python = True

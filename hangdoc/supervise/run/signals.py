@@ -131,6 +131,9 @@ class Signals:
     def take(self, job: int | None) -> list[Arrival]:
         """In order, as soon as it is known how each was addressed. With no `job` to pass them to, at once."""
         now = time.monotonic()
+        # The job may have died of a signal before a witness got a core to tell of it.
+        while not job and time.monotonic() < now + _STARVED_SECONDS and any(each.is_awake for each in self._witnesses):
+            time.sleep(0.005)
         is_starved = bool(self._held) and any(witness.is_awake for witness in self._witnesses)
         for witness in self._witnesses:
             witness.listen()

@@ -68,6 +68,13 @@ def _synchronize(native):
     return types.FunctionType(torch.cuda.synchronize.__code__, names, argdefs=(None,))
 
 
+class _NoCards(int):
+    """Libraries must see none. But `rank % torch.cuda.device_count()` has to name the rank's device."""
+
+    def __rmod__(self, rank):
+        return torch.device("cpu")
+
+
 def offer(native):
     event_class = _event_class(native)
     stream_class = _stream_class(native, event_class)
@@ -76,6 +83,7 @@ def offer(native):
     torch.cpu.synchronize, torch.cuda.synchronize = _synchronize(native), _synchronize(native)  # Dynamo needs two
     torch._C._cuda_sleep = functools.partial(native.sleep, _CYCLES_A_SECOND)
     torch.Tensor.record_stream = _nothing
+    torch.cuda.device_count = lambda: _NoCards(0)
 
     def to_deepspeed(module):
         accelerator = module.CPU_Accelerator
