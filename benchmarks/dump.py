@@ -20,7 +20,7 @@ from tests.support.scenarios import copy_jobs
 
 RANKS = 8
 JOBS = {
-    "small model": ("speech_fusion.py", {}),
+    "small ZeRO-3 model": ("speech_fusion.py", {}),
     "Trainer, LLaVA of 80 layers": ("trainer_vlm.py --layers 80", {}),
     "DDP": ("plain_mismatch.py --ddp 1", {}),
     "DDP, Flight Recorder off": ("plain_mismatch.py --ddp 1", {"TORCH_FR_BUFFER_SIZE": "0"}),
