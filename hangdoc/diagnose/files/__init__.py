@@ -16,7 +16,6 @@ from hangdoc.diagnose.findings.stackless.account import UNKNOWN
 from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.result import Diagnosis, Finding, RankSummary
-from hangdoc.diagnose.model.result import Verdict as Verdict
 from hangdoc.diagnose.signatures import (
     Signature,
     debugger_prompt,

@@ -22,7 +22,6 @@ class RankTests:
     def __init__(self, paths: list[CallPath], code: CodeIndex, by_host: dict[str, list[int]]) -> None:
         self._code = code
         numbered = [path for path in paths if path.rank.rank.rank is not None]
-        self._ranks = [path.rank for path in paths]
         self._paths = {path.rank.id: path for path in paths}
         self._read: dict[str, tuple[ast.expr, Level]] = {}
         self._witnesses = numbered[:_MAX_WITNESSES]
@@ -35,7 +34,7 @@ class RankTests:
         )
 
     def _may_differ(self, part: ast.expr, level: Level) -> bool:
-        said = (truth(part, self._with_rank(rank, level.steady)) for rank in self._ranks)
+        said = (truth(part, self._with_rank(path.rank, level.steady)) for path in self._paths.values())
         first = next(said, None)
         return first is None or any(other is not first for other in said)
 

@@ -7,7 +7,6 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.findings.stackless import launches, logs, processes, records
 from hangdoc.diagnose.findings.stackless.account import Account
 from hangdoc.diagnose.model.result import Finding
-from hangdoc.diagnose.model.result import Verdict as Verdict
 from hangdoc.evidence.outside import Outside
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.core.divergence import outvoted, sides_of
 from hangdoc.diagnose.facts import alike
-from hangdoc.diagnose.facts import waits as waits
 from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import doing, named, sentence, verb
