@@ -10,23 +10,23 @@ from functools import partial
 from hangdoc.collect import deadline
 from hangdoc.collect.config import read_config
 from hangdoc.collect.memory import zero3
-from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 from hangdoc.collect.memory.mesh import read_mesh
 from hangdoc.collect.memory.modules import ModelReading
 from hangdoc.collect.memory.replica import read_replicas
 from hangdoc.collect.memory.values import ValueReader
+from hangdoc.collect.methods import add_methods
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.snapshot import as_frames
 from hangdoc.evidence.values import Value
-from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method, Model, Zero3State
+from hangdoc.evidence.zero3 import Model, Zero3State
 
 _SECONDS = 6.0
 _CONFIG_SECONDS = 1.0
 _USER_DEPTH = 2  # batch["image"], self.config.dropout
-_MAX_METHODS = 24
 # DeepSpeed's hooks, innermost of which names the module that a rank is about to run.
 _ENTERING = {"pre_sub_module_forward_function", "pre_sub_module_backward_function"}
 # Of a library's frames, these hold the batch and the model that the user's code made.
@@ -47,7 +47,7 @@ def add_details(readers: list[RankReader], models: dict[str, Model], library: So
         for reading, _ in readings:
             if reading.key not in models:
                 models[reading.key] = reading.model
-                deadline.within(_SECONDS, partial(_add_methods, reader, reading, library))
+                deadline.within(_SECONDS, partial(add_methods, reader, reading, library))
                 # A string that picks a module by name is no secret: the name is in the snapshot already.
                 library.vocabulary.literals |= {module.path.rpartition(".")[2] for module in reading.model.modules}
     for reader in readers:
@@ -98,39 +98,6 @@ def _read_models(reader: RankReader, models: dict[str, Model]) -> Sequence[tuple
         threads = (reader.variables(heap, thread) for thread in reader.dump.threads)
         variables = [address for thread in threads for frame in thread for address in frame.values()]
         return [*filter(None, readings), *read_replicas(heap, variables, models, end)]
-
-
-def _add_methods(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
-    """The branch that parted the ranks is in a `forward` that has often returned, so frames cannot lead to it."""
-    with open_heap(reader.pid, reader.rank.python) as heap:
-        for type_name, module in reading.examples.items() if heap else ():
-            with suppress(BadRead):
-                assert heap
-                if methods := _methods(heap, module, reader, library):
-                    reading.model.methods[type_name] = methods
-
-
-def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary) -> dict[str, Method]:
-    classes = heap.class_namespaces(heap.type_of(module))
-    defined = {name: address for namespace in reversed(classes) for name, address in namespace.items()}
-    forwards = [namespace["forward"] for namespace in classes if "forward" in namespace]
-    if len(forwards) > 1:
-        defined[INHERITED_FORWARD] = forwards[1]
-    methods: dict[str, Method] = {}
-    wanted = ["forward"]
-    for name in wanted:
-        if len(methods) == _MAX_METHODS or name not in defined or not heap.is_a(defined[name], "function"):
-            continue
-        with suppress(BadRead):
-            file, line = heap.function_place(defined[name])
-            method = Method(reader.absolute(file), line)
-            if "/torch/" in method.file and "/nn/modules/" in method.file:
-                continue
-            if (used := library.add_method(name, method, reader.pid, reader.started)) is not None:
-                methods[name] = method
-                used = used | {INHERITED_FORWARD} if "super" in used else used
-                wanted += sorted(used.difference(wanted))
-    return methods
 
 
 def _is_telling(value: Value) -> bool:

@@ -1,0 +1,46 @@
+"""The source of a model's `forward` methods, and of the methods that they use."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.modules import ModelReading
+from hangdoc.collect.rank import RankReader
+from hangdoc.collect.source import SourceLibrary
+from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
+
+_MAX_METHODS = 24
+
+
+def add_methods(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
+    """The branch that parted the ranks is in a `forward` that has often returned, so frames cannot lead to it."""
+    with open_heap(reader.pid, reader.rank.python) as heap:
+        for type_name, module in reading.examples.items() if heap else ():
+            with suppress(BadRead):
+                assert heap
+                if methods := _methods(heap, module, reader, library):
+                    reading.model.methods[type_name] = methods
+
+
+def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary) -> dict[str, Method]:
+    classes = heap.class_namespaces(heap.type_of(module))
+    defined = {name: address for namespace in reversed(classes) for name, address in namespace.items()}
+    forwards = [namespace["forward"] for namespace in classes if "forward" in namespace]
+    if len(forwards) > 1:
+        defined[INHERITED_FORWARD] = forwards[1]
+    methods: dict[str, Method] = {}
+    wanted = ["forward"]
+    for name in wanted:
+        if len(methods) == _MAX_METHODS or name not in defined or not heap.is_a(defined[name], "function"):
+            continue
+        with suppress(BadRead):
+            file, line = heap.function_place(defined[name])
+            method = Method(reader.absolute(file), line)
+            if "/torch/" in method.file and "/nn/modules/" in method.file:
+                continue
+            if (used := library.add_method(name, method, reader.pid, reader.started)) is not None:
+                methods[name] = method
+                used = used | {INHERITED_FORWARD} if "super" in used else used
+                wanted += sorted(used.difference(wanted))
+    return methods
