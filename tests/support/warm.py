@@ -26,6 +26,7 @@ _IMPORTS = {
     "torch": _TORCH,
     "deepspeed": (*_TORCH, "deepspeed"),
     "trainers": (*_TORCH, "deepspeed", "accelerate", "transformers.trainer", "transformers.generation", "lightning"),
+    "adapters": (*_TORCH, "deepspeed", "transformers.trainer", "transformers.generation", "lightning", "peft", "trl"),
 }
 
 # What `hangdoc run` does for the agents, without its watching.
@@ -89,7 +90,7 @@ class _Forked(Running):
 
 @contextmanager
 def forked(arguments, ranks, folder, imports="deepspeed", env=None):
-    """Runs a script and its arguments on each rank. `imports` is "torch", "deepspeed" or "trainers"."""
+    """Runs a script and its arguments on each rank. `imports` is a key of _IMPORTS."""
     tag = uuid.uuid4().hex
     log_file, status_file = Path(folder, f"{tag}.log"), Path(folder, f"{tag}.status")
     log_file.touch()
