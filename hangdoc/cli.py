@@ -57,7 +57,9 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show all the evi
 Reports = Annotated[
     list[Path] | None,
     typer.Option(
-        "--report", metavar="FILE", help="Also write the report: .html, .md, .json, .xml (JUnit) or .txt. Repeatable."
+        "--report",
+        metavar="FILE",
+        help="Also write the report: .html, .md, .json, .xml (JUnit) or .txt; or the first fix: .patch. Repeatable.",
     ),
 ]
 Save = Annotated[Path | None, typer.Option("--save", metavar="FILE", help="Keep the evidence for `hangdoc analyze`.")]
@@ -315,7 +317,7 @@ def analyze(
     from hangdoc.supervise.analyze import load
     from hangdoc.supervise.output import Output
 
-    output = Output(json, verbose, report or [], for_ci=True)
+    output = Output(json, verbose, report or [], for_ci=True, inputs=files)
     raise typer.Exit(output.deliver(load(files, report or [])))
 
 
@@ -382,7 +384,8 @@ def demo(
     from hangdoc.demo.run import run_demo
     from hangdoc.supervise.output import Output
 
-    raise typer.Exit(run_demo(real, python or sys.executable, Output(json, verbose, report or [], save)))
+    output = Output(json, verbose, report or [], save, offers_a_patch=False)
+    raise typer.Exit(run_demo(real, python or sys.executable, output))
 
 
 def main() -> None:

@@ -52,7 +52,8 @@ def test_exit_status_and_report_files(tmp_path):
 )
 def test_snapshot_as_it_may_arrive(data):
     done = subprocess.run([*HANGDOC, "analyze", "-"], input=data, capture_output=True)
-    assert (done.returncode, done.stdout.decode()) == (3, hangdoc("analyze", HUNG).stdout)
+    expected = hangdoc("analyze", HUNG).stdout.replace(f"analyze {HUNG} --report", "analyze FILE... --report")
+    assert (done.returncode, done.stdout.decode()) == (3, expected)
 
 
 @pytest.mark.parametrize(

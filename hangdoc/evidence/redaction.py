@@ -45,6 +45,17 @@ _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d{1,6}")
 _LONG_WORD = re.compile(r"[a-z]{1,16}|(?:[A-Z][a-z]{2,11}){1,6}[A-Z]{0,3}")
 _SURELY_A_WORD = re.compile(r"(?=.*[g-z])[a-z]{2,12}\d{0,2}|bf16|True|False|None")
 
+_STRING_OR_COMMENT = re.compile(
+    r"#[^\n]*|" + "|".join(rf"{q * 3}(?s:\\.|[^\\])*?{q * 3}|{q}(?:(?s:\\.)|[^\\\n{q}])*{q}" for q in "\"'")
+)
+_GETS_IN = re.compile(r"log_?[io]n|sign_?in|connect|authenticat|webhook|crypt|hmac", re.IGNORECASE)
+_SPEAKS_OF_ONE = re.compile(r"secret|passw|passphrase|passcode|credential|bearer|api.?key|private key|login", re.I)
+# Words, also run together, and the few that hold digits. No run of letters has more than five without a vowel.
+_ORDINARY_WORD = re.compile(
+    r"(?!.*(?i:[^\Waeiouy]{6}))(?:[a-z]{1,20}|[A-Z]{1,12}|(?:[a-z]{2,12}|[A-Z]{1,4})?(?:[A-Z][a-z]{2,14}){1,8}[A-Z]{0,4})"
+    r"|b?float\d\d|resnet\d+"
+)
+
 # Text without any of these passes `without_secrets` as it is. In JSON they stand only within strings.
 _SIGNS = {*(prefix[:3] for prefix in _PREFIXES.split()), "AKIA", "ASIA", "@", "=", "::"}
 _ESCAPES = {0: "\\\\", 1: '\\"'}
@@ -134,3 +145,30 @@ def _strings_with(sign: str, plain: str) -> Iterator[str]:
     while (at := plain.find(sign, end)) >= 0:
         end = plain.index('"', at) + 1
         yield plain[plain.rindex('"', 0, at) : end]
+
+
+def code_may_hold_a_secret(statement: str) -> bool:
+    """For source that is wanted with its strings and comments. Unlike a snapshot's masking, this has to guess."""
+    texts = _STRING_OR_COMMENT.findall(statement)
+    strings = [text.strip("\"'") for text in texts if not text.startswith("#")]
+    code = _STRING_OR_COMMENT.sub("", statement)
+    names = [*re.findall(r"\w+", code), *(text.replace("-", "_") for text in strings if " " not in text)]
+    has_a_value = bool(strings or re.search(r"\b\d{4}", code))
+    if has_a_value and any(is_secret_name(name) or _GETS_IN.search(name) for name in names):
+        return True
+    return without_secrets(code) != code or any(map(text_may_hold_a_secret, texts))
+
+
+def text_may_hold_a_secret(text: str) -> bool:
+    """Of a string, a comment, or a line of a configuration."""
+    if without_secrets(text) != text or _SPEAKS_OF_ONE.search(text):
+        return True
+    if any(is_secret_name(name) for name in re.findall(r"""\b(\w+)["']?(?:\s*[:=]| is\b)""", text)):
+        return True
+    return not all(_ORDINARY_WORD.fullmatch(word) for word in re.findall(r"[A-Za-z0-9]{7,}", text))
+
+
+def trailing_comment(line: str) -> str:
+    """With the space before it. The line must not begin or end within a string."""
+    comment = next((found for found in _STRING_OR_COMMENT.finditer(line) if found[0].startswith("#")), None)
+    return line[len(line[: comment.start()].rstrip()) :] if comment else ""

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix
 from hangdoc.report import stacks, terminal
-from hangdoc.report.fixes import edit_heading, introduction
+from hangdoc.report.fixes import edit_heading, introduction, patch_offer
 from hangdoc.report.page import Page
 from hangdoc.report.printable import printable
 from hangdoc.report.versions import versions
@@ -76,6 +76,8 @@ class _Writer:
             yield self._page(table)
         for number, fix in enumerate(diagnosis.findings[0].fixes if diagnosis.findings else [], 1):
             yield from self._fix(number, fix)
+            if number == 1 and (offer := patch_offer(diagnosis)):
+                yield from (self._text(offer[0]), self._fenced(offer[1], "sh"))
         yield "### Less likely" * bool(alternatives)
         for finding in alternatives:
             yield from self._finding(finding)

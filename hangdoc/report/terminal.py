@@ -14,7 +14,7 @@ from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.evidence.durations import duration
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report import containers, stacks
-from hangdoc.report.fixes import edit_heading, introduction
+from hangdoc.report.fixes import edit_heading, introduction, patch_offer
 from hangdoc.report.page import Page, coloured, styled
 
 _PLAIN_WIDTH = 100
@@ -63,7 +63,7 @@ def _page(diagnosis: Diagnosis, verbose: bool, width: int) -> Page:
         page.gap()
         stacks.add_table(page, diagnosis)
     for finding in diagnosis.findings[:1]:
-        _add_fixes(page, finding.fixes)
+        _add_fixes(page, finding.fixes, patch_offer(diagnosis))
     _add_gaps_and_next_steps(page, diagnosis)
     return page
 
@@ -163,7 +163,7 @@ def add_chain(page: Page, chain: list[Link]) -> None:
         page.prose(f"{link.who} {link.does}{at}", "  -> ")
 
 
-def _add_fixes(page: Page, fixes: list[Fix]) -> None:
+def _add_fixes(page: Page, fixes: list[Fix], offer: tuple[str, list[str]] | None) -> None:
     if fixes:
         page.gap()
         page.line(styled("Fix", "bold"))
@@ -182,6 +182,10 @@ def _add_fixes(page: Page, fixes: list[Fix]) -> None:
         for line in fix.example:
             page.line(styled(f"       {line}", "green"))
         page.prose(f"Cost: {_lowered(fix.cost)}", "     ")
+        if offer and number == 1:
+            page.prose(offer[0], "     ")
+            for command in offer[1]:
+                page.line("       ", command)
 
 
 def _lowered(sentence: str) -> str:

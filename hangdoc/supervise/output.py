@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hangdoc.diagnose.model.result import Diagnosis
@@ -13,7 +14,10 @@ from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import as_json, github, junit, markdown, terminal
+from hangdoc.report.fixes import first_fix
 from hangdoc.supervise import files
+from hangdoc.supervise.patch import patch_file
+from hangdoc.supervise.patch.making import make_patch
 from hangdoc.supervise.streams import STDERR, STDOUT, Stream, complain, on_github, tell
 
 EXIT_CANNOT_LOOK = 2
@@ -41,6 +45,7 @@ _FORMATS: dict[str, Callable[[Diagnosis, Snapshot | None, bool], str]] = {
     ".xml": lambda diagnosis, _, verbose: junit.render(diagnosis, verbose),
     ".txt": lambda diagnosis, _, verbose: terminal.render(diagnosis, verbose),
 }
+_PATCH = ".patch"
 
 
 @dataclass
@@ -51,14 +56,21 @@ class Output:
     save: Path | None = None
     stream: Stream = STDOUT
     for_ci: bool = False  # a hang also goes to the pages of the CI service that runs us
+    inputs: list[str] | None = None  # of `analyze`. Its snapshot may be a stranger's, and its PIDs mean nothing here.
+    offers_a_patch: bool = True
+    _told: list[str] = field(default_factory=list)  # `run` may write the files several times
 
     def __post_init__(self) -> None:
         for path in self.reports:
-            if path.suffix.lower() not in _FORMATS:
+            if path.suffix.lower() not in (endings := [*_FORMATS, _PATCH]):
                 raise CannotLook(
-                    f"Cannot tell a report format from {path}.", f"End the name in one of {', '.join(_FORMATS)}."
+                    f"Cannot tell a report format from {path}.", f"End the name in one of {', '.join(endings)}."
                 )
         files.check_writable(self.reports, self.save)
+
+    @property
+    def _patches(self) -> list[Path]:
+        return [path for path in self.reports if path.suffix.lower() == _PATCH]
 
     def diagnose(self, snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
         try:
@@ -73,19 +85,25 @@ class Output:
         return self.deliver_diagnosis(self.diagnose(snapshot), snapshot)
 
     def deliver_diagnosis(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> int:
+        self._add_patch(diagnosis, snapshot)
         self._print(diagnosis)
         written = self.write_files(diagnosis, snapshot, self._for_github(diagnosis))
         return EXIT_HUNG if diagnosis.verdict == "hung" else 0 if written else EXIT_CANNOT_LOOK
 
-    def show(self, diagnosis: Diagnosis) -> None:
+    def show(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
         """Without the report files."""
+        self._add_patch(diagnosis, snapshot)
         self._print(diagnosis)
         if summary := self._for_github(diagnosis):
             files.write([summary])
 
     def write_files(self, diagnosis: Diagnosis, snapshot: Snapshot | None, more: files.Content | None = None) -> bool:
-        texts = {path: _FORMATS[path.suffix.lower()](diagnosis, snapshot, self.verbose) for path in self.reports}
+        self._add_patch(diagnosis, snapshot)
+        reports = (path for path in self.reports if path not in self._patches)
+        texts = {path: _FORMATS[path.suffix.lower()](diagnosis, snapshot, self.verbose) for path in reports}
         wanted = [files.Content(path, text.encode(errors="replace")) for path, text in texts.items()]
+        if data := patch_file.content(diagnosis):
+            wanted += [files.Content(path, data) for path in self._patches]
         if self.save and snapshot:
             wanted.append(files.Content(self.save, fileformat.encode(snapshot)))
         elif self.save:
@@ -93,7 +111,34 @@ class Output:
         failures = files.write([*wanted, *filter(None, [more])])
         for failure in failures:
             complain(failure)
+        if not (data and failures):
+            told = [line for path in self._patches for line in patch_file.settle(path, diagnosis)]
+            for line in told if told != self._told else []:
+                tell(line)
+            self._told = told
         return not failures
+
+    def lacks_a_way_to_patch(self, diagnosis: Diagnosis) -> bool:
+        """The first fix is an edit, and no later command could write it as a patch."""
+        fix = first_fix(diagnosis)
+        return bool(fix and fix.edits and not self._patches and not self._rerun(diagnosis))
+
+    def _rerun(self, diagnosis: Diagnosis) -> str | None:
+        if self.inputs is not None:
+            return f"hangdoc analyze {'FILE...' if self.inputs[3:] or '-' in self.inputs else shlex.join(self.inputs)}"
+        return diagnosis.rerun or (f"hangdoc analyze {shlex.quote(str(self.save))}" if self.save else None)
+
+    def _add_patch(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
+        fix = first_fix(diagnosis)
+        if diagnosis.patch or not (fix and fix.edits and snapshot):
+            return
+        patch = make_patch(fix.edits, snapshot, is_live=self.inputs is None)
+        commands = []
+        if self._patches and patch.diff:
+            commands = [patch_file.command(self._patches[0], patch)]
+        elif (patch.diff or patch.lacks_source) and (rerun := self._rerun(diagnosis)):
+            commands = [f"{rerun} --report fix.patch", patch_file.command(Path("fix.patch"), patch)]
+        diagnosis.patch = replace(patch, commands=commands * self.offers_a_patch)
 
     def plain(self, diagnosis: Diagnosis) -> str:
         return as_json.render(diagnosis) if self.json else terminal.render(diagnosis, self.verbose)

@@ -14,7 +14,7 @@ from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.diagnose.pipeline.diagnosis import ended
 from hangdoc.errors import NoRanksYet
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise import kill
+from hangdoc.supervise import keepsake, kill
 from hangdoc.supervise.display import Display
 from hangdoc.supervise.hook import Hook
 from hangdoc.supervise.look import require_a_stack
@@ -52,6 +52,8 @@ def report_and_end(snapshot: Snapshot, end: Callable[[], str] | None, hook: Hook
     """`end` ends the job, and says how that went."""
     spared = end is not None and kill.is_forbidden(snapshot)
     diagnosis = output.diagnose(snapshot, job_runs_on=end is None or spared)
+    if output.lacks_a_way_to_patch(diagnosis):
+        diagnosis = keepsake.keep(diagnosis, snapshot)
     status = output.deliver_diagnosis(diagnosis, snapshot)
     if hook:
         hook.start(output.plain(diagnosis))

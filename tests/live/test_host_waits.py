@@ -10,7 +10,7 @@ import pytest
 
 from hangdoc.collect.discovery import spawn
 from hangdoc.collect.discovery.target import find_job
-from tests.support.fixes import apply_first_fix
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import HANGDOC, dump_at_rest, started
 from tests.support.machine import program, python
 from tests.support.scenarios import copy_jobs
@@ -99,11 +99,11 @@ def check(folder, code, found, says, is_mended, interpreter=sys.executable):
     write(folder, code)
     with started([interpreter, "job.py"], folder) as job:
         job.wait_for("begun")
-        (finding,) = dump_at_rest(job.pid, "--report", folder / "report.txt")["findings"]
+        (finding,) = dump_at_rest(job.pid, "--report", folder / "report.txt", "--report", folder / PATCH)["findings"]
     report = (folder / "report.txt").read_text()
     assert finding["id"] == found and re.search(says, " ".join(report.split())), report
     if is_mended:
-        apply_first_fix(report)
+        apply_patch(folder)
         with started([interpreter, "job.py"], folder) as job:
             job.finish(30)
 

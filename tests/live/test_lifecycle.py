@@ -11,7 +11,7 @@ import pytest
 
 from hangdoc.collect.discovery import environment, table
 from tests.support import machine
-from tests.support.fixes import apply_first_fix
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import dump_at_rest, dump_json, started, wait_until
 from tests.support.scenarios import BY_NAME, check, copy_jobs, diagnosed, running
 from tests.support.standin import at_step_3, rank_processes, standin
@@ -48,10 +48,11 @@ def test_stuck_clean_up_becomes_a_printed_failure(tmp_path):
     scenario, printed = BY_NAME["rank-cleanup"], tmp_path / "report.txt"
     copy_jobs(tmp_path)
     with running(scenario, tmp_path) as job:
-        check(scenario, diagnosed(scenario, job, tmp_path, "--report", printed, "--save", tmp_path / "saved.json"))
+        options = ["--report", printed, "--report", tmp_path / PATCH, "--save", tmp_path / "saved.json"]
+        check(scenario, diagnosed(scenario, job, tmp_path, *options))
         assert "ValueError" not in job.log
     assert "sesame" not in printed.read_text() + (tmp_path / "saved.json").read_text()
-    apply_first_fix(printed.read_text())
+    apply_patch(tmp_path)
     with running(scenario, tmp_path) as job:
         job.finish(status=1)
         assert "ValueError: bad sample" in job.log

@@ -1,4 +1,4 @@
-"""Each real job is diagnosed while it hangs, and finishes once its first printed fix is applied."""
+"""Each real job is diagnosed while it hangs, and finishes once its first fix is applied."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from tests.exhaustive import USUAL_ON_NCCL, USUAL_SCENARIOS
 from tests.support import machine
-from tests.support.fixes import apply_first_fix
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import dump_at_rest, hangdoc
 from tests.support.scenarios import (
     BY_NAME,
@@ -51,7 +51,7 @@ def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
     copy_jobs(tmp_path)
     saved, printed = tmp_path / "saved.json", tmp_path / "report.txt"
     with running(scenario, tmp_path, launcher) as job:
-        report = diagnosed(scenario, job, tmp_path, "--save", saved, "--report", printed)
+        report = diagnosed(scenario, job, tmp_path, "--save", saved, "--report", printed, "--report", tmp_path / PATCH)
         if launcher == "fork" and machine.IS_ROOT:
             assert_the_same(report, dump_at_rest(job.pid, "--all-ranks", prefix=machine.WITHOUT_PTRACE))
     check(scenario, report)
@@ -63,7 +63,7 @@ def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
         if scenario.mend:
             scenario.mend(printed.read_text(), tmp_path)
         else:
-            apply_first_fix(printed.read_text())
+            apply_patch(tmp_path)
         with running(scenario, tmp_path, launcher if callable(launcher) else "fork") as job:
             job.finish(120)
             assert job.log.count("finished") == scenario.ranks
@@ -78,11 +78,11 @@ def test_job_is_diagnosed_and_the_first_fix_works(scenario, launcher, tmp_path):
 )
 def test_under_nccls_timing(scenario, tmp_path):
     copy_jobs(hung := tmp_path / "job")
-    printed, launcher = tmp_path / "report.txt", next(filter(callable, scenario.launchers[:1]), "fork")
+    launcher = next(filter(callable, scenario.launchers[:1]), "fork")
     with running(scenario, hung, launcher, "nccl") as job:
-        check_on_nccl(scenario, diagnosed(scenario, job, hung, "--report", printed))
+        check_on_nccl(scenario, diagnosed(scenario, job, hung, "--report", hung / PATCH))
     if scenario.on_nccl.get("fix", scenario.fix) and not scenario.mend:
-        apply_first_fix(printed.read_text())
+        apply_patch(hung)
         shutil.rmtree(hung / "testbed")
         with running(scenario, hung, launcher, "nccl") as job:
             job.finish(120)

@@ -1,19 +1,14 @@
-"""Does what the first fix of a printed report says, as a user would."""
+"""Applies the first fix as a user would: `--report fix.patch`, and then `patch -p1`."""
 
-import re
-from pathlib import Path
+import subprocess
 
-_EDIT = re.compile(
-    r"^ {5}(Insert before|Replace) ([^\n]+):(\d+)(?:-(\d+))?(?: with)?\n\n(.+?)\n\n", re.MULTILINE | re.DOTALL
-)
+PATCH = "fix.patch"
 
 
-def apply_first_fix(report):
-    first = report.partition("\nFix\n")[2].partition("\n  2. ")[0]
-    edits = _EDIT.findall(first)
-    assert edits, f"the first fix has nothing to paste:\n{first}"
-    for action, file, start, end, code in sorted(edits, key=lambda edit: -int(edit[2])):
-        assert "site-packages" not in file
-        lines = Path(file).read_text().split("\n")
-        lines[int(start) - 1 : int(end or start) if action == "Replace" else int(start) - 1] = code.split("\n")
-        Path(file).write_text("\n".join(lines))
+def apply_patch(folder):
+    """`folder` is the job's, and holds the patch."""
+    assert (folder / PATCH).exists(), "the first fix is no edit"
+    data = (folder / PATCH).read_bytes()
+    assert b"site-packages" not in b"".join(line for line in data.splitlines() if line.startswith(b"+++ "))
+    done = subprocess.run(["patch", "-p1", "--fuzz=0", "--force"], input=data, cwd=folder, capture_output=True)
+    assert done.returncode == 0 and b"offset" not in done.stdout, (done.stdout + done.stderr + data).decode()

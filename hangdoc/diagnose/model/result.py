@@ -141,6 +141,19 @@ class Ending:
     detail: str = ""
 
 
+@dataclass(frozen=True)
+class Patch:
+    """The first fix as a diff of the files at hand, or why there is none."""
+
+    diff: bytes = b""
+    folder: str = "."  # where it applies
+    in_container: bool = False
+    refusal: str = ""
+    lacks_source: bool = False  # where the files are, there may be a patch
+    advice: str = ""  # on applying it
+    commands: list[str] = field(default_factory=list)  # that write and apply it
+
+
 @dataclass
 class Diagnosis:
     verdict: Verdict
@@ -163,6 +176,8 @@ class Diagnosis:
     from_files: bool = False  # logs and pastes, which do not tell the hosts
     of_several_hosts: bool = False
     gaps: list[Gap] = field(default_factory=list)
+    rerun: str | None = None  # the command that gives this diagnosis again
+    patch: Patch | None = None  # kept here by the output: the source may have been edited by the next report
     closeup: Any = None  # kept here by the HTML report
 
 

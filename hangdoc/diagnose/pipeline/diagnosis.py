@@ -80,6 +80,7 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
         findings=findings,
         notes=notes,
         next_steps=_next_steps(case, decided, findings, job_runs_on),
+        rerun=f"hangdoc dump {target}" if job_runs_on and (target := commands.target(snapshot, True)) else None,
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.report import terminal
 from hangdoc.report.closeup.views import Closeup
-from hangdoc.report.fixes import edit_heading, introduction
+from hangdoc.report.fixes import edit_heading, introduction, patch_offer
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, sentence, tag
 
@@ -24,12 +24,14 @@ def render(diagnosis: Diagnosis, closeup: Closeup) -> Markup:
         others = [tag("details", "", tag("summary", "", f"Less likely: {len(others)} more"), others)]
     is_healthy = diagnosis.verdict == "progressing" and not findings and len(diagnosis.ranks) > 1
     notes = [*terminal.gaps_in_the_view(diagnosis), *closeup.faults]
+    offered = findings[0].fixes if findings else []
+    fixes = [_fix(fix, None if at else patch_offer(diagnosis)) for at, fix in enumerate(offered)]
     return tag(
         "section",
         "",
         tag("article", "card first", first, parts.hint(_IN_MOTION) if is_healthy and closeup.tree else None),
         others,
-        _titled("Fix", tag("ol", "fixes", map(_fix, findings[0].fixes))) if findings and findings[0].fixes else None,
+        _titled("Fix", tag("ol", "fixes", fixes)) if fixes else None,
         _titled("Notes", _listed(notes)) if notes else None,
         _titled("Next", tag("ul", "", map(_step, diagnosis.next_steps))) if diagnosis.next_steps else None,
         parts.hint(sentence(f"More: `hangdoc explain {findings[0].id}`")) if findings else None,
@@ -78,7 +80,7 @@ def _chain(chain: list[Link]) -> Content:
     return tag("details", "", summary, links(earlier)), links(chain[-_LINKS_SHOWN:])
 
 
-def _fix(fix: Fix) -> Markup:
+def _fix(fix: Fix, offer: tuple[str, list[str]] | None) -> Markup:
     return tag(
         "li",
         "",
@@ -86,6 +88,7 @@ def _fix(fix: Fix) -> Markup:
         ((tag("p", "where", tag("span", "place", edit_heading(edit))), _to_copy(edit.lines)) for edit in fix.edits),
         _to_copy(fix.example),
         parts.hint("Cost: ", sentence(fix.cost)),
+        (tag("p", "", sentence(offer[0])), _to_copy(offer[1])) if offer else None,
     )
 
 

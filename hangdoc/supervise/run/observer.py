@@ -18,9 +18,9 @@ from hangdoc.diagnose.pipeline.ending import allowed_in
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal
-from hangdoc.supervise import kill
+from hangdoc.supervise import keepsake, kill
 from hangdoc.supervise.cluster.pool import Pool
-from hangdoc.supervise.run import handoff, keepsake
+from hangdoc.supervise.run import handoff
 from hangdoc.supervise.run.agents import Agents
 from hangdoc.supervise.run.last_look import last_look
 from hangdoc.supervise.run.processes import adopt_orphans, without_variables
@@ -261,9 +261,10 @@ class Observer:
 
     def _keep(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> Diagnosis:
         """Before the report, whose files may block until the job has gone."""
-        said = [keepsake.keep(snapshot)] if snapshot else []
-        self._kept += said
-        return replace(diagnosis, next_steps=[*said, *diagnosis.next_steps])
+        if snapshot:
+            diagnosis = keepsake.keep(diagnosis, snapshot)
+            self._kept.append(diagnosis.next_steps[0])
+        return diagnosis
 
     def _post_mortem(self, ending: Ending) -> tuple[Diagnosis, Snapshot] | None:
         """Of a job that has ended by itself: the stall that it died in, or else where its ranks parted."""
@@ -278,14 +279,14 @@ class Observer:
             return None
         if found:
             STDERR.write("\n")
-            self._output.show(found[0])
+            self._output.show(*found)
             self._run_the_hook(found[0])
         return found
 
     def _where_the_ranks_parted(self, status: int) -> tuple[Diagnosis, Snapshot] | None:
         """A mismatch can end as a crash, or not at all, with the ranks training on each other's weights."""
         snapshot = self._agents.remains(status, self._watcher.latest) if self._agents else None
-        diagnosis = diagnose(snapshot) if snapshot else None
+        diagnosis = diagnose(snapshot, job_runs_on=False) if snapshot else None
         return (diagnosis, snapshot) if snapshot and diagnosis and diagnosis.findings else None
 
     def _close(self, ending: Ending) -> None:

@@ -4,12 +4,13 @@ With HANGDOC_RECORD=1 this also writes the snapshot that tests/diagnose/test_rec
 """
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 from tests.frameworks.environments import environment
 from tests.frameworks.from_a_config.faults import STEPS, check_cause, check_line_and_fix
-from tests.frameworks.from_a_config.fixes import follow_first_fix
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import SNAPSHOTS, dump_at_rest, free_port, hangdoc, started
 from tests.support.scrub import scrubbed_snapshot
 
@@ -21,13 +22,15 @@ def hang_and_mend(framework, command, folder, fault):
     with _train(framework, command, folder, fault) as job:
         job.wait_for(_A_STEP, 3)
         report = dump_at_rest(job.pid, "--all-ranks", "--save", saved)
-    printed = hangdoc("analyze", saved).stdout
+    printed = hangdoc("analyze", saved, "--report", PATCH, cwd=folder).stdout
     check_cause(fault, report)
     check_line_and_fix(fault, printed)
     assert b"not-for-a-snapshot" not in saved.read_bytes()
     if fault.name and os.environ.get("HANGDOC_RECORD"):
         (SNAPSHOTS / f"{fault.name}.json").write_bytes(scrubbed_snapshot(saved.read_bytes(), str(folder)))
-    with _train(framework, command, folder, fault, follow_first_fix(printed)) as job:
+    apply_patch(folder)
+    export = re.search(r"^# +(export .*)", (folder / PATCH).read_text(), re.MULTILINE)
+    with _train(framework, command, folder, fault, export[1] if export else "true") as job:
         job.finish()
     assert job.log.count(_A_STEP) == STEPS
 

@@ -4,7 +4,7 @@ import json
 
 from tests.frameworks.ray.answers import check
 from tests.frameworks.ray.support import group_of, pid_of, pids_in, sandbox
-from tests.support.fixes import apply_first_fix
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import wait_until
 
 HEAD = ["--head", "--block", "--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats"]
@@ -23,7 +23,7 @@ def test_faults_are_found_and_the_fixed_job_is_left_alone():
         with box.start("python", "ray_train.py", "pipe", "report") as job:
             # From before Ray is up.
             driver, options = pid_of(job, "driver"), ["--report", "result.json", "--save", "report.json"]
-            with box.watch(driver, "--kill", *options) as watch:
+            with box.watch(driver, "--kill", "--report", PATCH, *options) as watch:
                 workers = group_of(job, "train")
                 report = box.dump_at_rest("pipe", driver)
                 assert pids_in(report) == workers
@@ -35,7 +35,7 @@ def test_faults_are_found_and_the_fixed_job_is_left_alone():
             check("report", json.loads((box.folder / "result.json").read_text()))
             assert "Its driver gets an error" in watch.log
             job.finish(status=1)
-        apply_first_fix(watch.log)
+        apply_patch(box.folder)
         with box.under_run(["--stall", 8], "ray_train.py", "report", "--steps", 120) as job:
             job.finish()
         assert "Watching ranks 0-1 of ray_train.py" in job.log and "the driver is done" in job.log

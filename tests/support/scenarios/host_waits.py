@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.fixes import apply_first_fix
+from tests.support.fixes import apply_patch
 from tests.support.jobs import wait_until
 from tests.support.scenarios.scenario import Scenario
 
@@ -15,7 +15,7 @@ IO, COMPILER, BUSY = "blocking-io", "compile-stall", "busy-rank"
 
 
 def _paste_with_a_short_timeout(report, folder):
-    apply_first_fix(report)
+    apply_patch(folder)
     script = folder / "host_troubles.py"
     text, count = re.subn(r"timeout=60\b", "timeout=0.2", script.read_text())
     assert count == 1

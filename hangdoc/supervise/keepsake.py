@@ -1,4 +1,4 @@
-"""The snapshot that `run` keeps of every job that it ends, whatever becomes of the terminal and the report files."""
+"""The snapshot that is kept of a job that hangdoc ends, whatever becomes of the terminal and the report files."""
 
 from __future__ import annotations
 
@@ -7,23 +7,33 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hangdoc.collect import deadline
+from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 
 _SECONDS = 2.0
+_NOT_KEPT = "The evidence could not be kept: neither the home folder nor the temporary one takes a file."
 
 
-def keep(snapshot: Snapshot) -> str:
-    """Says where. At home if it can, since a node's or a container's temporary files go with the job."""
+def keep(diagnosis: Diagnosis, snapshot: Snapshot) -> Diagnosis:
+    """The first next step then says where."""
+    rerun = _keep(snapshot)
+    said = f"The evidence is kept: {rerun}" if rerun else _NOT_KEPT
+    return replace(diagnosis, rerun=rerun, next_steps=[said, *diagnosis.next_steps])
+
+
+def _keep(snapshot: Snapshot) -> str | None:
+    """At home if it can, since a node's or a container's temporary files go with the job."""
     data = fileformat.encode(snapshot)
     for folder in (_state_folder, tempfile.gettempdir):
         if path := deadline.within(_SECONDS, partial(_write, folder, data)):
-            return f"The evidence is kept: hangdoc analyze {shlex.quote(path)}"
-    return "The evidence could not be kept: neither the home folder nor the temporary one takes a file."
+            return f"hangdoc analyze {shlex.quote(path)}"
+    return None
 
 
 def _state_folder() -> str:

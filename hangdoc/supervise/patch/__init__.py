@@ -1,0 +1,1 @@
+"""The first fix as a diff of the user's own files."""
