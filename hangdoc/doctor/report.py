@@ -112,7 +112,7 @@ def _add_remedies(page: Page, report: Report) -> None:
         if new:
             page.gap()
             subject = "the all-reduce" if id == "probe" else id
-            page.line(styled(f"To {'check' if check.status == 'unknown' else 'mend'} {subject}", "bold"))
+            page.line(styled(f"To {'check' if check.status == 'unknown' else 'fix'} {subject}", "bold"))
         for remedy in new:
             _add_remedy(page, remedy)
 

@@ -45,7 +45,9 @@ def resolve(typed: str) -> str:
         return name
     listing = "`hangdoc explain` lists them all."
     nearest = " or ".join(_nearest(name))
-    raise CannotLook(f"There is no signature {typed!r}.", f"Did you mean {nearest}? {listing}" if nearest else listing)
+    raise CannotLook(
+        f"No kind of hang has the id {typed!r}.", f"Did you mean {nearest}? {listing}" if nearest else listing
+    )
 
 
 def _nearest(name: str) -> list[str]:

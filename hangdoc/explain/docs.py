@@ -12,7 +12,7 @@ from hangdoc.explain.article import parse
 COMMAND = "python -m hangdoc.explain.docs docs/signatures"
 _NOTICE = f"<!-- Generated from hangdoc/explain/pages/ by `{COMMAND}`. Edit it there. -->\n"
 _INTRODUCTION = f"""\
-# Signatures
+# Kinds of hang
 
 Each finding in a report has one of these ids. `hangdoc explain ID` prints the same page in a terminal.
 
@@ -51,7 +51,7 @@ def _index() -> str:
 
 def _page(name: str) -> str:
     linked = re.sub(f"`({'|'.join(catalogue.ids())})`", lambda found: _link(found[1]), catalogue.source(name))
-    return f"{_NOTICE}\n{linked}\n---\n\n{catalogue.TERMS} [All signatures](README.md)\n"
+    return f"{_NOTICE}\n{linked}\n---\n\n{catalogue.TERMS} [All kinds of hang](README.md)\n"
 
 
 def _link(name: str) -> str:

@@ -79,7 +79,7 @@ def _frame_line(group: Group, index: int) -> list[str | Text]:
     if is_users and shown.source:
         parts.append(f":  {shown.source.strip()}")
     if index == group.parts_at:
-        parts.append(styled("  <- the stacks part here", "yellow"))
+        parts.append(styled("  <- the stacks first differ here", "yellow"))
     return parts
 
 

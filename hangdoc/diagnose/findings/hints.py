@@ -103,7 +103,7 @@ class Hints:
 
 
 MEND_THE_HELPER = [
-    Fix("Mend that error. Its traceback is in the log.", "", "None."),
+    Fix("Fix that error. Its traceback is in the log.", "", "None."),
     Fix(
         "Wait with a timeout, and raise if the thread or child is no longer alive.",
         "The job then fails with a message, and does not hang.",

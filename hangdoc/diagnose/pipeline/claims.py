@@ -191,9 +191,9 @@ def _why_undecided(case: Case) -> str:
     if case.all_wait and works:
         return "Every rank waits, but a GPU works or data arrives. A slow step looks like this."
     if case.all_wait:
-        return "Every rank waits, but nothing shows that the waits cannot be met. A slow step looks the same."
+        return "Every rank waits, but nothing proves that they will wait for ever. A slow step looks the same."
     if case.waiting:
-        return "Some ranks wait, and the others came to rest only just now."
+        return "Some ranks wait, and the others stopped moving only just now."
     if works:
         return "The job works, but stayed on one line. A long call looks like this."
     return "Nothing moved while hangdoc looked, but no rank waits for another."

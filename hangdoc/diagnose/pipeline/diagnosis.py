@@ -86,7 +86,7 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
 
 def _reason(claim: Claim, findings: list[Finding]) -> str:
     if claim.ground is Ground.REST and any(finding.confidence == "high" for finding in findings):
-        return "The cause is seen, but nothing proves that the waits cannot end."
+        return "The cause is seen, but nothing proves that the ranks will wait for ever."
     return claim.reason
 
 

@@ -70,7 +70,7 @@ def _among(case: Case, parts: list[Case], compare: Check) -> Finding | None:
         return of_all
     first = min(found, key=lambda each: each.confidence != "high")
     others = [rank.id for rank in case.ranks if rank.id in suspects.difference(first.suspect_ids)]
-    first.summary += f" In other groups, {name_ranks(others)} parted from the rest too."
+    first.summary += f" In other groups, {name_ranks(others)} differed from the others too."
     first.suspect_ids = [rank.id for rank in case.ranks if rank.id in suspects]
     return first
 

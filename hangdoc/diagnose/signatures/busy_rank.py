@@ -198,7 +198,7 @@ def _end_the_wait(case: Case, rank: RankState) -> Fix:
         )
     edit = _without_the_sleep(case, rank)
     title = (
-        "Remove the sleep, or shorten it." if frameworks.is_user_code(rank.frames[0]) else "Mend what it is retrying."
+        "Remove the sleep, or shorten it." if frameworks.is_user_code(rank.frames[0]) else "Fix what it is retrying."
     )
     return Fix(title, "", "Whatever the pause was meant to wait for.", edits=[edit] if edit else [])
 

@@ -27,7 +27,7 @@ _WHY = (
     "This one moves next to no memory, as a kernel that spins does. It may still end."
 )
 _FIND_IT = Fix(
-    "Find the kernel: with launches that block, the rank rests on the very line that starts it.",
+    "Find the kernel: with launches that block, the rank stops on the very line that starts it.",
     "Start the job again with this, and run hangdoc dump when it stops:",
     "Slower steps, for that run.",
     example=["export CUDA_LAUNCH_BLOCKING=1"],

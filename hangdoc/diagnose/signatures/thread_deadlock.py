@@ -69,7 +69,10 @@ def _words(chain: WaitChain) -> tuple[str, str]:
         why = "A fork copies a lock as it is, but not the thread that would release it."
         return f"waits for {child} that is stuck on a lock copied by fork", why
     if chain.end is End.ABANDONED and wants_to_enter(chain.last):
-        return "waits for a lock that no thread is seen to hold", "A lock stays held when its taker returns or ends."
+        return (
+            "waits for a lock that no thread is seen to hold",
+            "A lock stays held when its holder returns or ends.",
+        )
     if chain.end is End.ABANDONED:
         why = "When a thread dies of an error, Python prints it and lets the others wait on."
         return "waits for a thread that seems to be gone", why

@@ -109,7 +109,7 @@ def _cut(case: Case, links: list[CutLink]) -> Finding:
     finding.evidence = list(dict.fromkeys(map(_told, links)))[:_MAX_LINKS]
     variable = "NCCL_SOCKET_IFNAME" if case.on_gpus else "GLOO_SOCKET_IFNAME"
     mend = Fix(
-        f"Mend the link between {first.address} and {first.peer_address}.",
+        f"Repair the link between {first.address} and {first.peer_address}.",
         f"Look for an interface that is down, a firewall rule or unequal MTUs. From {first.address}:",
         "None, if it returns before the collective times out. The job then goes on by itself.",
         example=[f"ip route get {first.peer_address}; ip -br link; ping -c 3 {first.peer_address}"],

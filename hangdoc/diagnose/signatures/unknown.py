@@ -81,7 +81,7 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         finding.summary = (
             "The ranks rest in different places." if everyone else f"{ranks_are(odd)} not where {usual} are."
         )
-        finding.explanation = "No signature fits. The ranks that differ need not be the ones at fault."
+        finding.explanation = "No known cause fits. The ranks that differ need not be the ones at fault."
     finding.suspect_ids = draft.ids(odd)
     draft.locate_at_rest(finding, case, odd)
     return finding

@@ -31,7 +31,7 @@ from hangdoc.diagnose.source.order import lead
 
 ID = "unused-parameters"
 TRAITS = Traits(Tier.MODULE, peers="model", reads_calls=True)
-_WHY = "Gradients are exchanged in bundles during backward, and a rank that lacks one does not send the same bundles."
+_WHY = "Ranks exchange gradients several at a time during backward. One that lacks a gradient falls out of step."
 _SETTING = "find_unused_parameters"
 # The call that takes the setting, its keyword and its value.
 _PLAIN = (("DistributedDataParallel", "DDP"), _SETTING, "True")

@@ -58,7 +58,7 @@ class _Tree:
             head,
             self._stops(branch, parts_here),
             (self._resting(cohort, is_named=not alone) for cohort in branch.resting),
-            tag("p", "fork", "The stacks part here") if branch.branches else None,
+            tag("p", "fork", "The stacks first differ here") if branch.branches else None,
             (self.branch(each, parts_here=True) for each in branch.branches),
         )
 

@@ -241,7 +241,7 @@ class _Supervisor:
             # It is dead or stuck, and a pipeline counts on the files.
             self._end_helpers()
             diagnosis = without_ranks(ending, self._settings.stall)
-            diagnosis.notes.append("hangdoc's observer did not answer, so there are no stacks.")
+            diagnosis.notes.append("hangdoc's watching process did not answer, so there are no stacks.")
             self._helpers.add(writer := processes.start_helper(lambda: output.write_files(diagnosis, None)))
             self._wait(lambda: writer not in self._helpers, time.monotonic() + _FILES_SECONDS)
         self._end_helpers()
@@ -287,7 +287,7 @@ class _Supervisor:
                 if ended[0] == self._job:
                     self._note_status(ended[1])
                 elif ended[0] == self._observer and self._job and self._status is None:
-                    say("Its observer has died, so no hang will be seen. The job runs on, and --timeout still holds.")
+                    say("Its watching process has died, so no hang is seen. The job runs on; --timeout still holds.")
 
     def _note_status(self, raw: int) -> None:
         code = os.waitstatus_to_exitcode(raw)

@@ -44,7 +44,7 @@ def timeout(case: Case, outside: Outside) -> Account | None:
     finding = Finding(UNKNOWN, "low", summary, explanation, silent, evidence=[f"{log.path} ends in that timeout."])
     if _nothing_follows(case, outside):
         return Account(
-            Claim(Ground.TIMEOUT, "The log ends in a collective's timeout, and every rank has since lain still."),
+            Claim(Ground.TIMEOUT, "The log ends in a collective's timeout, and no rank has moved since."),
             finding,
         )
     return Account(Claim(Ground.REST, "The log ends in a collective's timeout, but the job may have gone on."), finding)

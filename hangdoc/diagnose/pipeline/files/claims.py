@@ -99,7 +99,7 @@ def _of_the_last_lines(case: Case) -> Iterator[Claim]:
     elif _launches_grow(case) or (
         sum(each.count for each in logs.events("step")) > 1 and not logs.events("launcher-stack")
     ):
-        yield Claim(Ground.MOTION, "The job gets on up to the last line. If it has been silent since, look at it live.")
+        yield Claim(Ground.MOTION, "The job runs well up to the last line. If it fell silent since, look at it live.")
     if logs.events("engine-wait"):
         yield Claim(Ground.REST, "The engine waited for its workers, and they logged more work after that.")
     if logs.events("launcher-stack"):

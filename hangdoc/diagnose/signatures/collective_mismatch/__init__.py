@@ -224,7 +224,7 @@ def _link(case: Case, side: Side, shown: set[str]) -> Link:
 
 def _add_branch(finding: Finding, case: Case, branch: Branching) -> None:
     guard, scope = branch.guard, branch.level.scope
-    where = f"The ranks parted at {ast.unparse(guard.test)}, in line {guard.line}."
+    where = f"The ranks took different paths at {ast.unparse(guard.test)}, in line {guard.line}."
     finding.evidence.append(where)
     finding.related_locations.append(scope.location(guard.line))
     if finding.location is None or case.runs_ahead:

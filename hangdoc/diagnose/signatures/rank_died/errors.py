@@ -35,4 +35,4 @@ def is_a_symptom(error: Error) -> bool:
 def mend(error: Error) -> Fix:
     at = f" at {found.file}:{found.line}" if (found := place(error)) else ""
     whole = f"Its whole traceback is in {error.file}." if error.file else ""
-    return Fix(f"Mend the {error.type}{at}, and start the job again.", whole, "The work since the last checkpoint.")
+    return Fix(f"Fix the {error.type}{at}, and start the job again.", whole, "The work since the last checkpoint.")

@@ -18,7 +18,7 @@ from hangdoc.diagnose.signatures.rank_died.errors import ID
 from hangdoc.evidence.ranges import name_ranks
 
 _MEND = Fix(
-    "Mend that rank's own error.",
+    "Fix that rank's own error.",
     "If it left none, look for the OOM killer:",
     "None.",
     example=["dmesg -T | grep -i -E 'oom|xid'"],

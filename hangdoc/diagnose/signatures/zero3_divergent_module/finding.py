@@ -187,7 +187,7 @@ def _locate(finding: Finding, case: Case, search: Search, divergence: Divergence
     finding.related_locations = [candidate.location for candidate in search.candidates]
     if place := finding.location:
         finding.excerpt = case.code.excerpt(place.file, place.line, place.line)
-        what = "where the module is called" if search.call else "where the odd rank rests"
+        what = "where the module is called" if search.call else "where the odd rank waits"
         finding.evidence.append(f"The branch itself could not be told. The line shown is {what}.")
 
 
