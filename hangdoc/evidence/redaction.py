@@ -49,7 +49,11 @@ _STRING_OR_COMMENT = re.compile(
     r"#[^\n]*|" + "|".join(rf"{q * 3}(?s:\\.|[^\\])*?{q * 3}|{q}(?:(?s:\\.)|[^\\\n{q}])*{q}" for q in "\"'")
 )
 _GETS_IN = re.compile(r"log_?[io]n|sign_?in|connect|authenticat|webhook|crypt|hmac", re.IGNORECASE)
-_SPEAKS_OF_ONE = re.compile(r"secret|passw|passphrase|passcode|credential|bearer|api.?key|private key|login", re.I)
+_SPEAKS_OF_ONE = re.compile(
+    r"secret|passw|passphrase|passcode|credential|bearer|api.?key|private key|login"
+    r"|\s(?:-u|--user)\s+\S+:|--[\w-]{0,40}(?:token|key|auth)\s",
+    re.IGNORECASE,
+)
 # Words, also run together, and the few that hold digits. No run of letters has more than five without a vowel.
 _ORDINARY_WORD = re.compile(
     r"(?!.*(?i:[^\Waeiouy]{6}))(?:[a-z]{1,20}|[A-Z]{1,12}|(?:[a-z]{2,12}|[A-Z]{1,4})?(?:[A-Z][a-z]{2,14}){1,8}[A-Z]{0,4})"

@@ -11,7 +11,7 @@ from hangdoc.evidence.mesh import shared_place
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.redaction import json_without_secrets
 from hangdoc.evidence.snapshot import Rank
-from hangdoc.report.fixes import edit_heading
+from hangdoc.report.fixes import edit_heading, in_order
 
 SCHEMA = 1
 _MOST_INDENTED = 10_000
@@ -139,6 +139,6 @@ def _finding(finding: Finding) -> dict[str, object]:
 
 
 def _fix(fix: Fix) -> dict[str, object]:
-    code = [line for edit in fix.edits for line in (edit_heading(edit), *edit.lines)]
+    code = [line for edit in in_order(fix.edits) for line in (edit_heading(edit), *edit.lines)]
     detail = "\n".join(filter(None, [fix.detail, *code, *fix.example]))
     return {"title": fix.title, "detail": detail, "cost": fix.cost, "edits": [asdict(edit) for edit in fix.edits]}

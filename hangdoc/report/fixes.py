@@ -4,9 +4,16 @@ from hangdoc.diagnose.model.result import Diagnosis, Edit, Fix
 
 
 def introduction(fix: Fix) -> str:
-    shifts = any(len(edit.lines) != edit.replaces for edit in fix.edits[:-1])
-    order = "Make the last edit first, so that the line numbers hold." if shifts else ""
-    return " ".join(filter(None, (fix.title, fix.detail, order)))
+    return " ".join(filter(None, (fix.title, fix.detail)))
+
+
+def in_order(edits: list[Edit]) -> list[Edit]:
+    """As they can be made one after the other: from a file's end, where one would move the lines of the next."""
+    found = []
+    for file in dict.fromkeys(edit.file for edit in edits):
+        own = sorted((edit for edit in edits if edit.file == file), key=lambda edit: (edit.line, edit.replaces))
+        found += own[::-1] if any(len(edit.lines) != edit.replaces for edit in own[:-1]) else own
+    return found
 
 
 def first_fix(diagnosis: Diagnosis) -> Fix | None:

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix
 from hangdoc.report import stacks, terminal
-from hangdoc.report.fixes import edit_heading, introduction, patch_offer
+from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
 from hangdoc.report.page import Page
 from hangdoc.report.printable import printable
 from hangdoc.report.versions import versions
@@ -107,7 +107,7 @@ class _Writer:
     def _fix(self, number: int, fix: Fix) -> Iterator[str]:
         yield f"### Fix {number}"
         yield self._text(introduction(fix))
-        for edit in fix.edits:
+        for edit in in_order(fix.edits):
             yield from (self._text(edit_heading(edit)), self._fenced(edit.lines, "python"))
         yield self._fenced(fix.example, "python")
         yield f"Cost: {self._text(fix.cost)}"

@@ -26,7 +26,7 @@ def coloured(lines: list[Text]) -> str:
 class Page:
     def __init__(self, width: int = 100) -> None:
         self.lines: list[Text] = []
-        self._width = max(40, min(width, 110))
+        self.width = max(40, min(width, 110))
 
     def line(self, *parts: str | Text) -> None:
         """Never wrapped, so that code, paths and commands can be copied."""
@@ -35,7 +35,7 @@ class Page:
     def prose(self, text: str, first: str = "", style: str = "") -> None:
         """Wrapped, with later lines indented as far as `first` reaches."""
         wrapped = textwrap.wrap(
-            printable(text), self._width - len(first), break_long_words=False, break_on_hyphens=False
+            printable(text), self.width - len(first), break_long_words=False, break_on_hyphens=False
         )
         for number, line in enumerate(wrapped):
             self.line(" " * len(first) if number else first, Text(line, style))

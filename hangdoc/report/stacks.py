@@ -11,7 +11,9 @@ from rich.text import Text
 from hangdoc.diagnose.model.result import Diagnosis, Group, ShownFrame
 from hangdoc.evidence.mesh import with_place
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.report.columns import GAP, lay_out
 from hangdoc.report.page import Page, styled
+from hangdoc.report.printable import printable
 
 _MAX_GROUPS = 6
 _MAX_USER_FRAMES = 4
@@ -41,14 +43,14 @@ def add_table(page: Page, diagnosis: Diagnosis) -> None:
     """A line for each group: what it does, at which line of the user's."""
     rows = _rows(diagnosis)
     shown = rows[:_MAX_GROUPS]
-    labels = _names(diagnosis, shown)
-    names_width = min(42, max(map(len, labels)))
-    doing_width = min(44, max(len(doing) for _, doing, _ in shown))
-    for label, (_, doing, group) in zip(labels, shown, strict=True):
+    cells = []
+    for label, (_, doing, group) in zip(_names(diagnosis, shown), shown, strict=True):
         frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
-        names = styled(label.ljust(names_width), "bold")
-        place = styled(short_place(frame), "cyan")
-        page.line("  ", names, "  ", doing.ljust(doing_width), "  ", place, f" {frame.frame.function}")
+        cells.append([printable(text) for text in (label, doing, f"{short_place(frame)} {frame.frame.function}")])
+    for names, doing, place in lay_out(cells, page.width - len(GAP)):
+        line = Text(GAP).join([Text(), styled(names, "bold"), Text(doing), styled(place, "cyan")])
+        line.rstrip()
+        page.line(line)
     _add_omitted(page, rows[_MAX_GROUPS:])
 
 
@@ -88,7 +90,7 @@ def _whole(group: Group) -> Iterator[list[str | Text]]:
 
 
 def _folded(group: Group) -> Iterator[list[str | Text]]:
-    """Innermost first: where it rests, the user's frames, and where the groups part. The plumbing is counted."""
+    """Innermost first: where it is, the user's frames, and where the groups part. The plumbing is counted."""
     users = [index for index, shown in enumerate(group.frames) if shown.origin == "user"]
     kept = {0, group.parts_at, *users[:_MAX_USER_FRAMES]}
     for is_kept, run in groupby(range(len(group.frames)), kept.__contains__):

@@ -14,7 +14,7 @@ from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.evidence.durations import duration
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report import containers, stacks
-from hangdoc.report.fixes import edit_heading, introduction, patch_offer
+from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
 from hangdoc.report.page import Page, coloured, styled
 
 _PLAIN_WIDTH = 100
@@ -173,7 +173,7 @@ def _add_fixes(page: Page, fixes: list[Fix], offer: tuple[str, list[str]] | None
             page.prose(f"{told} Cost: {_lowered(fix.cost)}", f"  {number}. ")
             continue
         page.prose(told, f"  {number}. ")
-        for edit in fix.edits:
+        for edit in in_order(fix.edits):
             page.line(f"     {edit_heading(edit)}")
             page.gap()
             for line in edit.lines:  # with the file's own indentation and no margin, so that they paste

@@ -18,6 +18,7 @@ from hangdoc.report.fixes import first_fix
 from hangdoc.supervise import files
 from hangdoc.supervise.patch import patch_file
 from hangdoc.supervise.patch.making import make_patch
+from hangdoc.supervise.source.unmasking import unmasked
 from hangdoc.supervise.streams import STDERR, STDOUT, Stream, complain, on_github, tell
 
 EXIT_CANNOT_LOOK = 2
@@ -86,16 +87,29 @@ class Output:
 
     def deliver_diagnosis(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> int:
         self._add_patch(diagnosis, snapshot)
-        self._print(diagnosis)
+        self._print(diagnosis, snapshot)
         written = self.write_files(diagnosis, snapshot, self._for_github(diagnosis))
         return EXIT_HUNG if diagnosis.verdict == "hung" else 0 if written else EXIT_CANNOT_LOOK
 
     def show(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
         """Without the report files."""
         self._add_patch(diagnosis, snapshot)
-        self._print(diagnosis)
+        self._print(diagnosis, snapshot)
         if summary := self._for_github(diagnosis):
             files.write([summary])
+
+    @property
+    def repeats(self) -> bool:
+        """Only for a person: a program may read standard output, and a log can be searched."""
+        return not self.json and (self.stream.is_a_screen or (self.stream is STDERR and STDERR.is_piped_from_a_screen))
+
+    def repeat(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
+        """After a kill, below the launcher's tracebacks. The report came before it too, since a kill can hang."""
+        if self.repeats:
+            refused = [] if diagnosis.patch and diagnosis.patch.diff else self._told
+            for line in [*refused, "hangdoc: Here is the report again.", ""]:
+                tell(line)
+            self._print(diagnosis, snapshot)
 
     def write_files(self, diagnosis: Diagnosis, snapshot: Snapshot | None, more: files.Content | None = None) -> bool:
         self._add_patch(diagnosis, snapshot)
@@ -130,9 +144,9 @@ class Output:
 
     def _add_patch(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
         fix = first_fix(diagnosis)
-        if diagnosis.patch or not (fix and fix.edits and snapshot):
+        if not (fix and fix.edits and snapshot):
             return
-        patch = make_patch(fix.edits, snapshot, is_live=self.inputs is None)
+        patch = diagnosis.patch or make_patch(fix.edits, snapshot, is_live=self.inputs is None)
         commands = []
         if self._patches and patch.diff:
             commands = [patch_file.command(self._patches[0], patch)]
@@ -152,14 +166,16 @@ class Output:
         text = f"\n{markdown.render(diagnosis)}".encode(errors="replace")
         return files.Content(Path(summary), text, appends=True) if summary else None
 
-    def _print(self, diagnosis: Diagnosis) -> None:
-        self.stream.write(self._text(diagnosis, self.stream, self.json))
+    def _print(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
+        self.stream.write(self._text(diagnosis, snapshot, self.stream, self.json))
         if self.stream.error and self.stream is not STDERR:
             tell(f"hangdoc: Cannot write to standard output: {self.stream.error.strerror}. The report follows here.")
-            STDERR.write(self._text(diagnosis, STDERR, json=False))
+            STDERR.write(self._text(diagnosis, snapshot, STDERR, json=False))
 
-    def _text(self, diagnosis: Diagnosis, stream: Stream, json: bool) -> str:
+    def _text(self, diagnosis: Diagnosis, snapshot: Snapshot | None, stream: Stream, json: bool) -> str:
         if json:
             return as_json.render(diagnosis).replace("##[", "#\\u0023[")  # the same JSON, and no command to GitHub
+        if snapshot and stream.is_a_screen:
+            diagnosis = unmasked(diagnosis, snapshot, is_live=self.inputs is None)
         text = terminal.render_for(stream.file, diagnosis, self.verbose)
         return github.defused(text) if on_github() else text

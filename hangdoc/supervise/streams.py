@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import stat
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from hangdoc.report.printable import printable
 
 _SECONDS = 2.0
 _LARGEST_PIPE = 1 << 22
+_SET_IN_CI = ("CI", "GITHUB_ACTIONS", "JENKINS_URL", "TF_BUILD", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID")
 
 
 def on_github() -> bool:
@@ -31,6 +33,18 @@ class Stream:
     @property
     def is_blocked(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
+
+    @property
+    def is_a_screen(self) -> bool:
+        """A CI service may give its jobs a terminal, and keeps what is written there."""
+        return self.file is not None and self.file.isatty() and not any(map(os.environ.get, _SET_IN_CI))
+
+    @property
+    def is_piped_from_a_screen(self) -> bool:
+        """As by `2>&1 | tee log`, typed at a prompt."""
+        with suppress(OSError):
+            return self.file is not None and stat.S_ISFIFO(os.fstat(self.file.fileno()).st_mode) and os.isatty(0)
+        return False
 
     def write(self, text: str) -> None:
         """Waits for a moment. After that the text still goes out, in its turn, if the reader comes back."""

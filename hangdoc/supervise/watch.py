@@ -62,6 +62,8 @@ def report_and_end(snapshot: Snapshot, end: Callable[[], str] | None, hook: Hook
         tell(kill.SPARED if spared else end())
     if hook:
         hook.finish()
+    if end and not spared:
+        output.repeat(diagnosis, snapshot)
     return status
 
 

@@ -13,6 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hangdoc.diagnose.model.result import Edit
+from hangdoc.evidence import fileformat
+from hangdoc.supervise.patch.making import make_patch
 from tests.support import machine, seccomp
 from tests.support.container import (
     ID,
@@ -24,6 +27,7 @@ from tests.support.container import (
     inside,
     with_a_mock_docker,
 )
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import BIN, dump_at_rest, dump_json, hangdoc, started, wait_until
 from tests.support.scenarios.scenario import copy_jobs
 from tests.support.standin import at_step_3, prepare
@@ -79,9 +83,16 @@ def test_from_outside(tmp_path, python):
     as_its_owner = ["env", "-C", tmp_path, *machine.AS_NOBODY]  # the folders above are closed to it
     with standin(tmp_path, python) as job:
         report = dump_at_rest(job.pid, "--save", "hang.json", prefix=as_its_owner)
+        # By a link, in a file that only the container has under that name.
+        snapshot = fileformat.decode((tmp_path / "hang.json").read_bytes())
+        patch = make_patch([Edit(SCRIPT, 14, 1, ["        if images:"])], snapshot, is_live=True)
         pids = sorted(rank.pid for rank in first_process(job).children())
         own = [int(re.search(r"NSpid:.*\t(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids]
     told = assert_diagnosed(report, tmp_path / "hang.json")
+    assert (patch.folder, patch.in_container) == (MOUNTED_AT, True), patch.refusal
+    (tmp_path / "job" / PATCH).write_bytes(patch.diff)
+    apply_patch(tmp_path / "job")
+    assert GUILTY_LINE not in (tmp_path / "job" / "train.py").read_text()
     pairs = [(rank["pid"], rank["container"]["pid"]) for rank in report["ranks"]]
     assert sorted(pairs) == list(zip(pids, own, strict=True)) and not set(pids) & set(own)
     assert "rank 2 is {} ({})".format(*pairs[2]) in told and f"Docker container {ID[:12]}" in told

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import signal
 import socket
 import sys
@@ -11,8 +13,10 @@ import pytest
 from junitparser import JUnitXml
 
 from tests.support import machine
+from tests.support.fixes import apply_patch
 from tests.support.jobs import HANGDOC, hangdoc, is_alive, started, wait_until
 from tests.support.standin import ENDLESS, HANGS, at_step_3, at_the_start, prepare, rank_processes, under_run
+from tests.support.terminal import terminal
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
 REPORT = ["--report", "report.json"]
@@ -58,6 +62,25 @@ def test_hang_is_reported_and_no_process_is_left(tmp_path):
     assert JUnitXml.fromfile(str(tmp_path / "report.xml")).failures == 1
     again = json.loads(hangdoc("analyze", tmp_path / "saved.json", "--json").stdout)
     assert again["findings"] == report_in(tmp_path)["findings"]
+
+
+@pytest.mark.parametrize("how", ["run", "watch"])
+def test_on_a_screen_the_report_comes_last_with_the_real_source_and_its_patch_applies(how, tmp_path):
+    noisy = at_the_start("import signal; signal.signal(15, lambda *_: (os.write(2, b'dying words\\n'), os._exit(1)))")
+    waits = "import subprocess\nchild = subprocess.Popen(['cat'], stdin=subprocess.PIPE)\nchild.wait()  # my own words"
+    prepare(tmp_path, noisy, *at_step_3(waits))
+    job = f"{sys.executable} torchrun 4 train.py"
+    ours = f"env -u CI {shlex.join(HANGDOC)} {how} --stall 2 --report report.txt"
+    with terminal(tmp_path) as screen:
+        screen.enter("sh", "-c", f"{ours} -- {job}" if how == "run" else f"{job} <&1 & {ours} --kill $!")
+        screen.wait_for("status 124" if how == "run" else "status 3")
+        before, _, last = screen.text.rpartition("HUNG at step")
+    assert before.index("HUNG at step") < before.index("dying words") and "dying words" not in last
+    assert last.split("\nstatus ")[0].rstrip().endswith("More: hangdoc explain blocking-io")
+    assert "# my own words" in last and "my own words" not in (tmp_path / "report.txt").read_text()
+    hangdoc(*re.search(r"hangdoc (analyze \S+ --report fix.patch)", last)[1].split(), cwd=tmp_path)
+    apply_patch(tmp_path)
+    assert "child.communicate()  # my own words" in (tmp_path / "train.py").read_text()
 
 
 def test_stopped_rank_is_ended_too(tmp_path):

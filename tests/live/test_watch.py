@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,7 +70,8 @@ def test_hang_is_reported_and_the_job_is_left_alone(tmp_path):
     assert done.returncode == 3
     assert "Rank 2 skipped vision_tower" in done.stdout
     assert "10 min" in done.stderr and "\x1b" not in done.stderr
-    assert hangdoc("analyze", tmp_path / "saved.json").stdout == done.stdout
+    again = hangdoc("analyze", tmp_path / "saved.json").stdout
+    assert again == re.sub(r"dump \d+ --all-ranks(?= --report)", f"analyze {tmp_path}/saved.json", done.stdout)
 
 
 @pytest.mark.parametrize(("code", "doing"), STUCK.values(), ids=STUCK)

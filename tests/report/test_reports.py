@@ -1,10 +1,14 @@
 import io
+import re
+from dataclasses import replace
 
 import pytest
 
+from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
-from hangdoc.report import terminal
+from hangdoc.report import stacks, terminal
+from hangdoc.report.page import Page
 from tests.support.constructed import recorded, report_of
 from tests.support.scenarios import RECORDED
 from tests.support.text_file import TextFile
@@ -24,6 +28,25 @@ def test_report_fits_a_screen_and_verbose_has_every_frame(scenario):
     assert all(
         f":{shown.frame.line} {shown.frame.function}" in verbose for group in diagnosis.groups for shown in group.frames
     )
+
+
+@pytest.mark.parametrize("width", [80, 100])
+def test_long_module_names_keep_the_columns(width):
+    diagnosis = diagnose(recorded("speech"))
+    module = "base_model.model.model.vision_tower.vision_model.encoder.layers.23.self_attn.out_proj.lora_A.default"
+    diagnosis.ranks[1] = replace(diagnosis.ranks[1], doing=f"gathering {module} in forward")
+    stacks.add_table(page := Page(width), diagnosis)
+    lines = [line.plain for line in page.lines]
+    (column,) = {line.index("speech_fusion.py:") for line in lines if "speech_fusion.py:" in line}
+    assert max(map(len, lines)) <= width and sum("speech_fusion.py:" in line for line in lines) == 2
+    assert module in "".join(line[len("  ranks 0,2  ") : column].strip() for line in lines)
+
+
+def test_printed_edits_can_be_made_from_top_to_bottom():
+    diagnosis = diagnose(recorded("speech"))
+    edits = [Edit("a.py", 2, 0, ["x"]), Edit("a.py", 9, 1, ["y"]), Edit("b.py", 1, 1, ["z"]), Edit("b.py", 5, 0, ["z"])]
+    diagnosis.findings[0].fixes = [Fix("Do it.", "", "None.", edits)]
+    assert re.findall(r"\b[ab]\.py:\d", terminal.render(diagnosis)) == ["a.py:9", "a.py:2", "b.py:1", "b.py:5"]
 
 
 def test_text_from_the_job_stays_text(monkeypatch):

@@ -37,7 +37,7 @@ def test_the_printed_commands_make_the_printed_edits(told, tmp_path):
     script = tmp_path / "speech_fusion.py"
     pasted = script.read_text().split("\n")
     edits = _PRINTED.findall(report.partition("\n  2. ")[0])
-    for replaces, _, first, last, code in sorted(edits, key=lambda edit: -int(edit[2])):
+    for replaces, _, first, last, code in edits:
         pasted[int(first) - 1 : int(last or first) if replaces else int(first) - 1] = code.splitlines()
     commands = re.search(r"as a patch:\n +hangdoc (.*\n.*)", report)[1]
     subprocess.run(f"{' '.join(map(str, HANGDOC))} {commands}", shell=True, check=True, capture_output=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
 from hangdoc.report import terminal
 from hangdoc.report.closeup.views import Closeup
-from hangdoc.report.fixes import edit_heading, introduction, patch_offer
+from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, sentence, tag
 
@@ -81,11 +81,12 @@ def _chain(chain: list[Link]) -> Content:
 
 
 def _fix(fix: Fix, offer: tuple[str, list[str]] | None) -> Markup:
+    edits = in_order(fix.edits)
     return tag(
         "li",
         "",
         tag("p", "", tag("b", "", sentence(fix.title)), sentence(introduction(fix).removeprefix(fix.title))),
-        ((tag("p", "where", tag("span", "place", edit_heading(edit))), _to_copy(edit.lines)) for edit in fix.edits),
+        ((tag("p", "where", tag("span", "place", edit_heading(edit))), _to_copy(edit.lines)) for edit in edits),
         _to_copy(fix.example),
         parts.hint("Cost: ", sentence(fix.cost)),
         (tag("p", "", sentence(offer[0])), _to_copy(offer[1])) if offer else None,

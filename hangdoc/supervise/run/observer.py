@@ -295,15 +295,18 @@ class Observer:
         if self._watcher.latest is None and (program := handoff.carrier(without_variables(self._settings.command)[:1])):
             self._note(*handoff.advice(program))
         died_of_it = bool(ending.status) and self._has_not_recovered()
+        reported = self._ended[-1] if ending.by == "hang" and self._ended else self._reported
         # Once more, below all that the dying job has printed.
-        if ending.by == "hang":
+        said: list[str] = []
+        if reported and ending.by in ("hang", "timeout") and self._output.repeats:
+            self._output.repeat(*reported)
+        elif ending.by == "hang":
             said = [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]
         else:
             said = [*self._earlier_ends(), *self._kept[len(self._ended) :]]
             said += [terminal.gist(self._reported[0])] if self._reported and died_of_it and ending.by == "job" else []
         for sentence in said:
             say(sentence)
-        reported = self._ended[-1] if ending.by == "hang" and self._ended else self._reported
         if reported and (ending.by != "job" or died_of_it):
             diagnosis, snapshot = reported
             if self._files_are_final:

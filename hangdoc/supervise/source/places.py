@@ -23,7 +23,7 @@ class Place:
 def find(snapshot: Snapshot, files: list[str], new: list[str], is_live: bool) -> tuple[Place, dict[str, Original]]:
     """The first place where all `files` are as the snapshot saw them. This can block."""
     causes: list[Unusable] = []
-    for place in _places(snapshot, [*files, *new], is_live, here_first=bool(files) and not is_live):
+    for place in _places(snapshot, [*files, *new], is_live, has_old_files=bool(files)):
         try:
             if not (files or os.path.isdir(place.root + place.folder)):
                 raise Missing(f"There is no folder {place.folder}.")
@@ -40,23 +40,23 @@ def _read(snapshot: Snapshot, file: str, place: Place) -> Original:
     return read_original(snapshot, file, place.root + path, path if os.path.exists(place.root + path) else file)
 
 
-def _places(snapshot: Snapshot, files: list[str], is_live: bool, here_first: bool) -> Iterator[Place]:
+def _places(snapshot: Snapshot, files: list[str], is_live: bool, has_old_files: bool) -> Iterator[Place]:
     here = Path.cwd()
     known = next((rank.config.folder for rank in snapshot.ranks if rank.config and rank.config.folder), None)
     folder = here / (known or "")
     paths = {file: Path(os.path.normpath(folder / file)) for file in files}
-    rank = snapshot.ranks[0]
+    rank, as_it_was = snapshot.ranks[0], [_place(folder, paths)]
     if is_live and rank.container and rank.pid and not snapshot.reach:
-        yield _in_container(rank.pid, known or "/", files)
-    as_it_was = _place(folder, paths)
-    if not here_first:
-        yield as_it_was
+        as_it_was.insert(0, _in_container(rank.pid, known or "/", files))
+    # Whoever works in a copy means to edit that. A new file alone cannot show that this is one.
+    here_first = has_old_files and (not is_live or rank.container is not None)
+    yield from [] if here_first else as_it_was
     # The current folder may stand for the job's own, or for any above its files.
-    for top in dict.fromkeys([folder, *Path(os.path.commonpath([*paths.values()])).parents]):
+    shared = Path(os.path.commonpath([path.parent for path in paths.values()]))
+    for top in dict.fromkeys([folder, shared, *shared.parents]):
         moved = {file: here / os.path.relpath(path, top) for file, path in paths.items()}
         yield _place(here / folder.relative_to(top) if known and folder.is_relative_to(top) else here, moved)
-    if here_first:
-        yield as_it_was
+    yield from as_it_was if here_first else []
 
 
 def _place(folder: Path, paths: dict[str, Path]) -> Place:
