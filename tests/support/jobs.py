@@ -20,6 +20,7 @@ BIN = Path(sys.executable).parent
 HANGDOC = [sys.executable, "-m", "hangdoc"]
 
 ON_CPU = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+ON_CPU["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use by default
 
 
 def wait_until(condition, seconds=30, what="a condition"):
