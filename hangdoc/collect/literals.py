@@ -12,6 +12,7 @@ from hangdoc.evidence.redaction import is_secret_name
 _PLAIN_WORD = re.compile(r"(?:[a-z][a-z_-]{0,23}|[A-Z][A-Z_]{0,23})\d?|")
 _ANYWHERE = frozenset({"cpu", "cuda", "gloo", "nccl", "pt", "mean", "sum", "none", "__main__"})
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_AXES = re.compile(r"[a-zA-Z1 (),.]{1,40}->[a-zA-Z1 (),.]{1,40}")  # as einops and einsum take them
 _SHORTEST_PIN = 1000
 # A number beside one of these is a token's id or a dictionary's key.
 _NUMBERED = re.compile(r"(?:^|_)(?:token|key)s?$", re.IGNORECASE)
@@ -59,7 +60,7 @@ def to_hide(statement: ast.stmt, switches: Container[str]) -> list[ast.expr]:
     # These are shown in any case, so a literal that repeats them gives nothing away.
     shown = _words(*filter(None, map(_identifier, nodes)), *filter(None, map(_plain_word, keys)))
     compared = [each for node in nodes if isinstance(node, ast.Compare) for each in _choices(node, shown, switches)]
-    steering = set(map(id, keys + compared))
+    steering = set(map(id, keys + compared + [each for node in nodes for each in _axes(node)]))
     hidden = [number for node in nodes for number in _secret_numbers(node)]
     waiting: list[ast.AST] = [statement]
     while waiting:
@@ -73,6 +74,12 @@ def to_hide(statement: ast.stmt, switches: Container[str]) -> list[ast.expr]:
         else:
             waiting.extend(ast.iter_child_nodes(node))
     return hidden
+
+
+def _axes(node: ast.AST) -> list[ast.expr]:
+    if not isinstance(node, ast.Call) or _identifier(node.func) not in ("rearrange", "repeat", "reduce", "einsum"):
+        return []
+    return [each for each in node.args if isinstance(each, ast.Constant) and _AXES.fullmatch(str(each.value))]
 
 
 def _keys(node: ast.AST) -> list[ast.expr]:

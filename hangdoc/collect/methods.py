@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.modules import ModelReading
 from hangdoc.collect.rank import RankReader
-from hangdoc.collect.source import SourceLibrary
+from hangdoc.collect.source import REMOTE_CODE, SourceLibrary
 from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
 
 _MAX_METHODS = 24
@@ -21,6 +22,21 @@ def add_methods(reader: RankReader, reading: ModelReading, library: SourceLibrar
                 assert heap
                 if methods := _methods(heap, module, reader, library):
                     reading.model.methods[type_name] = methods
+    _add_originals(reader, reading, library)
+
+
+def _add_originals(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
+    """transformers runs a copy of a model's remote code, and overwrites it. The config names the model's folder."""
+    files = {method.file for methods in reading.model.methods.values() for method in methods.values()}
+    copies = [file for file in files if REMOTE_CODE in file]
+    with open_heap(reader.pid, reader.rank.python) as heap:
+        for module in reading.examples.values() if heap and copies else ():
+            with suppress(BadRead, KeyError):
+                assert heap
+                folder = heap.text(heap.attributes(heap.attributes(module)["config"])["_name_or_path"])
+                for file in copies:
+                    original = reader.absolute(os.path.join(folder, os.path.basename(file)))
+                    library.add_original(file, original, reader.pid, reader.started)
 
 
 def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary) -> dict[str, Method]:

@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoc.collect import deadline, helpers, literals, procfs
-from hangdoc.collect.redact import Vocabulary, mask_line, mask_statements
+from hangdoc.collect.redact import Vocabulary, mask_line, mask_statements, path
 from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.zero3 import Method
 
+REMOTE_CODE = "/transformers_modules/"
 _MAX_BYTES = 4 << 20
 _READ_SECONDS = 1.0
 _MAX_TIMEOUTS = 2
@@ -102,6 +103,11 @@ class SourceLibrary:
                 return self._add_block(method.file, text, [node])
         return None
 
+    def add_original(self, copy: str, original: str, pid: int, started: float) -> None:
+        ours, theirs = (self._text(file, pid, started) for file in (copy, original))
+        if ours and theirs and ours.lines == theirs.lines:
+            self.files[copy].original = path(original)
+
     def methods_beside(self, method: Method, pid: int, started: float) -> dict[str, Method]:
         """Those of the same class, by name."""
         text = self._text(method.file, pid, started)
@@ -175,7 +181,7 @@ class SourceLibrary:
             if file not in self._texts:
                 if text := self._read(file, pid):
                     # transformers copies a model's remote code into place after the job has started.
-                    changed = text.modified > started + _CLOCK_SLACK_SECONDS and "/transformers_modules/" not in file
+                    changed = text.modified > started + _CLOCK_SLACK_SECONDS and REMOTE_CODE not in file
                     self.files[file] = SourceFile(changed_since_start=changed)
                 self._texts[file] = text
             return self._texts[file]
@@ -196,13 +202,13 @@ def _first_line(statement: ast.stmt) -> int:
     return min([statement.lineno, *(decorator.lineno for decorator in getattr(statement, "decorator_list", []))])
 
 
-def _read_regular_file(path: str) -> _Text | None:
+def _read_regular_file(name: str) -> _Text | None:
     """Never a pipe or a device: reading one would take the job's data."""
     try:
-        status = os.stat(path)
+        status = os.stat(name)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
             return None
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             data = file.read(_MAX_BYTES)
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         # Not splitlines: a form feed does not end a line of Python.

@@ -69,6 +69,7 @@ class Merger:
 def _add_source(known: SourceFile, source: SourceFile) -> None:
     pairs = ((known.blocks, source.blocks), (known.lines, source.lines))
     known.changed_since_start |= source.changed_since_start
+    known.original = known.original or source.original
     if any(ours.get(line, text) != text for ours, theirs in pairs for line, text in theirs.items()):
         known.differs_between_hosts = True
         return

@@ -139,6 +139,7 @@ class SourceFile(Struct, omit_defaults=True):
     lines: dict[int, str] = {}  # single lines that no block holds
     changed_since_start: bool = False
     differs_between_hosts: bool = False  # then this is one host's
+    original: str | None = None  # of transformers' copy of a model's remote code: the equal file in the model's folder
 
 
 class Snapshot(Struct, omit_defaults=True):

@@ -16,6 +16,8 @@ class Module(Struct, frozen=True, omit_defaults=True):
     parent: int | None = None  # modules are named by their index in Model.modules; 0 is the root
     weights: int = 0  # elements of its own parameters
     leaf: bool = False  # ZeRO-3 gathers it whole and does not track what is inside
+    frozen: bool = False  # it has weights of its own, and DeepSpeed's optimizer is seen to have none of them
+    parameters: tuple[str, ...] = ()  # the names of its own, if it has modules beneath it too
 
 
 class Method(Struct, frozen=True):
@@ -26,6 +28,7 @@ class Method(Struct, frozen=True):
 class Model(Struct, omit_defaults=True):
     modules: list[Module]  # each before its children
     methods: dict[str, dict[str, Method]] = {}  # by Module.type: `forward`, and the methods that it uses
+    bytes_per_weight: int | None = None  # of its largest parameter
 
 
 class Zero3State(Struct, omit_defaults=True):

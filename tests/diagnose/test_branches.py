@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from msgspec.structs import replace
 
 from hangdoc.evidence.values import Value
 from tests.support.constructed import divergence, report_of, tensor
@@ -12,10 +13,13 @@ PLAIN = ["embed", "eye", "head"]
 LAYERS = ["embed", "parts", "parts.0", "parts.1", "head"]
 
 
-def finding_for(body, paths=PLAIN, skipped=("eye",), skipping=None, running=None, helper=""):
+def finding_for(body, paths=PLAIN, skipped=("eye",), skipping=None, running=None, helper="", lists=True):
     source = "def forward(self, text, image):\n    h = self.embed(text)\n"
     source += textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n    return self.head(h)\n" + helper
     snapshot = divergence(source, paths, skipped, skipping or {"image": NONE}, running or {"image": IMAGE})
+    if not lists:
+        modules = snapshot.models["net"].modules
+        modules[:] = [replace(each, type="Tower") if each.type == "ModuleList" else each for each in modules]
     report = report_of(snapshot)
     assert report["notes"] == []
     (finding,) = report["findings"]
@@ -29,7 +33,8 @@ def values(finding):
 
 
 def code(finding):
-    return [line.strip(" #") for edit in finding["fixes"][0]["edits"] for line in edit["lines"]]
+    lines = (line.strip() for edit in finding["fixes"][0]["edits"] for line in edit["lines"])
+    return [line.strip(" #") for line in lines if not line.startswith("#")]
 
 
 @pytest.mark.parametrize(
@@ -40,8 +45,8 @@ def code(finding):
         ("h = h + self.eye(image) if image is not None else h  #", "self.eye(ZEROS)"),
         ("if image is None:  #\n    return self.head(h)\nh = h * self.eye(image)", "self.eye(ZEROS)"),
         (
-            "if image is not None:  #\n    out = self.eye(image / 255)\n    h = h + out.state[:, 0]",
-            "self.eye(ZEROS / 255).state[:, 0]",
+            "if image is not None:  #\n    h = h + self.eye(image / 255).float()[:, 0]",
+            "self.eye(ZEROS / 255)",
         ),
         ("tower = self.eye\nif image is not None:  #\n    h = h + tower(image)", "tower(ZEROS)"),
         ("if image is not None:  #\n    h = h + self.get_eye()(image)", "self.get_eye()(ZEROS)"),
@@ -56,8 +61,15 @@ def code(finding):
 def test_missing_input(body, call):
     finding = finding_for(body)
     assert values(finding) == [("image", "None"), ("image", "Tensor[2, 3]")]
-    dummy = call.replace("ZEROS", "h.new_zeros(2, 3)")
-    assert code(finding) == ["if image is None:", f"dummy = {dummy}.sum()", "h = h + 0 * dummy"]
+    dummy = call.replace("ZEROS", "dummy_image")
+    assert code(finding) == ["if image is None:", "dummy_image = h.new_zeros(2, 3)", f"h = h + 0 * {dummy}.mean()"]
+    assert finding["summary"].endswith("Rank 1's batch has no image.")
+
+
+def test_only_the_field_that_the_branch_takes_joins_the_loss():
+    body = "if image is not None:  #\n    out = self.tower(image)\n    h = h + out.state[:, 0]"
+    finding = finding_for(body, ["embed", "tower", "tower.0", "head"], ["tower"], lists=False)
+    assert code(finding)[2:] == ["dummy_out = self.tower(dummy_image)", "h = h + 0 * dummy_out.state.mean()"]
 
 
 def test_branch_in_a_helper_method_that_has_returned():
@@ -66,7 +78,10 @@ def test_branch_in_a_helper_method_that_has_returned():
     finding = finding_for("h = self.see(h, pixels=image)", helper=helper)
     assert finding["location"]["function"] == "see"
     assert values(finding) == [("pixels", "None"), ("pixels", "Tensor[2, 3]")]
-    assert code(finding)[1:] == ["dummy = self.eye(state.new_zeros(2, 3)).sum()", "state = state + 0 * dummy"]
+    assert code(finding)[1:] == [
+        "dummy_pixels = state.new_zeros(2, 3)",
+        "state = state + 0 * self.eye(dummy_pixels).mean()",
+    ]
 
 
 def test_key_that_a_batch_lacks():
@@ -76,7 +91,7 @@ def test_key_that_a_batch_lacks():
     body = 'if "pixels" in image:  #\n    h = h + self.eye(image["pixels"])'
     finding = finding_for(body, skipping=batch(), running=batch(pixels=tensor(5, dtype="int64")))
     assert values(finding) == [("image['pixels']", "absent"), ("image['pixels']", "Tensor[5]")]
-    assert code(finding)[:2] == ["if 'pixels' not in image:", "dummy = self.eye(h.new_zeros(5).long()).sum()"]
+    assert code(finding)[:2] == ['if "pixels" not in image:', "dummy_pixels = h.new_zeros(5).long()"]
 
 
 def test_flag_with_the_input_present_needs_no_dummy_input():
@@ -85,7 +100,7 @@ def test_flag_with_the_input_present_needs_no_dummy_input():
 
     finding = finding_for("if text:  #\n    h = h + self.eye(image)", skipping=flag(False), running=flag(True))
     assert values(finding) == [("text", "False"), ("text", "True")]
-    assert code(finding)[:2] == ["if not text:", "dummy = self.eye(image).sum()"]
+    assert code(finding) == ["if not text:", "h = h + 0 * self.eye(image).mean()"]
 
 
 def test_overwritten_variable_is_not_shown_with_its_new_value():
@@ -98,20 +113,6 @@ def test_two_conditions_that_nothing_decides_between_are_both_offered():
     finding = finding_for("if a(text):\n    if b(text):\n        h = h + self.eye(text)  #")
     assert [place["line"] for place in finding["related_locations"]] == [4, 3]
     assert (finding["values"], code(finding)) == ([], [])
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "if text is None:\n    pass\nelif image is not None:  #\n    h = h + self.eye(image)",
-        'if image is not None:  #\n    h = h + self.eye(image, mode="…")',
-        "if image is not None:  #\n    with autocast():\n        h = h + self.eye(image)",
-    ],
-    ids=["elif", "masked-string", "nested-block"],
-)
-def test_no_edit_where_it_might_be_wrong(body):
-    fix = finding_for(body, skipping={"image": NONE, "text": HIDDEN})["fixes"][0]
-    assert fix["edits"] == [] and "dummy" in fix["detail"]
 
 
 @pytest.mark.parametrize(

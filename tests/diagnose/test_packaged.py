@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.fixes.config.patch import kept_outside
+from hangdoc.diagnose.fixes.config.packages import kept_outside
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.source.bindings import way_into_model
 from hangdoc.evidence import fileformat

@@ -84,7 +84,7 @@ def test_a_thousand_ranks_give_the_same_finding():
     usual, odd = snapshot.ranks[:2]
     snapshot.ranks = [msgspec.structs.replace(odd if n == 700 else usual, id=str(n), rank=n) for n in range(1000)]
     (finding,) = report_of(snapshot)["findings"]
-    assert finding["summary"].endswith("which ranks 0-699,701-999 ran.")
+    assert finding["summary"].endswith("which ranks 0-699,701-999 ran. Rank 700's batch has no audio.")
     assert [len(value["ranks"]) for value in finding["values"]] == [1, 999]
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from hangdoc.agent.wire import WRAPPED
-from hangdoc.collect.memory.heap import Heap
+from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.collect.memory.tensors import element_size
 from hangdoc.evidence.zero3 import Model, Module
 
 
@@ -30,6 +32,7 @@ class ModuleTree:
         self._deadline = deadline
         self._unwraps = unwraps
         self._type_names: dict[int, str] = {}
+        self._names: dict[int, int] = {}  # of the weights of modules that have children
         self._examples: dict[str, int] = {}
         self.modules: list[Module] = []
         self.pending: list[int] = []
@@ -41,16 +44,36 @@ class ModuleTree:
         self._visit(root, "", None)
         self.key = hashlib.blake2b(repr((first_id, self.modules)).encode(), digest_size=8).hexdigest()
 
-    def reading(self, known: dict[str, Model], size_of: Callable[[int], int]) -> ModelReading:
+    def reading(self, known: dict[str, Model], size_of: Callable[[int], int], optimizer: int = 0) -> ModelReading:
+        """`optimizer` is DeepSpeed's."""
         paths = {address: self.modules[index].path for address, index in self.index.items()}
-        return ModelReading(self.key, known.get(self.key) or self._weighed(size_of), paths, self._examples)
+        return ModelReading(self.key, known.get(self.key) or self._weighed(size_of, optimizer), paths, self._examples)
 
-    def _weighed(self, size_of: Callable[[int], int]) -> Model:
+    def _weighed(self, size_of: Callable[[int], int], optimizer: int) -> Model:
         """Sizes are the same on every rank, and cost as much to read as all the rest. So one rank gives them."""
-        sizes = [0] * len(self.modules)
+        sizes = {weight: size_of(weight) for _, weight in self.parameters}
+        trained = self._trained(optimizer)
+        own: list[list[int]] = [[] for _ in self.modules]
         for index, weight in self.parameters:
-            sizes[index] += size_of(weight)
-        return Model([replace(module, weights=size) for module, size in zip(self.modules, sizes, strict=True)])
+            own[index] += [weight] * bool(sizes[weight])
+        modules = [
+            replace(
+                module,
+                weights=sum(map(sizes.__getitem__, weights)),
+                frozen=bool(weights and trained and trained.isdisjoint(weights)),
+                parameters=tuple(self._heap.text(self._names[weight]) for weight in weights if weight in self._names),
+            )
+            for module, weights in zip(self.modules, own, strict=True)
+        ]
+        largest = max(sizes, key=sizes.__getitem__, default=0)
+        return Model(modules, bytes_per_weight=element_size(self._heap, largest))
+
+    def _trained(self, optimizer: int) -> set[int]:
+        with suppress(BadRead, KeyError):
+            fields = self._heap.attributes(optimizer)
+            groups = self._heap.sequence(fields.get("fp16_groups") or fields["bit16_groups"])
+            return {weight for group in groups for weight in self._heap.sequence(group)}
+        return set()
 
     def count(self, fields: dict[str, int], name: str) -> int:
         return self._heap.integer(fields[name]) if name in fields and self._heap.is_a(fields[name], "int") else 0
@@ -75,7 +98,9 @@ class ModuleTree:
         if self._unwraps and (wrapped := next((children[name] for name in WRAPPED if name in children), None)):
             self._visit(wrapped, path, parent)
             return
-        self.parameters += [(index, weight) for _, weight in heap.pairs(fields["_parameters"])]
+        weights = heap.pairs(fields["_parameters"])
+        self.parameters += [(index, weight) for _, weight in weights]
+        self._names |= {weight: name for name, weight in weights if children}
         type_name = self._type_name(address)
         self.modules.append(Module(path, type_name, parent, leaf=bool(self.count(fields, "_z3_leaf"))))
         self.pending.append(self.count(fields, "applied_pre_backward_ref_cnt"))

@@ -64,7 +64,7 @@ def _read(
             replica.units, replica.ever_ran = _indexes(heap, tree, units), _indexes(heap, tree, ever_ran)
     else:
         replica.gradients = sorted({module for module, weight in tree.parameters if has_gradient(heap, weight)})
-    return tree, tree.reading(known, lambda weight: _size(heap, weight)), replica
+    return tree, tree.reading(known, lambda weight: _size(heap, weight), fields.get("optimizer", 0)), replica
 
 
 def sharing_groups(heap: Heap, wrapper: int) -> list[int]:

@@ -24,6 +24,12 @@ def shape_and_dtype(heap: Heap, tensor: int) -> tuple[list[int], str] | None:
     return next(filter(None, (_behind(heap, tensor + offset) for offset in _POINTER_OFFSETS)), None)
 
 
+def element_size(heap: Heap, tensor: int) -> int | None:
+    """In bytes. None for a quantized weight, whose elements hold several values each."""
+    found = shape_and_dtype(heap, tensor)
+    return int(found[1][-2:]) // 8 if found and "float" in found[1] else None
+
+
 def has_gradient(heap: Heap, tensor: int) -> bool:
     """Only where a tensor of the weight's own shape is found in its place. False also means "not readable"."""
     for pointer in (tensor + offset for offset in _POINTER_OFFSETS):

@@ -97,9 +97,13 @@ def read_engine(
             pending=tree.pending,
             gradients=sorted({owners[weight] for weight in _bucket(heap, fields) if weight in owners}),
         )
-        return tree.reading(known, lambda weight: tree.count(heap.attributes(weight), "ds_numel")), state
+        return tree.reading(known, lambda weight: _whole_size(heap, tree, weight), fields["optimizer"]), state
     except (BadRead, KeyError, RecursionError, TimeoutError):
         return None
+
+
+def _whole_size(heap: Heap, tree: ModuleTree, weight: int) -> int:
+    return tree.count(heap.attributes(weight), "ds_numel")
 
 
 def _bucket(heap: Heap, engine: dict[str, int]) -> list[int]:

@@ -20,7 +20,8 @@ from hangdoc.diagnose.source.branch import Sides, find_branch
 @dataclass
 class Divergence:
     skip: Skip
-    how: Literal["skipped", "fewer runs", "other"]  # "other": each side ran something that the other did not
+    # "other": each side ran something that the other did not. "no gradient": what was skipped is inside a unit.
+    how: Literal["skipped", "fewer runs", "other", "no gradient"]
     instead: list[int]  # what the side that skipped ran
 
 

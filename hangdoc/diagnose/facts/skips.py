@@ -97,6 +97,8 @@ def from_source(replicas: Replicas, ranks: list[RankState], modules: Iterable[in
                 each for each in replicas.model.called(branch.route[-1]) if module in replicas.tree.ancestors(each)
             ]
             ran = [each for each in parts or [module] if _only_ran_there(replicas.model, each, branch, sides)]
+            if replicas.by_rank and replicas.first.kind in REPLICATED:
+                ran = list(filter(replicas.tree.trains, ran))
             found += [(each, replace(branch, sides=sides, target=each)) for each in ran]
     if not found:
         return None
@@ -109,6 +111,8 @@ def from_source(replicas: Replicas, ranks: list[RankState], modules: Iterable[in
 def _only_ran_there(model: ModelCode, module: int, branch: Branch, sides: Sides) -> bool:
     """No further condition keeps the ranks that passed this one from it, and its own parent does not call it too."""
     further = find_branch(model, module, Sides(sides.did_not, sides.ran)).candidates
+    # Another call of the module has conditions of its own.
+    further = [each for each in further if each.hop.owner is None or each.hop in branch.route]
     if any(all(each.lets_through(rank) is False for rank in sides.ran) for each in further):
         return False
     parent = model.tree.modules[module].parent
@@ -143,7 +147,7 @@ def missing_gradients(case: Case) -> Skip | None:
                 replicas, modules, Sides([rank for rank in case.readable if rank not in lacking], lacking)
             )
         # A frozen module may be skipped, and only a gradient shows that one is not frozen.
-        weighted = [index for index, module in enumerate(replicas.tree.modules) if module.weights]
+        weighted = [index for index, module in enumerate(replicas.tree.modules) if module.weights and not module.frozen]
         trained = fullest if fullest and replicas.first.kind == "ddp" else weighted
         if in_one_round(case) and (skip := from_source(replicas, case.readable, trained)):
             return skip

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from hangdoc.diagnose.facts.batches import what_it_held
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named
 from hangdoc.diagnose.facts.describe import resting_place as resting_place
 from hangdoc.diagnose.facts.skips import Skip
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Link, Location
+from hangdoc.diagnose.source.branch import Search
 from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.snapshot import Frame
 
@@ -52,9 +54,13 @@ def link(ranks: list[RankState], does: str) -> Link:
 
 
 def point_at_branch(finding: Finding, case: Case, skip: Skip) -> None:
-    search = skip.search
     finding.modules = [skip.replicas.tree.modules[module].path for module in skip.modules]
+    point_at_search(finding, case, skip.search, finding.suspect_ids)
+
+
+def point_at_search(finding: Finding, case: Case, search: Search, odd: list[str]) -> None:
     if branch := search.branch:
+        finding.summary = f"{finding.summary} {what_it_held(branch, odd)}".strip()
         last = last_line(branch.guard.node if branch.guard.kind == "exit" else branch.hop.call)
         point_at(finding, case, branch.location, last)
         finding.values = branch.deciding_values()

@@ -3,46 +3,40 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.fixes import edits
-from hangdoc.diagnose.fixes.config import patch
-from hangdoc.diagnose.fixes.config.settings import has_no_code
-from hangdoc.diagnose.fixes.dummy.transformers_vlm import dummy_image_wrapper, image_and_video
-from hangdoc.diagnose.fixes.dummy.writer import dummy_edits
-from hangdoc.diagnose.frameworks.names import is_packaged
+from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.skips import Skip
+from hangdoc.diagnose.fixes import data, edits
+from hangdoc.diagnose.fixes.config.packages import editable
+from hangdoc.diagnose.fixes.dummy.rounds import dummy_rounds
+from hangdoc.diagnose.fixes.dummy.writer import Dummies, dummies
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.tree import ROOT, Tree
-from hangdoc.diagnose.source.branch import Branch
+from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.evaluate import is_lacking, operands
-from hangdoc.diagnose.source.guards import Guard, names_in, negated
-from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.guards import Guard, names_in
+from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.values import MASK
 
 _DRAWS_A_NUMBER = re.compile(r"\b(rand\w*|uniform|bernoulli|choice)\(")
-
-
-SAME_BATCHES = Fix(
-    "Give all ranks the same kind of batch in each step.",
-    "Group the samples by modality in the sampler, across ranks.",
-    "Batches are no longer mixed at random.",
-)
-
-
+_IS_EMPTY = re.compile(r"numel\(|len\(|shape\[0\]|size\(0\)|any\(|sum\(|count|num_|n_tok")
+_COUNTS = (("billion", 10**9), ("million", 10**6))
 _DUMMY_COST = "One forward and backward pass of it on ranks that would only have waited. The loss does not change."
 
 
 def drops_layers(branch: Branch, in_a_list: bool) -> bool:
     """No input is missing, so the ranks can simply take the same decision."""
-    return _is_random(branch) or (in_a_list and _feeds_itself(branch))
+    return not lacks_an_input(branch) and (_is_random(branch) or (in_a_list and _feeds_itself(branch)))
 
 
 def _is_random(branch: Branch) -> bool:
     scope = branch.hop.scope
     sources = [scope.statement_of(store) for name in names_in(branch.guard.test) for store in scope.stores(name)]
     drawn = [branch.guard.test, *(source.value for source in sources if isinstance(source, ast.Assign))]
-    return any(_DRAWS_A_NUMBER.search(ast.unparse(node)) for node in drawn) and not lacks_an_input(branch)
+    return any(_DRAWS_A_NUMBER.search(ast.unparse(node)) for node in drawn)
 
 
 def _feeds_itself(branch: Branch) -> bool:
@@ -58,38 +52,46 @@ def lacks_an_input(branch: Branch) -> bool:
     values = (
         branch.value(operand, rank) for operand in operands(branch.guard.test) for rank in branch.sides.did_not[:1]
     )
-    return any(value and is_lacking(value) and value.kind != "tensor" for value in values)
+    asks = re.search(r"\bis (not )?None\b", ast.unparse(branch.guard.test))
+    return bool(asks) or any(value and is_lacking(value) and value.kind != "tensor" for value in values)
 
 
-def dummy(case: Case, tree: Tree, target: int, skipped: list[int], branch: Branch | None) -> Fix:
-    name = tree.name(target)
-    written = (dummy_image_wrapper(case, branch) or dummy_edits(branch, skipped)) if branch else []
-    if written:
-        return Fix(_dummy_title(name), "", _DUMMY_COST, edits=written)
-    template = dummy_template(name, ast.unparse(branch.hop.call.func) if branch else "module")
-    return _as_a_patch(case, template, branch) if branch and is_packaged(branch.hop.scope.file) else template
+def for_a_skip(case: Case, skip: Skip, by_count: bool = False) -> list[Fix]:
+    tree, target, branch = skip.replicas.tree, skip.modules[0], skip.search.branch
+    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    if branch and drops_layers(branch, in_a_list):
+        return [agree(case, branch, tree.name(target))]
+    if in_a_list and not by_count and not (branch and lacks_an_input(branch)):
+        return [run_all(case, tree, target, branch)]
+    return for_the_inputs(case, tree.name(target), skip.sides, branch, by_count)
 
 
-def _as_a_patch(case: Case, template: Fix, branch: Branch) -> Fix:
-    guard, scope = branch.guard, branch.hop.scope
-    test = ast.unparse(negated(guard.test) if guard.runs_when else guard.test)
-    if guard.runs_when is None or MASK in test:
-        test = "<this rank skips it>"
-    lines = [f"if {test}:", f"    {template.example[0]}", "    <hidden> = <hidden> + 0 * dummy.sum()"]
-    statement = scope.statement_of(guard.node)
-    while (case.code.line(scope.file, statement.lineno) or "").lstrip().startswith("elif"):
-        statement = scope.statement_of(scope.parents[statement])
-    return patch.to_complete(case, template, edits.insert_before(case.code, scope, statement, lines))
+def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, by_count: bool = False) -> list[Fix]:
+    """For batches that differ. In the user's own model a dummy comes first, and in a package's a change of the data."""
+    found = branch and (dummy_rounds(branch) if branch.guard.kind == "loop" else dummies(branch))
+    callee = ast.unparse(branch.hop.call.func) if branch else "module"
+    in_the_model = same_count(name) if by_count else dummy_template(name, callee)
+    if found and branch:
+        in_the_model = _written(found, branch.model.tree, name)
+    is_theirs = branch is None or editable(case, branch.hop.scope.file)
+    if found and is_theirs:
+        return [in_the_model, data.same_batches(case)]
+    if branch and not is_theirs and (collator := data.collator(case, branch)):
+        return [collator, data.same_batches(case)]
+    sampler = data.sampler(case, sides)
+    return [sampler, in_the_model] if sampler.edits or not is_theirs else [in_the_model, sampler]
 
 
-def same_batches(case: Case) -> Fix:
-    if not has_no_code(case):
-        return SAME_BATCHES
-    return Fix(
-        "Train on one kind of sample in each run.",
-        "List only data sets whose samples all have the same inputs, such as an image in each.",
-        "The kinds are no longer mixed in one run.",
-    )
+def _written(found: Dummies, tree: Tree, name: str) -> Fix:
+    weighted = [tree.name(module) for module in tree.outermost(found.modules) if tree.weights(module)]
+    needs = ["It needs modules that give finite values for zeros."] * bool(found.made_up)
+    if found.guessed:
+        needs.append(
+            f"Check the numbers in {listed([f'dummy_{each}' for each in found.guessed])}: they follow from shapes."
+        )
+    if places := [f"{os.path.basename(place.file)}:{place.line}" for place in found.left[::-1]]:
+        needs.append(f"No dummy could be written for {listed(places)}. If batches differ there too, add one.")
+    return Fix(_dummy_title(listed(weighted or [name])), " ".join(needs), _DUMMY_COST, edits=found.edits)
 
 
 def _dummy_title(name: str) -> str:
@@ -97,16 +99,41 @@ def _dummy_title(name: str) -> str:
 
 
 def dummy_template(name: str, callee: str) -> Fix:
-    example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.sum()"]
-    return Fix(_dummy_title(name), "Where the other ranks call it, add:", _DUMMY_COST, example=example)
+    example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.mean()"]
+    return Fix(_dummy_title(name), "At the place where the other ranks call it, add:", _DUMMY_COST, example=example)
 
 
-def run_all(tree: Tree, target: int) -> Fix:
+def run_all(case: Case, tree: Tree, target: int, branch: Branch | None) -> Fix:
+    made = _without_the_test(case, branch) if branch else None
     return Fix(
-        f"Run every module of {tree.name(tree.modules[target].parent or ROOT)} on every rank.",
-        "Call one that has no input with an empty tensor, and add its output like the others'.",
-        "One gather and one empty call for each idle module.",
+        f"Run every module of {tree.name(tree.modules[target].parent or ROOT)} on every rank, also on no tokens.",
+        "It needs modules that accept an empty tensor, as Linear does. Add each output like the others.",
+        "One empty call for each idle module.",
+        edits=[made] if made else [],
     )
+
+
+def _without_the_test(case: Case, branch: Branch) -> Edit | None:
+    """Of `if no tokens: continue`, or of `if any tokens:` around the call, in a loop over all of the modules."""
+    node, scope = branch.guard.node, branch.hop.scope
+    loop = scope.parents.get(node)
+    if (
+        not (isinstance(node, ast.If) and isinstance(loop, ast.For))
+        or node.orelse
+        or len(list(ast.walk(node.test))) > 12
+    ):
+        return None
+    counts = {name for name in names_in(loop.target) if name in names_in(node.test)}
+    if not (_IS_EMPTY.search(ast.unparse(node.test)) or counts) or isinstance(node.test, ast.BoolOp):
+        return None
+    if branch.guard.kind == "exit":
+        is_plain = [type(each) for each in node.body] == [ast.Continue]
+        return edits.replace_statement(case.code, scope, node, []) if is_plain else None
+    rows = [case.code.line(scope.file, number) or "" for number in range(node.lineno + 1, last_line(node) + 1)]
+    if node.body[0].lineno == node.lineno or MASK in "".join(rows):
+        return None
+    deeper = node.body[0].col_offset - node.col_offset
+    return Edit(scope.file, node.lineno, len(rows) + 1, [row[deeper:] for row in rows])
 
 
 def agree(case: Case, branch: Branch, name: str) -> Fix:
@@ -129,8 +156,9 @@ def decide_on_rank_0(case: Case, scope: Scope, guard: Guard, where: str) -> Fix:
         written = [Edit(scope.file, changed.line, changed.replaces, added.lines + changed.lines)]
     return Fix(
         f"Let rank 0 decide for all ranks at {where}.",
-        "" if written else "Then branch on decision[0]:",
-        "One tiny broadcast for each decision. Every rank then takes rank 0's path, whatever its own values say.",
+        "It needs a branch that any rank can take, whatever its own batch holds."
+        + ("" if written else " Then branch on decision[0]:"),
+        "One tiny broadcast for each decision.",
         edits=written,
         example=[] if written else lines,
     )
@@ -144,25 +172,21 @@ def same_count(name: str) -> Fix:
     )
 
 
-def padded(case: Case, name: str, branch: Branch | None) -> list[Fix]:
-    """`same_count`, written out where the model is of a known family."""
-    written = image_and_video(case, branch) if branch else []
-    title = f"Run {name} twice on every rank: with a dummy input for a missing image or video, joined times zero."
-    cost = "Up to two passes of it over a tiny image in each step. The loss does not change."
-    return [Fix(title, "", cost, written)] if written else []
-
-
 def keep_in_the_loss(name: str) -> Fix:
     return Fix(
         f"Keep the output of {name} in the loss on every rank.",
         "Where it is unused or detached, add it times zero:",
         "One backward pass of it. The loss does not change.",
-        example=["loss = loss + 0 * output.sum()"],
+        example=["loss = loss + 0 * output.mean()"],
     )
 
 
-def weight_count(weights: int) -> str:
-    for unit, size in (("billion", 10**9), ("million", 10**6)):
-        if weights >= size:
-            return f"{weights / size:.1f} {unit}"
-    return f"{weights:,}"
+def size(tree: Tree, module: int) -> str:
+    """In brackets. A recorder alone does not know it."""
+    weights = tree.weights(module)
+    count = next((f"{weights / one:.1f} {unit}" for unit, one in _COUNTS if weights >= one), f"{weights:,}")
+    megabytes = weights * (tree.model.bytes_per_weight or 0) / 1e6
+    memory = (
+        f", {megabytes / 1000:.1f} GB" if megabytes >= 1000 else f", {megabytes:.{1 if megabytes >= 0.1 else 3}f} MB"
+    )
+    return f" ({count} weights{memory * bool(megabytes)})" if weights else ""

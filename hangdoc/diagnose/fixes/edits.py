@@ -1,16 +1,12 @@
-"""Edits that keep the indentation of the user's file, and the place for lines that must run before DeepSpeed starts."""
+"""Edits that keep the indentation of the user's file."""
 
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
 
-from hangdoc.diagnose.frameworks.names import is_packaged, training_tool
-from hangdoc.diagnose.model.rank import RankState, Variables
 from hangdoc.diagnose.model.result import Edit
-from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line
-from hangdoc.evidence.values import MASK, Value
+from hangdoc.evidence.values import MASK
 
 
 def _indented(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> list[str]:
@@ -80,52 +76,3 @@ def merged(edits: list[Edit]) -> list[Edit]:
             Edit(edit.file, edit.line, edit.replaces, [*earlier.lines, *edit.lines]) if earlier else edit
         )
     return list(found.values())
-
-
-@dataclass
-class SetUp:
-    """The user's statement that hands the model to DeepSpeed, and their name for the model there."""
-
-    scope: Scope
-    statement: ast.stmt
-    model: str
-
-
-def find_set_up(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
-    for rank in ranks[:2]:
-        for frame, variables in rank.user_frames:
-            scope = code.scope_of(frame)
-            if scope is None or is_packaged(frame.file) or training_tool(frame):
-                continue
-            if found := _at_initialize(scope, variables):
-                return found
-            if Role.TRAINER_LOOP in rank.roles and (found := _at_train(scope, frame.line, variables)):
-                return found
-    return None
-
-
-def _is_root(value: Value | None) -> bool:
-    return value is not None and value.kind == "module" and value.path == ""
-
-
-def _at_initialize(scope: Scope, variables: Variables) -> SetUp | None:
-    for name, value in variables.items():
-        stores = scope.stores(name)
-        statement = scope.statement_of(stores[-1]) if value.kind == "engine" and stores else None
-        if not isinstance(statement, ast.Assign):
-            continue
-        given = [node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)]
-        # `model, *_ = deepspeed.initialize(model=model)` gives the engine the model's name.
-        if model := next((used for used in given if _is_root(variables.get(used)) or used == name), None):
-            return SetUp(scope, statement, model)
-    return None
-
-
-def _at_train(scope: Scope, line: int, variables: Variables) -> SetUp | None:
-    """A Trainer starts DeepSpeed inside train()."""
-    statement = scope.statements_around(line)[-1]
-    names = [name for name, value in variables.items() if _is_root(value)]
-    names += [
-        f"{name}.model" for name, value in variables.items() if value.items and _is_root(value.items.get("model"))
-    ]
-    return SetUp(scope, statement, names[0]) if names else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.fixes.config.patch import kept_outside
+from hangdoc.diagnose.fixes.config.packages import kept_outside
 from hangdoc.diagnose.fixes.config.switches import turning_off
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding
@@ -18,7 +18,7 @@ _ON_ITS_HOST = frozenset({"blocking-io", "busy-rank", "debugger-prompt", "thread
 def adapt(case: Case, finding: Finding) -> None:
     ids = set(finding.suspect_ids)
     suspects = [rank for rank in case.readable if rank.id in ids]
-    finding.fixes = [kept_outside(case, fix) for fix in finding.fixes]
+    finding.fixes = kept_outside(case, finding.fixes)
     if finding.id in _ON_ITS_HOST and suspects and not suspects[0].busy:
         finding.fixes[:0] = turning_off(case, suspects[0])
     if finding.location is None and len(ids) < len(case.ranks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from hangdoc.diagnose.core.roots import Root
@@ -9,14 +10,16 @@ from hangdoc.diagnose.facts import skips
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, are, listed, named, sentence
 from hangdoc.diagnose.facts.fsdp import Divergence, fsdp_divergence
+from hangdoc.diagnose.facts.fsdp_gradients import ShortReduce, short_reduce
 from hangdoc.diagnose.facts.held_up import all_held, recorded_divergence
 from hangdoc.diagnose.facts.history.passes import RecordedDivergence
 from hangdoc.diagnose.facts.rewinding import at_their_calls
 from hangdoc.diagnose.facts.skips import Replicas, Skip
 from hangdoc.diagnose.findings import draft, sharded
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.fixes import branches
+from hangdoc.diagnose.fixes import branches, edits
 from hangdoc.diagnose.fixes.config.settings import config_of, has_no_code, setting_fix
+from hangdoc.diagnose.fixes.set_up import before_the_loop
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Support
 from hangdoc.diagnose.model.traits import Tier, Traits
@@ -27,6 +30,10 @@ from hangdoc.evidence.replica import Replica
 
 ID = "fsdp-divergent-module"
 TRAITS = Traits(Tier.MODULE, peers="model", reads_histories=True)
+_REDUCES_UNUSED_FROM = [2, 13]
+_WHY_GRADIENTS = (
+    "FSDP2 sends only the gradients that a rank has made, so all ranks must use the same weights of a unit."
+)
 _CLASSES = "fsdp_transformer_layer_cls_to_wrap"
 _WHY = "Under FSDP every rank must run the same units in the same order, because each holds a slice of their weights."
 
@@ -35,6 +42,8 @@ def check(case: Case) -> Finding | None:
     found = fsdp_divergence(case) if all_held(case) else None
     parted = recorded_divergence(case)
     if parted is None or parted.during.kind == "zero3":
+        if not found and all_held(case) and (short := short_reduce(case)):
+            return _of_fewer_gradients(case, short)
         return _finding(case, found) if found else None
     from_state = found and found.skip.in_state and not parted.is_past
     finding = _finding(case, found) if found and from_state else _from_history(case, parted)
@@ -71,6 +80,22 @@ def _finding(case: Case, found: Divergence) -> Finding:
     return finding
 
 
+def _of_fewer_gradients(case: Case, found: ShortReduce) -> Finding:
+    skip, sides = found.skip, found.skip.sides
+    names = [re.sub(r"\b\d+\b", "*", name).removesuffix(".*") for name in skip.names]
+    summary = f"{sentence(named(sides.did_not))} made fewer gradients than {named(sides.ran)}, by skipping some of {listed(names)}."
+    is_seen = skip.search.branch and skip.search.branch.is_confirmed()
+    finding = draft.new_finding(ID, "high" if is_seen else "medium", summary, _WHY_GRADIENTS, case, sides.did_not)
+    finding.evidence = [
+        f"In one reduce_scatter, {named(sides.did_not)} sent {found.sizes[0]:,} gradient values "
+        f"and {named(sides.ran)} sent {found.sizes[1]:,}."
+    ]
+    draft.point_at_branch(finding, case, skip)
+    finding.modules = names
+    finding.fixes = _fixes(case, Divergence(skip, "no gradient", []))
+    return finding
+
+
 def _is_new(case: Case, skip: Skip, module: int, side: list[RankState]) -> bool:
     """No earlier step ran it, on the ranks that do not run it now."""
     inside = set(skip.replicas.tree.subtree(module))
@@ -101,22 +126,29 @@ def _blame(case: Case, found: Divergence) -> tuple[list[RankState], str]:
 
 def _fixes(case: Case, found: Divergence) -> list[Fix]:
     skip = found.skip
-    tree, target, branch = skip.replicas.tree, skip.modules[0], skip.search.branch
-    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    fixes = branches.for_a_skip(case, skip, by_count=found.how == "fewer runs")
+    if found.how == "no gradient":
+        return sorted([*fixes[:1], *_reduce_unused(case), *fixes[1:]], key=lambda fix: not fix.edits)
     wrap_above = _in_accelerates_config(case, skip) or _wrap_above(skip)
-    if branch and branches.drops_layers(branch, in_a_list):
-        return [branches.agree(case, branch, tree.name(target)), wrap_above]
-    by_config = [wrap_above] if has_no_code(case) and (wrap_above.edits or wrap_above.example) else []
-    if found.how == "fewer runs":
-        return by_config or [branches.same_count(tree.name(target)), wrap_above]
-    if found.how == "other":
-        return [wrap_above, branches.same_batches(case)]
-    dummy = branches.dummy(case, tree, target, skip.modules, branch)
-    if by_config and not dummy.edits:
-        return [*by_config, branches.run_all(tree, target) if in_a_list else dummy]
-    if in_a_list and not dummy.edits:
-        return [branches.run_all(tree, target), wrap_above]
-    return [dummy, wrap_above, branches.same_batches(case)]
+    by_config = has_no_code(case) and not fixes[0].edits and (wrap_above.edits or wrap_above.example)
+    return [wrap_above, *fixes] if by_config else [fixes[0], wrap_above, *fixes[1:]]
+
+
+def _reduce_unused(case: Case) -> list[Fix]:
+    version = [int(number) for number in re.findall(r"\d+", case.readable[0].rank.versions.get("torch", ""))[:2]]
+    if version and version < _REDUCES_UNUSED_FROM:
+        return []
+    set_up = before_the_loop(case.readable, case.code)
+    line = f"{set_up.model if set_up else 'model'}.set_reduce_scatter_unused_params(True)"
+    return [
+        Fix(
+            "Have FSDP send zeros for the weights that got no gradient.",
+            "It needs PyTorch 2.13." + ("" if set_up else " After fully_shard(), add:"),
+            "The optimizer then steps those weights too, with a gradient of zero.",
+            edits=[edits.insert_before(case.code, set_up.scope, set_up.statement, [line])] if set_up else [],
+            example=[] if set_up else [line],
+        )
+    ]
 
 
 def _in_accelerates_config(case: Case, skip: Skip) -> Fix | None:

@@ -19,7 +19,7 @@ from hangdoc.diagnose.facts.workload import parallelism
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.fixes import branches, edits
+from hangdoc.diagnose.fixes import branches, data, edits
 from hangdoc.diagnose.fixes.config.settings import Values, tool_of, trainer_fixes, trainer_options, value_of
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Support
@@ -68,7 +68,9 @@ def _overtaken_in_backward(case: Case) -> Sides | None:
 
 def _only_possible_skip(case: Case, replicas: Replicas, sides: Sides) -> Skip | None:
     trained = replicas.of(sides.ran[0]).gradients
-    weighted = trained or [index for index, module in enumerate(replicas.tree.modules) if module.weights]
+    weighted = trained or [
+        index for index, module in enumerate(replicas.tree.modules) if module.weights and not module.frozen
+    ]
     weighted = [module for module in weighted if module not in replicas.of(sides.did_not[0]).gradients]
     possible = [
         (module, branch)
@@ -98,13 +100,15 @@ def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Side
 
 def _fixes(case: Case, replicas: Replicas, rank: RankState, skip: Skip | None) -> list[Fix]:
     if skip is None:
-        use = branches.dummy_template("the module", "self.module")
-    elif skip.search.candidates:
-        use = branches.dummy(case, replicas.tree, skip.modules[0], skip.modules, skip.search.branch)
+        uses = [branches.dummy_template("the module", "self.module"), data.same_batches(case)]
+    elif not skip.search.candidates:
+        uses = [branches.keep_in_the_loss(skip.names[0])]
     else:
-        use = branches.keep_in_the_loss(skip.names[0])
+        uses = branches.for_a_skip(case, skip)
     if replicas.first.kind != "ddp" or replicas.first.finds_unused:
-        return [use, branches.same_batches(case)]
+        return uses
+    # DDP fails on a parameter without a gradient even where all ranks lack it, so like batches do not help.
+    use = next((fix for fix in uses if fix.title != data.same_batches(case).title), uses[0])
     in_code = _find_unused(case, rank)
     if Role.TRAINER_LOOP in rank.roles and trainer_options(case) and (tool_of(case) or not in_code.edits):
         return [*trainer_fixes(case, in_code, _settings(case)), use]
@@ -141,7 +145,7 @@ def _find_unused(case: Case, rank: RankState) -> Fix:
             written = edits.merged([*imported, changed])
     return Fix(
         f"Have DDP look for them in each step: {_SETTING}=True.",
-        "",
+        "With activation checkpointing it needs use_reentrant=False.",
         "A walk of the graph and one small collective in each step.",
         edits=written,
         example=[] if written else [*imports, f"{names[0]}(..., {keyword}={value})"],

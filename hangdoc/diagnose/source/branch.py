@@ -136,6 +136,14 @@ def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
     )
     for keeps in tests:
         branches = list(filter(keeps, branches)) or branches
-    # An `if` and its `elif` are one decision, where the values show that both kept a rank out.
-    below = [each.guard.node.orelse for each in branches if isinstance(each.guard.node, ast.If) and each.is_confirmed()]
-    return [each for each in branches if [each.guard.node] not in below]
+    # A rank that one condition kept out never came to those behind it, whatever they would have said.
+    deciding = [each for each in branches if each.is_confirmed()]
+    return [each for each in branches if not any(_is_behind(each, other) for other in deciding)]
+
+
+def _is_behind(branch: Branch, earlier: Branch) -> bool:
+    if branch.level < earlier.level or (hop := branch.route[earlier.level]).scope is not earlier.hop.scope:
+        return False
+    is_elif = isinstance(earlier.guard.node, ast.If) and earlier.guard.node.orelse == [branch.guard.node]
+    is_later = branch.level > earlier.level or branch.guard.line > earlier.guard.line
+    return is_elif or (is_later and earlier.guard in guards_of(hop.scope, hop.call))

@@ -14,6 +14,7 @@ Lookup = Callable[[str], Value | None]
 
 ABSENT = Value("object", "absent")  # a key that a mapping is known not to have
 
+_PLAIN_TYPES = {"None", "Tensor", "list", "tuple", "dict"}
 _ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.BitXor: operator.xor}
 _DIVISIONS = {ast.Mod: operator.mod, ast.FloorDiv: operator.floordiv}
@@ -83,6 +84,9 @@ def truth(node: ast.expr, lookup: Lookup) -> bool | None:
             left = evaluate(node.left, lookup)
             equal = {_compare(ast.Eq(), left, evaluate(each, lookup)) for each in among.elts}
             return isinstance(op, ast.In) if True in equal else None if None in equal else isinstance(op, ast.NotIn)
+        case ast.Compare(left=ast.Call(func=ast.Name(id="type"), args=[of]), ops=[ast.Is() | ast.Eq()]):
+            found = _is_instance(evaluate(of, lookup), node.comparators[0])
+            return None if found is None else bool(found.scalar)
         case ast.Compare(left=left, ops=[op], comparators=[right]):
             return _compare(op, evaluate(left, lookup), evaluate(right, lookup))
         case ast.Compare():
@@ -126,6 +130,8 @@ def _attribute(base: Value | None, name: str) -> Value | None:
     if base and base.shape is not None and name == "shape":
         sizes = {str(axis): Value("int", scalar=size) for axis, size in enumerate(base.shape)}
         return Value("sequence", "shape", length=len(sizes), items=sizes)
+    if base and base.shape is not None and name == "ndim":
+        return literal(len(base.shape))
     return base.items.get(name) if base and base.items else None
 
 
@@ -134,6 +140,8 @@ def _call(call: ast.Call, lookup: Lookup) -> Value | None:
     if isinstance(call.func, ast.Name) and call.func.id == "len" and arguments and (sized := arguments[0]):
         length = sized.shape[0] if sized.shape else sized.length
         return None if length is None else literal(length)
+    if isinstance(call.func, ast.Name) and call.func.id == "isinstance" and len(arguments) == 2:
+        return _is_instance(arguments[0], call.args[1])
     if not isinstance(call.func, ast.Attribute) or (base := evaluate(call.func.value, lookup)) is None:
         return None
     method = call.func.attr
@@ -145,9 +153,18 @@ def _call(call: ast.Call, lookup: Lookup) -> Value | None:
         return None if method == "pop" else arguments[1] if len(arguments) > 1 else Value("none")
     if base.shape is not None and method == "numel":
         return literal(math.prod(base.shape))
+    if method == "dim":
+        return _attribute(base, "ndim")
     if base.shape is not None and method == "size" and arguments:
         return item(_attribute(base, "shape"), arguments[0])
     return base if base.kind == "tensor" and method in ("to", "cuda", "contiguous", "detach") else None
+
+
+def _is_instance(value: Value | None, classes: ast.expr) -> Value | None:
+    """Only of the types that a batch is made of, since a Value does not hold base classes."""
+    names = {ast.unparse(each).rpartition(".")[2] for each in getattr(classes, "elts", [classes])}
+    own = value and ("None" if value.kind == "none" else value.type)
+    return literal(own in names) if own in _PLAIN_TYPES and names <= _PLAIN_TYPES else None
 
 
 def operands(node: ast.AST) -> Iterator[ast.expr]:

@@ -93,4 +93,6 @@ def negated(test: ast.expr) -> ast.expr:
         return test.operand
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in opposites:
         return ast.Compare(test.left, [opposites[type(test.ops[0])]()], test.comparators)
+    if isinstance(test, ast.BoolOp):
+        return ast.BoolOp(ast.Or() if isinstance(test.op, ast.And) else ast.And(), list(map(negated, test.values)))
     return ast.UnaryOp(ast.Not(), test)

@@ -14,6 +14,7 @@ from hangdoc.evidence.zero3 import INHERITED_FORWARD
 ANY = "*"
 _MAX_DEPTH = 12
 _MAX_ROUTES = 8
+_TOKEN_TABLES = {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in"}
 
 # Attribute names from a module down to another, such as ("experts", ANY).
 Pattern = tuple[str, ...]
@@ -85,7 +86,7 @@ class ModelCode:
             candidates.append(first.value if isinstance(first, ast.Attribute) and first.attr == "__call__" else first)
         for candidate in candidates:
             pattern = self.pattern(candidate, hop.scope, hop.owner)
-            found = self._matching(hop.owner, pattern) if pattern else []
+            found = self.matching(hop.owner, pattern) if pattern else []
             if found := [module for module in found if not self.tree.is_container(module)]:
                 return found
         return []
@@ -99,7 +100,7 @@ class ModelCode:
         inner = (Hop(helper, call, hop.owner) for call in helper.calls if depth < 3)
         return [module for call in inner for module in self.runs_through(call, depth + 1)]
 
-    def _matching(self, owner: int, pattern: Pattern) -> list[int]:
+    def matching(self, owner: int, pattern: Pattern) -> list[int]:
         found = [owner]
         for name in pattern:
             children = (child for module in found for child in self.tree.children[module])
@@ -132,11 +133,19 @@ class ModelCode:
                 return self._returned(beneath(base), name, owner, depth)
         return None
 
+    def token_table(self, holder: int) -> int | None:
+        """The embedding that a language model of transformers' kind runs itself, unless it is given `inputs_embeds`."""
+        names = ((module, self.tree.modules[module].path.rpartition(".")[2]) for module in self.tree.subtree(holder))
+        return next((module for module, name in names if name in _TOKEN_TABLES), None)
+
     def _returned(self, base: Pattern | None, name: str, owner: int, depth: int) -> Pattern | None:
         """What a getter returns. One whose source is not here is taken by its name: get_vision_tower, vision_tower."""
-        holders = self._matching(owner, base) if base is not None else []
+        holders = self.matching(owner, base) if base is not None else []
         if base is None or len(holders) != 1:
             return None
+        if name == "get_input_embeddings" and (table := self.token_table(holders[0])):
+            inside = self.tree.modules[table].path.removeprefix(self.tree.modules[holders[0]].path)
+            return (*base, *inside.strip(".").split("."))
         getter = self.method(holders[0], name)
         returns = [node.value for node in getter.parents if isinstance(node, ast.Return)] if getter else []
         if (

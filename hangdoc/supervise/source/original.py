@@ -107,7 +107,8 @@ def _regular_file(path: str, name: str) -> bytes:
 
 
 def _match(snapshot: Snapshot, file: str, original: Original, name: str) -> bool:
-    source = snapshot.sources.get(file)
+    copies = (each for each in snapshot.sources.values() if each.original == file)
+    source = snapshot.sources.get(file) or next(copies, None)
     if original.is_python and source and source.blocks:
         return _match_python(source, original)
     text = "\n".join(original.lines)

@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.fixes.config import patch
+from hangdoc.diagnose.fixes.config import packages
 from hangdoc.diagnose.fixes.config.settings import config_of, has_no_code, setting_fix, value_of
 from hangdoc.diagnose.frameworks.names import is_packaged
 from hangdoc.diagnose.model.result import Edit, Fix
@@ -42,7 +42,7 @@ def as_leaf(case: Case, fix: Fix, kind: str, leaves: list[str]) -> Fix | None:
         return None
     why = 'This DeepSpeed has no "leaf_module" key.' if own and not config_of(case).reads_leaf_key else ""
     lines = [*_SET_LEAVES.split("\n"), f"make_leaves({kind!r})"]
-    return patch.with_patch(case, replace(fix, detail=why), lines)
+    return packages.at_start_up(case, replace(fix, detail=why), lines)
 
 
 def _leaf_key(fix: Fix, own: DeepSpeedFile, kind: str, leaves: list[str]) -> Fix:

@@ -1,4 +1,5 @@
-"""Writes the lines that make a rank run a skipped module on a dummy input, in the names of the user's own function.
+"""Writes the lines that make every rank run the modules of every branch, on dummy inputs where it has none.
 
-It gives nothing where it cannot be sure that they would run the same modules, in the same order, as the real branch.
+Autograd runs backward in the reverse of forward's order. So a dummy that is made at the real call's place keeps the
+ranks in step in both passes, wherever its output joins the loss. Where that is not sure, nothing is written.
 """

@@ -4,60 +4,103 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.fixes.dummy.region import CannotWrite, Region
-from hangdoc.diagnose.source.guards import names_in
+from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
+from hangdoc.diagnose.fixes.dummy.inputs import is_float
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, stored
+from hangdoc.diagnose.fixes.dummy.tensors import DESCRIBES, assigned, is_a_tensor
 from hangdoc.diagnose.source.index import last_line
-from hangdoc.evidence.values import Value
+
+_MAX_DEPTH = 6
 
 
-def anchor_before(region: Region) -> str | None:
-    """One that exists at the guard: the latest output of a module, or else an argument."""
-    used = _used_onward(region)
-    assignments = [node for node in region.scope.parents if isinstance(node, ast.Assign)]
-    for assignment in sorted(assignments, key=lambda node: -node.lineno):
-        target, value = assignment.targets[0], assignment.value
-        is_earlier = assignment.lineno < region.statement.lineno
-        if is_earlier and isinstance(target, ast.Name) and target.id in used and region.module_calls(value):
-            if isinstance(value, ast.List) and region.module_calls(value.elts[0]):
-                return f"{target.id}[0]"
-            seen = _seen(region, target.id)
-            if not isinstance(value, ast.Dict | ast.Tuple | ast.ListComp) and (seen is None or seen.kind == "tensor"):
-                return target.id
-    for name in region.scope.parameters:
-        seen = _seen(region, name)
-        is_float = "float" in (seen.dtype or "") if seen else _is_combined_with_an_output(region, name)
-        if name in used and is_float and (region.leaves_early or _is_assigned_in_branch(region, name)):
-            return name
+def anchor_before(fork: Fork, arm: Arm) -> str | None:
+    """Best is the one that the arm itself adds to: then the same modules need a gradient on every rank."""
+    site, onward = fork.site, fork.site.onward(fork.statement)
+    if fork.leaves_early:
+        onward = onward[len(site.following(fork.statement)) :]
+    elif not isinstance(fork.statement, ast.If):
+        onward = [fork.statement, *onward]
+    ways = [
+        other.statements + (onward if not other.statements or not isinstance(other.statements[-1], ast.Return) else [])
+        for other in fork.arms
+        if other is not arm
+    ]
+    merged = stored(*arm.statements, fork.statement)
+    names = [name for name in _latest_first(site, fork.line) if name not in fork.inputs]
+    for name in sorted(names, key=lambda name: name not in merged):
+        may_be_an_input = name in merged or fork.leaves_early
+        if all(_is_used(site, name, way) for way in ways) and (
+            found := _anchor(site, name, fork.line, may_be_an_input)
+        ):
+            return found
     return None
 
 
-def anchor_after(region: Region) -> tuple[ast.stmt, str]:
-    """The first output of a module after the branch, with the statement that makes it."""
-    for later in [] if region.leaves_early else region.following:
-        match later:
-            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() as call) if region.modules(call):
-                return later, name
+def anchor_after(site: Site, statement: ast.stmt) -> tuple[ast.stmt, str]:
+    """With the first statement, from this one on, after which there is one."""
+    for later in (statement, *site.following(statement)):
+        if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(later)):
+            break
+        line, onward = last_line(later) + 1, site.onward(later)
+        for name in sorted(_latest_first(site, line, later), key=lambda name: name not in stored(later)):
+            if _is_used(site, name, onward) and (found := _anchor(site, name, line, name in stored(statement))):
+                return later, found
     raise CannotWrite
 
 
-def _used_onward(region: Region) -> set[str]:
-    onward: list[ast.AST] = [*region.other_arm]
-    if not region.leaves_early:
-        onward += [node for node in region.scope.parents if getattr(node, "lineno", 0) > last_line(region.statement)]
-        onward += [region.statement] if isinstance(region.guard, ast.IfExp) else []
-    return {name for node in onward for name in names_in(node)} - names_in(region.guard.test)
+def _latest_first(site: Site, line: int, within: ast.stmt | None = None) -> list[str]:
+    names = {*site.scope.parameters, *stored(site.scope.node)} - {"self"}
+    defined = [name for name in sorted(names) if site.is_defined_before(name, line, within)]
+    return sorted(
+        defined, key=lambda name: -max((s.lineno for s in site.scope.stores(name) if s.lineno < line), default=0)
+    )
 
 
-def _seen(region: Region, name: str) -> Value | None:
-    return region.branch.value(ast.Name(name), region.branch.sides.did_not[0])
+def _anchor(site: Site, name: str, line: int, may_be_an_input: bool) -> str | None:
+    source = assigned(site, name, line)
+    if _may_be_none(site, name, line, source):
+        return None
+    if isinstance(source, ast.List) and source.elts and _is_an_activation(site, source.elts[0], line):
+        return f"{name}[0]" if is_a_tensor(site, source.elts[0], line) else None
+    node = parsed(name)
+    values = site.values(node, line)
+    if not is_a_tensor(site, node, line) or not all(map(is_float, values)):
+        return None
+    is_an_input = may_be_an_input and name in site.scope.parameters and (values or "ids" not in name)
+    return name if is_an_input or _is_an_activation(site, node, line) else None
 
 
-def _is_combined_with_an_output(region: Region, name: str) -> bool:
-    """What is added to or multiplied by a module's output is a tensor, even where its value cannot be read."""
-    sums = (node for statement in region.statements for node in ast.walk(statement) if isinstance(node, ast.BinOp))
-    return any(getattr(node.left, "id", None) == name and region.module_calls(node.right) for node in sums)
+def _may_be_none(site: Site, name: str, line: int, source: ast.expr | None) -> bool:
+    tests = (node for node in site.scope.parents if isinstance(node, ast.Compare) and node.lineno >= line)
+    arms = [source.body, source.orelse] if isinstance(source, ast.IfExp) else [source] if source else []
+    return "None" in map(ast.unparse, arms) or any(ast.unparse(test).startswith(f"{name} is ") for test in tests)
 
 
-def _is_assigned_in_branch(region: Region, name: str) -> bool:
-    statement = region.statement
-    return any(statement.lineno <= store.lineno <= last_line(statement) for store in region.scope.stores(name))
+def _is_an_activation(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
+    if isinstance(node, ast.Compare) or depth > _MAX_DEPTH or getattr(node, "attr", "") in DESCRIBES:
+        return False
+    if isinstance(node, ast.Name):
+        source = assigned(site, node.id, line)
+        return source is not None and _is_an_activation(site, source, source.lineno, depth + 1)
+    if isinstance(node, ast.Call) and site.modules(node):
+        return True
+    if getattr(getattr(node, "func", None), "attr", "") in ("detach", "argmax", "long", "bool"):
+        return False
+    children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
+    return any(_is_an_activation(site, child, line, depth) for child in children)
+
+
+def _is_used(site: Site, name: str, way: list[ast.stmt]) -> bool:
+    """For more than its shape, and before it is overwritten."""
+    for statement in way:
+        for node in ast.walk(statement):
+            user = site.scope.parents.get(node)
+            describes = getattr(user, "attr", "") in DESCRIBES or isinstance(user, ast.Compare)
+            is_a_model = isinstance(user, ast.Call) and ast.unparse(user.func).endswith(("_like", "len"))
+            if isinstance(node, ast.Name) and name in loaded(node) and not (describes or is_a_model):
+                return True
+        if isinstance(statement, ast.AugAssign) and name in stored(statement):
+            continue
+        if name in stored(statement):
+            return False
+    return False

@@ -10,6 +10,7 @@ from hangdoc.diagnose.facts.held_up import recorded_divergence
 from hangdoc.diagnose.facts.history.passes import RecordedDivergence
 from hangdoc.diagnose.facts.zero3.difference import Difference
 from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence
+from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue, Finding, Location
 from hangdoc.diagnose.model.roles import Role
@@ -18,7 +19,6 @@ from hangdoc.diagnose.model.tree import Tree
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
 from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Divergence, divergences
 from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
-from hangdoc.diagnose.source.index import last_line
 from hangdoc.diagnose.source.routes import ModelCode
 from hangdoc.evidence.ranges import name_ranks
 
@@ -27,7 +27,6 @@ TRAITS = Traits(Tier.MODULE, peers="model", reads_histories=True)
 _WHY = (
     "Under ZeRO-3 every rank must run the same modules in the same order, because each holds a slice of every weight."
 )
-_EXCERPT_LINES = 6
 _MAX_TOLD = 2
 
 
@@ -64,9 +63,7 @@ def _from_history(case: Case, parted: RecordedDivergence) -> Finding:
     if search.call is None and (site := parted.usual.site or parted.odd[0].site):
         search.call = Location(site.function, site.file, site.line)
     _locate(finding, case, search, divergence)
-    if search.branch:
-        finding.values = search.branch.deciding_values() or _outcome(search.branch, divergence)
-    finding.fixes = fixes.for_divergence(case, model, divergence, target, search.branch)
+    finding.fixes = fixes.for_divergence(case, model, divergence.difference, target, sides, search.branch)
     return finding
 
 
@@ -92,9 +89,7 @@ def _from_state(case: Case, state: Zero3Divergence) -> Finding:
     target, sides = _target_and_sides(case, first)
     search = Search(None, []) if target is None else _search(model, target, sides, first)
     _locate(finding, case, search, first)
-    if search.branch:
-        finding.values = search.branch.deciding_values() or _outcome(search.branch, first)
-    finding.fixes = fixes.for_divergence(case, model, first, target, search.branch)
+    finding.fixes = fixes.for_divergence(case, model, first.difference, target, sides, search.branch)
     return finding
 
 
@@ -172,23 +167,13 @@ def _evidence(case: Case, state: Zero3Divergence) -> list[str]:
 
 
 def _locate(finding: Finding, case: Case, search: Search, divergence: Divergence) -> None:
-    if branch := search.branch:
-        finding.location = branch.location
-        finding.related_locations = [search.call] if search.call and search.call != branch.location else []
-        last = last_line(branch.guard.node) if branch.guard.kind == "exit" else last_line(branch.hop.call)
-        if last - branch.guard.line >= _EXCERPT_LINES:
-            last = branch.guard.line + 2
-        finding.excerpt = case.code.excerpt(
-            branch.location.file, min(branch.guard.line, last), max(branch.guard.line, last)
-        )
-        return
-    frames = [rank.user_frames[0][0] for rank in divergence.odd[:1] if rank.user_frames]
-    finding.location = search.call or next((Location.of(frame) for frame in frames), None)
-    finding.related_locations = [candidate.location for candidate in search.candidates]
-    if place := finding.location:
-        finding.excerpt = case.code.excerpt(place.file, place.line, place.line)
-        what = "where the module is called" if search.call else "where the odd rank waits"
-        finding.evidence.append(f"The branch itself could not be told. The line shown is {what}.")
+    draft.point_at_search(finding, case, search, draft.ids(divergence.odd))
+    if search.branch:
+        finding.values = finding.values or _outcome(search.branch, divergence)
+    elif search.call is None:
+        draft.locate_at_rest(finding, case, divergence.odd[:1])
+        shown = "The branch itself could not be told. The line shown is where the odd rank waits."
+        finding.evidence += [shown] * bool(finding.location)
 
 
 def _outcome(branch: Branch, divergence: Divergence) -> list[DecidingValue]:

@@ -1,110 +1,115 @@
-"""The remedies, best first for the kind of branch that was found."""
+"""The remedies, best first for the kind of branch that was found. One that the evidence rules out is left out."""
 
 from __future__ import annotations
 
+import ast
 from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.zero3.difference import Difference
 from hangdoc.diagnose.fixes import branches, edits
 from hangdoc.diagnose.fixes.config import deepspeed
-from hangdoc.diagnose.fixes.config.settings import has_no_code
-from hangdoc.diagnose.frameworks.names import is_packaged
+from hangdoc.diagnose.fixes.config.packages import editable
+from hangdoc.diagnose.fixes.set_up import before_deepspeed
 from hangdoc.diagnose.model.result import Edit, Fix
-from hangdoc.diagnose.model.tree import ROOT, Tree
-from hangdoc.diagnose.signatures.zero3_divergent_module.blame import Divergence
-from hangdoc.diagnose.source.branch import Branch
-from hangdoc.diagnose.source.routes import ModelCode
+from hangdoc.diagnose.model.tree import ROOT
+from hangdoc.diagnose.source.branch import Branch, Sides
+from hangdoc.diagnose.source.routes import Hop, ModelCode
+
+# The most of a model that a leaf may be. One larger than this undoes ZeRO-3.
+_LARGEST_LEAF = 2 / 3
+_ZERO2 = Fix(
+    'Use ZeRO-2 ("stage": 2), which gathers no weights.',
+    "It needs the skipped modules to be frozen. Otherwise it hangs too, on their gradients.",
+    "Every GPU holds all the weights.",
+)
 
 
 def in_general() -> list[Fix]:
-    return [
-        branches.dummy_template("the module", "self.module"),
-        _leaf(None, None, "the block that chooses", ""),
-        _zero2(None),
-    ]
+    leaf = _leaf(None, ["deepspeed.utils.set_z3_leaf_modules(model, [<its class>])"], "the block that chooses", "")
+    return [branches.dummy_template("the module", "self.module"), leaf, _ZERO2]
 
 
 def for_divergence(
-    case: Case, model: ModelCode, divergence: Divergence, target: int | None, branch: Branch | None
+    case: Case, model: ModelCode, difference: Difference, target: int | None, sides: Sides, branch: Branch | None
 ) -> list[Fix]:
-    tree, difference = model.tree, divergence.difference
     if target is None:
         return in_general()
-    name, zero2 = tree.name(target), deepspeed.as_stage_2(case, _zero2(tree))
-    # Advice on how to rewrite a model is of no use to someone who only has a config.
-    not_theirs = has_no_code(case) or bool(branch and is_packaged(branch.hop.scope.file))
-    whole, same_batches = _whole_block(case, tree, target), branches.same_batches(case)
-    small = whole if not_theirs and 2 * tree.weights(_block(tree, target)) <= tree.weights(ROOT) else []
-    if difference.no_gradient:
-        return [*small, branches.keep_in_the_loss(name), zero2]
+    tree, name = model.tree, model.tree.name(target)
+    leaf, zero2 = _whole_block(case, model, target), _zero2(case, model, difference, branch)
     in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    lacks_an_input = bool(branch and branches.lacks_an_input(branch))
+    if difference.no_gradient:
+        return sorted([branches.keep_in_the_loss(name), *leaf], key=lambda fix: not fix.edits)
     if branch and branches.drops_layers(branch, in_a_list):
-        return [branches.agree(case, branch, name), zero2]
-    if difference.runs and (padded := branches.padded(case, name, branch)):
-        return [*padded, same_batches, zero2]
-    if difference.runs and not_theirs:  # every rank has the module's gradient, so ZeRO-2 is enough
-        return [*small, deepspeed.as_stage_2(case, replace(_zero2(tree), detail="")), branches.same_count(name)]
-    if difference.runs:
-        return [*whole, branches.same_count(name), zero2]
-    if in_a_list and not (branch and branches.lacks_an_input(branch)):
-        return [*whole, branches.run_all(tree, target), zero2]
-    if (difference.skipped and difference.extra) or difference.reordered:
-        agree = [branches.agree(case, branch, name)] if branch and difference.reordered else []
-        return [*(small if not_theirs else whole), *agree, same_batches, zero2]
-    dummy = branches.dummy(case, tree, target, _may_be_skipped(case, tree, divergence), branch)
-    return [*([] if dummy.edits else small), dummy, same_batches, zero2]
+        return [branches.agree(case, branch, name), *zero2]
+    if difference.reordered and not lacks_an_input:
+        return [*leaf, branches.agree(case, branch, name)] if branch else leaf or in_general()[1:2]
+    if in_a_list and not lacks_an_input and not difference.runs:
+        return [*leaf, branches.run_all(case, tree, target, branch), *zero2]
+    by_inputs = branches.for_the_inputs(case, name, sides, branch, by_count=bool(difference.runs))
+    fixes = [*leaf, *by_inputs, *zero2] if difference.runs and not lacks_an_input else [*by_inputs, *leaf, *zero2]
+    is_theirs = branch is None or editable(case, branch.hop.scope.file)
+    return sorted(fixes, key=lambda fix: not fix.edits or (bool(is_theirs) and fix in zero2))
 
 
-def _may_be_skipped(case: Case, tree: Tree, divergence: Divergence) -> list[int]:
-    """A rank that runs an extra branch may not have reached its end. All that the others never run may be in it."""
-    recorded = (
-        set(case.zero3_divergence.reference.state.order)
-        if case.zero3_divergence and divergence.difference.extra
-        else None
-    )
-    unrecorded = [
-        module for module in range(len(tree.modules)) if recorded and recorded.isdisjoint(tree.subtree(module))
-    ]
-    return divergence.difference.skipped + divergence.difference.extra + unrecorded
-
-
-def _block(tree: Tree, target: int) -> int:
-    return next((module for module in tree.ancestors(target) if not tree.is_container(module)), ROOT)
-
-
-def _whole_block(case: Case, tree: Tree, target: int) -> list[Fix]:
-    """As a leaf, the module that chooses is gathered whole. For the model itself that would undo ZeRO-3."""
-    block = _block(tree, target)
-    if block == ROOT or any(tree.modules[module].leaf for module in tree.lineage(block)):
+def _whole_block(case: Case, model: ModelCode, target: int) -> list[Fix]:
+    """As a leaf, the module that chooses is gathered whole when its `forward` begins."""
+    tree = model.tree
+    block = next((module for module in tree.ancestors(target) if not tree.is_container(module)), ROOT)
+    routes = model.routes(target)
+    is_called_from_outside = any(block not in tree.lineage(route[-1].owner or ROOT) for route in routes)
+    if block == ROOT or is_called_from_outside or any(tree.modules[each].leaf for each in tree.lineage(block)):
+        return []
+    if tree.weights(block) > _LARGEST_LEAF * tree.weights(ROOT):
         return []
     path, kind = tree.modules[block].path, tree.modules[block].type.partition("#")[0]
-    set_up = edits.find_set_up(case.readable, case.code)
-    model = set_up.model if set_up else "model"
+    set_up = before_deepspeed(case.readable, case.code)
+    root = set_up.model if set_up else "model"
     lines = [
         "from deepspeed.utils import set_z3_leaf_modules",
-        f'set_z3_leaf_modules({model}, [type({model}.get_submodule("{path}"))])',
+        f'set_z3_leaf_modules({root}, [type({root}.get_submodule("{path}"))])',
     ]
     edit = edits.insert_before(case.code, set_up.scope, set_up.statement, lines) if set_up else None
-    size = tree.weights(block)  # not known from a recorder alone
-    fix = _leaf(edit, lines, kind, f" ({branches.weight_count(size)} weights)" if size else "")
+    fix = _leaf(edit, lines, kind, branches.size(tree, block))
     leaves = [module.type.partition("#")[0] for module in tree.modules if module.leaf]
     return [fix if edit else deepspeed.as_leaf(case, fix, kind, leaves) or fix]
 
 
-def _leaf(edit: Edit | None, lines: list[str] | None, block: str, size: str) -> Fix:
+def _leaf(edit: Edit | None, lines: list[str], block: str, size: str) -> Fix:
     return Fix(
         f"Make {block} a ZeRO-3 leaf module, so that it is gathered whole, whichever experts or branches run.",
-        "" if edit else "Before DeepSpeed starts, add:",
+        "It needs every rank to call that block itself." + ("" if edit else " Before DeepSpeed starts, add:"),
         f"Each GPU holds one whole block{size} while it runs.",
         edits=[edit] if edit else [],
-        example=[] if edit else lines or ["deepspeed.utils.set_z3_leaf_modules(model, [<its class>])"],
+        example=[] if edit else lines,
     )
 
 
-def _zero2(tree: Tree | None) -> Fix:
-    size = f" ({branches.weight_count(tree.weights(ROOT))})" if tree and tree.weights(ROOT) else ""
-    return Fix(
-        'Use ZeRO-2 ("stage": 2), which gathers no weights.',
-        "It can still hang on gradients if the module is trained.",
-        f"Every GPU holds all the weights{size}.",
-    )
+def _zero2(case: Case, model: ModelCode, difference: Difference, branch: Branch | None) -> list[Fix]:
+    """It exchanges gradients, so it helps only where every rank makes the same ones."""
+    tree = model.tree
+    one_sided = {*difference.skipped, *difference.extra, *difference.one_of}
+    if branch and branch.guard.runs_when is not None and not difference.runs:
+        one_sided |= _in_one_arm(model, branch)
+    if difference.no_gradient or difference.reordered or any(map(tree.trains, one_sided)):
+        return []
+    why = "The modules that differ are frozen" if one_sided else "Every rank runs that module at least once"
+    detail = f"{why}, so all ranks make the same gradients. It needs that to hold for every batch."
+    cost = f"Every GPU holds the whole model{branches.size(tree, ROOT)}."
+    return [deepspeed.as_stage_2(case, replace(_ZERO2, detail=detail, cost=cost))]
+
+
+def _in_one_arm(model: ModelCode, branch: Branch) -> set[int]:
+    """The counters show only the modules that a rank has got to."""
+    node, scope = branch.guard.node, branch.hop.scope
+
+    def modules(*trees: ast.AST) -> set[int]:
+        calls = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Call))
+        return {module for call in calls for module in model.runs_through(Hop(scope, call, branch.hop.owner))}
+
+    if branch.hop.owner is None or not isinstance(node, ast.If):
+        return set() if branch.hop.owner is None else modules(node)
+    block = scope.block_of(node)
+    following = block[block.index(node) + 1 :] * (branch.guard.kind == "exit")
+    return modules(*node.body) ^ modules(*node.orelse, *following)

@@ -11,7 +11,7 @@ from hangdoc.diagnose.facts.roots import ends_without_a_stack
 from hangdoc.diagnose.facts.workload import model_shows
 from hangdoc.diagnose.findings import sharded
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.fixes import branches
+from hangdoc.diagnose.fixes import data
 from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.model.result import Fix, Hint, Support
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
@@ -22,8 +22,8 @@ def _fixes(case: Case) -> list[Fix]:
     """Nothing that the files show to be in place already."""
     dummy, leaf, zero2 = fixes.in_general()
     if case.logs.settings.leaf_modules:
-        return [dummy, branches.SAME_BATCHES, zero2]
-    return [leaf, dummy, zero2] if model_shows(case, pasted.EXPERTS) else [dummy, branches.SAME_BATCHES, leaf, zero2]
+        return [dummy, data.SAME_BATCHES, zero2]
+    return [leaf, dummy, zero2] if model_shows(case, pasted.EXPERTS) else [dummy, data.SAME_BATCHES, leaf, zero2]
 
 
 _hint = Hints(ID, sharded.WHY, _fixes)

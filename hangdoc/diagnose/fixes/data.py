@@ -1,0 +1,197 @@
+"""Fixes in the data: a collator that adds what a batch lacks, and a sampler that gives all ranks one kind."""
+
+from __future__ import annotations
+
+import ast
+import json
+from dataclasses import replace
+
+from hangdoc.diagnose.facts.batches import differing_batches
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.config.settings import has_no_code
+from hangdoc.diagnose.fixes.dummy.site import written
+from hangdoc.diagnose.fixes.set_up import Loader, argument, find_loader
+from hangdoc.diagnose.frameworks.batches import medium
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.source.branch import Branch, Sides
+from hangdoc.diagnose.source.guards import names_in
+from hangdoc.diagnose.source.index import called_name
+from hangdoc.evidence.values import MASK
+
+_COLLATOR = '''\
+class WithEveryInput:
+    """Every rank must run every encoder. A batch that lacks an input gets a real sample's, outside the loss."""
+
+    def __init__(self, collate, dataset, keys):
+        self.collate, self.spares = collate, {}
+        for index in range(len(dataset)):
+            one = collate([dataset[index]])
+            self.spares = {key: one for key in keys if one.get(key) is not None} | self.spares
+            if len(self.spares) == len(keys):
+                break
+
+    def __call__(self, samples):
+        batch = self.collate(samples)
+        for key, spare in self.spares.items():
+            if batch.get(key) is None:
+                self.append(batch, spare, *batch["input_ids"].shape)
+        return batch
+
+    def append(self, batch, spare, rows, length):
+        for name, value in spare.items():
+            if not torch.is_tensor(value):
+                continue
+            if value.shape == spare["input_ids"].shape:  # its tokens go behind the last row's
+                tail = torch.cat([value.new_zeros(rows - 1, value.shape[1]), value])
+                tail = torch.full_like(tail, -100) if name == "labels" else tail
+                batch[name] = torch.cat([batch.get(name, value.new_zeros(rows, length)), tail], dim=1)
+            else:
+                batch[name] = value if batch.get(name) is None else torch.cat([batch[name], value])'''
+
+_SAMPLER = '''\
+class OneKindPerStep(torch.utils.data.Sampler):
+    """Every rank must run the same modules, so all samples of a step have the same inputs."""
+
+    def __init__(self, dataset, collate, batch_size, shard):
+        self.ranks = torch.distributed.get_world_size()
+        self.size, self.shard, self.epoch, self.kinds = batch_size * self.ranks, shard, 0, {}
+        for index in range(len(dataset)):
+            inputs = collate([dataset[index]]).items()
+            kind = {(key, len(value) if isinstance(value, list) else 0) for key, value in inputs if value is not None}
+            self.kinds.setdefault(frozenset(kind), []).append(index)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        generator, steps = torch.Generator().manual_seed(self.epoch), []
+        self.epoch += 1
+        for indices in self.kinds.values():
+            order = torch.tensor(indices)[torch.randperm(len(indices), generator=generator)]
+            filled = torch.arange(len(order) + -len(order) % self.size) % len(order)
+            steps += order[filled].split(self.size)
+        order = torch.cat([steps[at] for at in torch.randperm(len(steps), generator=generator)]).tolist()
+        return iter(order[torch.distributed.get_rank() :: self.ranks] if self.shard else order)
+
+    def __len__(self):
+        total = sum(len(indices) + -len(indices) % self.size for indices in self.kinds.values())
+        return total // self.ranks if self.shard else total'''
+
+_TRAINER = """\
+class OneKindTrainer({base}):
+    def _get_train_sampler(self, *args):
+        return OneKindPerStep(self.train_dataset, self.data_collator, self.args.train_batch_size, shard=False)"""
+
+SAME_BATCHES = Fix(
+    "Give all ranks the same kind of batch in each step.",
+    "This needs a sampler that groups the samples by their inputs, across ranks.",
+    "Batches are no longer mixed at random.",
+)
+
+
+def same_batches(case: Case) -> Fix:
+    if not has_no_code(case):
+        return SAME_BATCHES
+    return Fix(
+        "Train on one kind of sample in each run.",
+        "List only data sets whose samples all have the same inputs, such as an image in each.",
+        "The kinds are no longer mixed in one run.",
+    )
+
+
+def sampler(case: Case, sides: Sides) -> Fix:
+    """Written out where the batches are seen to differ in what they hold."""
+    loader = find_loader(case.code) if differing_batches(sides) else None
+    made = loader and (_in_a_trainer if loader.is_a_trainer else _in_a_data_loader)(case, loader)
+    if not made:
+        return same_batches(case)
+    needs = "It needs a data set that can be indexed, and reads all of it once at the start."
+    cost = "Batches are no longer mixed at random, and a few samples are repeated to fill each kind's last step."
+    return replace(SAME_BATCHES, detail=needs, cost=cost, edits=edits.merged(made))
+
+
+def _in_a_trainer(case: Case, loader: Loader) -> list[Edit]:
+    scope, call = loader.scope, loader.call
+    changed = edits.replace(case.code, scope.file, call.func, "OneKindTrainer")
+    if changed is None or called_name(call) == "dict":
+        return []
+    subclass = [*_TRAINER.format(base=ast.unparse(call.func)).split("\n"), ""]
+    return [
+        _defined(case, loader, _SAMPLER),
+        edits.insert_before(case.code, scope, scope.statement_of(call), subclass),
+        changed,
+    ]
+
+
+def _in_a_data_loader(case: Case, loader: Loader) -> list[Edit]:
+    """Without a sampler of its own, a loader is split among the ranks by accelerate, or not at all."""
+    scope, call = loader.scope, loader.call
+    shards, size = argument(call, "sampler") is not None, argument(call, "batch_size", 1) or ast.Constant(1)
+    is_prepared = any(called_name(each) == "prepare" for own in case.code.own_scopes() for each in own.calls)
+    if shards == is_prepared or argument(call, "batch_sampler") or ast.unparse(size) == "None":
+        return []
+    collate = loader.collate or ast.parse("torch.utils.data.default_collate", mode="eval").body
+    named, dataset = _named(case, loader)
+    made = ast.parse(f"OneKindPerStep({dataset}, {ast.unparse(collate)}, {ast.unparse(size)}, shard={shards})")
+    kept = [each for each in call.keywords if each.arg not in ("dataset", "sampler", "shuffle")]
+    given = ast.Call(
+        call.func, [ast.Name(dataset), *call.args[1:2]], [*kept, ast.keyword("sampler", ast.Name(written(made)[0]))]
+    )
+    changed = edits.replace(case.code, scope.file, call, written(given)[0])
+    return [_defined(case, loader, _SAMPLER), *named, changed] if changed and MASK not in str(named) else []
+
+
+def collator(case: Case, branch: Branch) -> Fix | None:
+    """For a language model that puts features where its text has placeholders, as all of transformers' do."""
+    batches, loader = differing_batches(branch.sides), find_loader(case.code)
+    has_placeholders = {"masked_scatter", "get_placeholder_mask"} & set(map(called_name, branch.hop.scope.calls))
+    if not (batches and loader and has_placeholders and all({"input_ids", "labels"} <= set(each) for each in batches)):
+        return None
+    media = (key for batch in batches for key, value in batch.items() if medium(key) and "float" in (value.dtype or ""))
+    keys = sorted(set(media))
+    if not keys or (loader.collate is None and argument(loader.call, "processing_class")):
+        return None
+    default = "default_data_collator" if loader.is_a_trainer else "torch.utils.data.default_collate"
+    dataset = written(loader.dataset)[0]
+    collate = written(loader.collate)[0] if loader.collate else default
+    wrapped = f"full_batches = WithEveryInput({collate}, {dataset}, {json.dumps(keys)})"
+    code, file = case.code, loader.scope.file
+    keyword = "data_collator" if loader.is_a_trainer else "collate_fn"
+    changed = (
+        edits.replace(code, file, loader.collate, "full_batches")
+        if loader.collate
+        else edits.with_keyword(code, file, loader.call, keyword, "full_batches")
+    )
+    if changed is None or MASK in wrapped:
+        return None
+    made = edits.insert_before(code, loader.scope, loader.scope.statement_of(loader.call), [wrapped])
+    imports = ["from transformers import default_data_collator"] * (collate == "default_data_collator")
+    return Fix(
+        "Have the collator add the inputs that a batch lacks, behind its text and outside the loss.",
+        "It needs a data set that can be indexed, and reads it at the start until it has met each kind.",
+        "Such a batch grows by one sample. The loss does not change.",
+        edits=edits.merged([_defined(case, loader, _COLLATOR, imports), made, changed]),
+    )
+
+
+def _named(case: Case, loader: Loader) -> tuple[list[Edit], str]:
+    """A data set that is built in the call is built once."""
+    if not isinstance(loader.dataset, ast.Call):
+        return [], written(loader.dataset)[0]
+    line = f"train_samples = {written(loader.dataset)[0]}"
+    return [
+        edits.insert_before(case.code, loader.scope, loader.scope.statement_of(loader.call), [line])
+    ], "train_samples"
+
+
+def _defined(case: Case, loader: Loader, source: str, imports: list[str] | None = None) -> Edit:
+    """At the top level of the file where that is in sight, so that the loader's workers can unpickle it."""
+    scope, node = loader.scope, loader.scope.node
+    has_torch = any("torch" in names_in(each.node) for each in case.code.scopes(scope.file))
+    heading = [*["import torch"] * (not has_torch), *(imports or [])]
+    lines = [*heading, *["", ""] * bool(heading), *source.split("\n"), "", ""]
+    if isinstance(node, ast.Module) or node.col_offset:
+        outermost = scope.statements_around(loader.call.lineno)[0]
+        return edits.insert_before(case.code, scope, outermost, lines)
+    return Edit(scope.file, min(each.lineno for each in (node, *node.decorator_list)), 0, lines)

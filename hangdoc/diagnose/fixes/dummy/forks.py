@@ -1,0 +1,161 @@
+"""The places in a forward pass at which the batch decides which modules run."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced
+from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, medium
+from hangdoc.diagnose.frameworks.names import is_packaged
+from hangdoc.diagnose.source.evaluate import is_lacking, operands
+from hangdoc.diagnose.source.guards import negated
+
+_LEAVES = (ast.Return, ast.Continue, ast.Break)
+_MAX_SITES = 24
+
+
+@dataclass(eq=False)
+class Arm:
+    terms: list[ast.expr]  # it runs where all of these hold
+    statements: list[ast.stmt]
+
+
+@dataclass(eq=False)
+class Fork:
+    site: Site
+    statement: ast.stmt
+    nodes: list[ast.AST]  # the `if` and each `elif`
+    arms: list[Arm]  # the last is the `else`, written or not. Those that raise are left out.
+    leaves_early: bool = False  # then an arm that does not includes the rest of its block
+    decided_it: bool = False  # the ranks are seen to have parted here
+
+    @property
+    def line(self) -> int:
+        return self.statement.lineno
+
+    @cached_property
+    def inputs(self) -> set[str]:
+        """The variables in its conditions that a batch may lack."""
+        terms = [term for arm in self.arms for term in arm.terms]
+        absent = {ast.unparse(each) for term in terms for each in _tested_for_absence(term)}
+        variables = {ast.unparse(each): each for term in terms for each in operands(term) if "self" not in loaded(each)}
+        return {text for text, node in variables.items() if self._may_lack(node, text in absent)}
+
+    def _may_lack(self, node: ast.expr, is_tested: bool) -> bool:
+        example = self.site.example(node, self.line)
+        if example and example.kind not in ("tensor", "sequence", "mapping"):
+            return False
+        if OF_THE_TEXT.fullmatch(name_of(node)):
+            return False
+        lacks = any(is_lacking(value) or value.length == 0 for value in self.site.values(node, self.line))
+        scope = self.site.scope
+        is_an_output = any(self.site.runs(scope.statement_of(each)) for each in scope.stores(ast.unparse(node)))
+        is_optional = example or medium(name_of(node)) or is_an_output or self.decided_it
+        return bool(example and lacks) or (is_tested and bool(is_optional))
+
+    def is_of_the_batch(self, term: ast.expr) -> bool:
+        """And not of the configuration, or of generation's cache."""
+        differs = {True, False} <= set(self.site.outcomes(term, self.line))
+        return differs or any(ast.unparse(each) in self.inputs for each in operands(term))
+
+    def skipping(self, arm: Arm) -> ast.expr:
+        """Where the batch alone keeps a rank from this arm."""
+        of_the_batch = [term for term in arm.terms if self.is_of_the_batch(term)]
+        of_the_batch = of_the_batch or [term for term in arm.terms if loaded(term) - {"self"}] or arm.terms
+        lacks = negated(all_of(of_the_batch))
+        kept = (term for term in arm.terms if term is of_the_batch[0] or term not in of_the_batch)
+        return all_of([lacks if term is of_the_batch[0] else term for term in kept])
+
+
+def name_of(node: ast.expr) -> str:
+    """The `images` of `batch["images"]`, `batch.get("images")` and `batch.images`."""
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=str(key))) | ast.Call(args=[ast.Constant(value=str(key)), *_]):
+            return key
+        case ast.Subscript(value=base):
+            return name_of(base)
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def all_of(terms: list[ast.expr]) -> ast.expr:
+    flat = [each for term in terms for each in _terms(term)]
+    return ast.BoolOp(ast.And(), flat) if flat[1:] else flat[0]
+
+
+def _terms(test: ast.expr) -> list[ast.expr]:
+    is_a_conjunction = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
+    return [term for each in getattr(test, "values", []) for term in _terms(each)] if is_a_conjunction else [test]
+
+
+def _tested_for_absence(test: ast.expr) -> Iterator[ast.expr]:
+    for node in ast.walk(test):
+        match node:
+            case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=None)]):
+                yield left
+            case ast.Compare(left=ast.Constant(), ops=[ast.In() | ast.NotIn()]):
+                yield from operands(node)
+
+
+def forks_beneath(site: Site, on_the_way: set[ast.Call]) -> list[Fork]:
+    """In this function and in what it calls. A package's code counts only on the way to the branch that was seen."""
+    sites, seen = [site], {site.scope}
+    for each in sites:
+        for call in each.runs(each.scope.node):
+            inner = each.inside(call) if len(sites) < _MAX_SITES or call in on_the_way else None
+            if inner and inner.scope not in seen and (call in on_the_way or not is_packaged(inner.scope.file)):
+                seen.add(inner.scope)
+                sites.append(inner)
+    return [fork for each in sites for node in each.scope.parents if (fork := _fork(each, node))]
+
+
+def _fork(site: Site, node: ast.AST) -> Fork | None:
+    if isinstance(node, ast.IfExp):
+        bodies: list[list[ast.stmt]] = [[_evaluated(site, node, each)] for each in (node.body, node.orelse)]
+        chain: list[ast.If | ast.IfExp] = [node]
+    elif isinstance(node, ast.If) and not _is_an_elif(site, node):
+        ifs = [node]
+        while len(ifs[-1].orelse) == 1 and isinstance(below := ifs[-1].orelse[0], ast.If) and _is_an_elif(site, below):
+            ifs.append(below)
+        chain, bodies = [*ifs], [*(each.body for each in ifs), ifs[-1].orelse]
+    else:
+        return None
+    statement = site.scope.statement_of(node)
+    leaves_early = any(body and isinstance(body[-1], _LEAVES) for body in bodies)
+    arms = []
+    for number, body in enumerate(bodies):
+        tests = [*(negated(each.test) for each in chain[:number]), *(each.test for each in chain[number : number + 1])]
+        goes_on = leaves_early and not (body and isinstance(body[-1], _LEAVES))
+        if not (body and isinstance(body[-1], ast.Raise)):
+            arms.append(Arm(_terms(all_of(tests)), [*body, *site.following(statement) * goes_on]))
+    return Fork(site, statement, [*chain], arms, leaves_early) if arms[1:] else None
+
+
+def _evaluated(site: Site, choice: ast.IfExp, arm: ast.expr) -> ast.stmt:
+    """One side of `x = a if c else b`, as a statement."""
+    user = site.scope.parents[choice]
+    return ast.copy_location(ast.Assign(user.targets, arm) if isinstance(user, ast.Assign) else ast.Expr(arm), arm)
+
+
+def _is_an_elif(site: Site, node: ast.If) -> bool:
+    return (site.model.code.line(site.scope.file, node.lineno) or "").lstrip().startswith("elif")
+
+
+def at_the_caller(fork: Fork, arm: Arm) -> Fork:
+    """A helper that gives nothing back for a lacking input can be called with a dummy instead."""
+    site = fork.site
+    own = site.runs(*arm.statements)
+    if not (above := site.caller()) or own != site.runs(site.scope.node):
+        raise CannotWrite
+    caller, call = above
+    given = site.arguments(call)
+    if any(site.scope.stores(name) for name in loaded(*arm.terms)) or not loaded(*arm.terms) <= {"self", *given, "len"}:
+        raise CannotWrite
+    terms = [replaced(term, lambda node: given.get(getattr(node, "id", ""))) for term in arm.terms]
+    statement = caller.scope.statement_of(call)
+    user = caller.scope.parents[call]
+    made = user if isinstance(user, ast.Assign) else ast.copy_location(ast.Expr(call), call)
+    arms = [Arm(terms, [made]), Arm([negated(all_of(terms))], [])]
+    return Fork(caller, statement, [], arms, decided_it=fork.decided_it)

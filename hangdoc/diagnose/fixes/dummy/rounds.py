@@ -1,0 +1,87 @@
+"""A loop over a batch's inputs that calls a module in each round: ranks with fewer go on with dummies."""
+
+from __future__ import annotations
+
+import ast
+
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.dummy.flat import flattened
+from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
+from hangdoc.diagnose.fixes.dummy.runs import dummy_run, on_the_device
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, parsed, stored, under, written
+from hangdoc.diagnose.fixes.dummy.slices import Slice
+from hangdoc.diagnose.fixes.dummy.writer import Dummies, join_after, site_of, sum_name, summed, with_torch
+from hangdoc.diagnose.source.branch import Branch
+from hangdoc.diagnose.source.evaluate import is_variable
+from hangdoc.evidence.values import MASK, Value
+
+
+def dummy_rounds(branch: Branch) -> Dummies | None:
+    try:
+        return _rounds(branch) if branch.guard.kind == "loop" and branch.hop.owner is not None else None
+    except CannotWrite:
+        return None
+
+
+def _rounds(branch: Branch) -> Dummies:
+    site, loop = site_of(branch, branch.level), branch.guard.node
+    statement = site.scope.statement_of(loop)
+    if isinstance(loop, ast.For) and not loop.orelse:
+        target, body = loop.target, loop.body
+    elif isinstance(loop, ast.ListComp | ast.GeneratorExp) and not loop.generators[1:] and not loop.generators[0].ifs:
+        target, body = loop.generators[0].target, [ast.copy_location(ast.Expr(loop.elt), loop)]
+    else:
+        raise CannotWrite
+    # The dummies come behind the whole statement, so no other module may follow the loop within it.
+    leaves = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(statement))
+    if leaves or site.runs(statement) != site.runs(*body):
+        raise CannotWrite
+    fork = Fork(site, statement, [], [arm := Arm([parsed("True")], body)])
+    sources = dict(_sources(target, branch.guard.test))
+    count = f"len({written(next(each for each in sources.values() if each))[0]})"
+    given = {name: _element(site, source, fork.line) for name, source in sources.items()}
+    if MASK in count or stored(statement) & {name for each in sources.values() if each for name in written(each)}:
+        raise CannotWrite
+    run, name = (
+        dummy_run(fork, Slice([], []).of(flattened(fork, arm, {}), set()), None, set(), given),
+        sum_name(site, fork.line),
+    )
+    before = [
+        "# Every rank must run the same modules equally often.",
+        f"most_rounds = torch.tensor({count}, device={on_the_device(site, fork.line, None)[0]}.device)",
+        *under(
+            "if torch.distributed.is_initialized():",
+            ["torch.distributed.all_reduce(most_rounds, torch.distributed.ReduceOp.MAX)"],
+        ),
+    ]
+    after = [f"{name} = 0", *under(f"for _ in range(int(most_rounds) - {count}):", summed(run.lines, name))]
+    code, scope = site.model.code, site.scope
+    made = [
+        edits.insert_before(code, scope, statement, with_torch(site, before)),
+        edits.insert_after(code, scope, statement, after),
+    ]
+    modules = [module for call in site.runs(*body) for module in site.modules(call)]
+    return Dummies(
+        edits.merged([*made, join_after(site, statement, name)]), list(dict.fromkeys(modules)), run.made_up, run.guessed
+    )
+
+
+def _sources(target: ast.expr, source: ast.expr) -> list[tuple[str, ast.expr | None]]:
+    """Each of the loop's variables, with the list that it goes through. None for `enumerate`'s number."""
+    match target, source:
+        case ast.Name(id=name), _ if is_variable(source):
+            return [(name, source)]
+        case ast.Tuple(elts=[ast.Name(id=number), rest]), ast.Call(func=ast.Name(id="enumerate"), args=[inner]):
+            return [(number, None), *_sources(rest, inner)]
+        case ast.Tuple(elts=parts), ast.Call(func=ast.Name(id="zip"), args=inners) if len(parts) == len(inners):
+            return [each for pair in zip(parts, inners, strict=True) for each in _sources(*pair)]
+    raise CannotWrite
+
+
+def _element(site: Site, source: ast.expr | None, line: int) -> Value:
+    example = source and site.example(source, line)
+    if source is None:
+        return Value("int", scalar=0)
+    if example and example.shape:
+        return Value("tensor", shape=example.shape[1:], dtype=example.dtype)
+    return (example.items or {}).get("0", Value("object")) if example else Value("object")
