@@ -17,6 +17,7 @@ from hangdoc.report.printable import printable
 
 _SECONDS = 2.0
 _LARGEST_PIPE = 1 << 22
+_AT_A_PROMPT = os.isatty(0)  # asked now, since run's observer gives up its standard input
 _SET_IN_CI = ("CI", "GITHUB_ACTIONS", "JENKINS_URL", "TF_BUILD", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID")
 
 
@@ -43,7 +44,7 @@ class Stream:
     def is_piped_from_a_screen(self) -> bool:
         """As by `2>&1 | tee log`, typed at a prompt."""
         with suppress(OSError):
-            return self.file is not None and stat.S_ISFIFO(os.fstat(self.file.fileno()).st_mode) and os.isatty(0)
+            return self.file is not None and stat.S_ISFIFO(os.fstat(self.file.fileno()).st_mode) and _AT_A_PROMPT
         return False
 
     def write(self, text: str) -> None:

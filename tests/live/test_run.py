@@ -64,20 +64,30 @@ def test_hang_is_reported_and_no_process_is_left(tmp_path):
     assert again["findings"] == report_in(tmp_path)["findings"]
 
 
-@pytest.mark.parametrize("how", ["run", "watch"])
+@pytest.mark.parametrize("how", ["run", "watch", pytest.param("tee", marks=pytest.mark.exhaustive)])
 def test_on_a_screen_the_report_comes_last_with_the_real_source_and_its_patch_applies(how, tmp_path):
-    noisy = at_the_start("import signal; signal.signal(15, lambda *_: (os.write(2, b'dying words\\n'), os._exit(1)))")
+    noisy = at_the_start("""
+        import ctypes, signal
+        ctypes.CDLL(None).prctl(1, 0)
+        signal.signal(signal.SIGTERM, lambda *_: (os.write(2, b"dying words"), os._exit(1)))
+    """)
     waits = "import subprocess\nchild = subprocess.Popen(['cat'], stdin=subprocess.PIPE)\nchild.wait()  # my own words"
     prepare(tmp_path, noisy, *at_step_3(waits))
     job = f"{sys.executable} torchrun 4 train.py"
-    ours = f"env -u CI {shlex.join(HANGDOC)} {how} --stall 2 --report report.txt"
+    ours = f"env -u CI {shlex.join(HANGDOC)} {'watch' if how == 'watch' else 'run'} --stall 2 --report report.txt"
+    line, status = {
+        "run": (f"{ours} -- {job}", 124),
+        "watch": (f"{job} <&1 & {ours} --kill $!", 3),
+        "tee": (f"{ours} -- {job} 2>&1 | tee log", 0),
+    }[how]
     with terminal(tmp_path) as screen:
-        screen.enter("sh", "-c", f"{ours} -- {job}" if how == "run" else f"{job} <&1 & {ours} --kill $!")
-        screen.wait_for("status 124" if how == "run" else "status 3")
+        screen.enter("sh", "-c", line)
+        screen.wait_for(f"\nstatus {status}")
         before, _, last = screen.text.rpartition("HUNG at step")
     assert before.index("HUNG at step") < before.index("dying words") and "dying words" not in last
     assert last.split("\nstatus ")[0].rstrip().endswith("More: hangdoc explain blocking-io")
-    assert "# my own words" in last and "my own words" not in (tmp_path / "report.txt").read_text()
+    assert ("# my own words" in last) == (how != "tee")
+    assert "my own words" not in (tmp_path / "report.txt").read_text()
     hangdoc(*re.search(r"hangdoc (analyze \S+ --report fix.patch)", last)[1].split(), cwd=tmp_path)
     apply_patch(tmp_path)
     assert "child.communicate()  # my own words" in (tmp_path / "train.py").read_text()
