@@ -238,3 +238,10 @@ def test_configurations_are_recognised_by_their_settings(job):
     assert "a.json is not as it was" in make_patch(edits, snapshot, False).refusal
     (job / "a.yaml").write_text(yaml.replace("5", "6"))
     assert "a.yaml is not as it was" in make_patch(edits, snapshot, False).refusal
+
+
+def test_a_line_that_is_rewritten_around_its_strings_keeps_them(job):
+    code = b"def step(x):\n    if x:\n        log(f'{x}/a', 'b, \"c\"', sync=True)  # why\n    return x\n"
+    (mended,) = applied(patch_of(job, code, (2, 2, ['    log("…", "…", sync=False)']))).values()
+    assert mended == b"def step(x):\n    log(f'{x}/a', 'b, \"c\"', sync=False)  # why\n    return x\n"
+    assert "needs a string" in patch_of(job, code, (3, 1, ['        log("…")'])).refusal

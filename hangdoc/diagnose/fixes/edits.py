@@ -25,26 +25,41 @@ def insert_after(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list
     return Edit(scope.file, last_line(statement) + 1, 0, _indented(code, scope, statement, lines))
 
 
-def splice(code: CodeIndex, file: str, start: tuple[int, int], end: tuple[int, int], text: str) -> Edit | None:
-    """Puts text between two (line, column) places. None where the lines hold a string that we do not have."""
+def splice(
+    code: CodeIndex, file: str, start: tuple[int, int], end: tuple[int, int], text: str, in_place: bool = False
+) -> Edit | None:
+    """Puts text between two (line, column) places. None where the lines hold a string that we do not have.
+
+    An edit that is made `in_place`, and copied nowhere, may keep such strings: the patch takes them from the file.
+    """
     first, last = code.line(file, start[0]), code.line(file, end[0])
     if first is None or last is None:
         return None
     # Columns count bytes.
     line = (first.encode()[: start[1]] + text.encode() + last.encode()[end[1] :]).decode(errors="replace")
-    return None if MASK in line else Edit(file, start[0], end[0] - start[0] + 1, [line])
+    had = sum((code.line(file, number) or "").count(MASK) for number in range(start[0], end[0] + 1))
+    keeps_all = in_place and MASK not in text and line.count(MASK) == had and '"""' not in line
+    return None if MASK in line and not keeps_all else Edit(file, start[0], end[0] - start[0] + 1, [line])
 
 
-def replace(code: CodeIndex, file: str, node: ast.expr, text: str) -> Edit | None:
-    return splice(code, file, (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0), text)
+def replace(code: CodeIndex, file: str, node: ast.expr, text: str, in_place: bool = False) -> Edit | None:
+    return splice(
+        code, file, (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0), text, in_place
+    )
 
 
 def with_keyword(
-    code: CodeIndex, file: str, call: ast.Call, name: str, value: str, not_in_options: bool = False
+    code: CodeIndex,
+    file: str,
+    call: ast.Call,
+    name: str,
+    value: str,
+    not_in_options: bool = False,
+    in_place: bool = False,
 ) -> Edit | None:
     """A `**options` may hold the keyword already, unless the caller knows that it does not."""
     if given := next((each for each in call.keywords if each.arg == name), None):
-        return replace(code, file, given.value, value)
+        return replace(code, file, given.value, value, in_place)
     if not not_in_options and any(each.arg is None for each in call.keywords):
         return None
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
@@ -58,7 +73,7 @@ def with_keyword(
         if before:
             added = f"{name}={value}"
             added = f" {added}," if before.endswith(b",") else f", {added}" if arguments else added
-            return splice(code, file, (number, len(before)), (number, len(before)), added)
+            return splice(code, file, (number, len(before)), (number, len(before)), added, in_place)
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from difflib import SequenceMatcher
 
 from hangdoc.diagnose.model.result import Edit
@@ -10,6 +11,8 @@ from hangdoc.evidence.redaction import trailing_comment
 from hangdoc.evidence.values import MASK
 from hangdoc.report.diff import Change
 from hangdoc.supervise.source.original import Original, Unusable
+
+_MASKED = f'"{MASK}"'
 
 
 def changes(edits: list[Edit], original: Original) -> list[Change]:
@@ -32,27 +35,43 @@ def changes(edits: list[Edit], original: Original) -> list[Change]:
 
 
 def _with_what_was_masked(edit: Edit, original: Original) -> list[str]:
-    """A line that is only moved keeps its strings and its comment. One that is rewritten keeps its comment."""
+    """A line that is only moved keeps its strings and its comment. So does one that is rewritten around them."""
     numbers = range(edit.line, edit.line + edit.replaces)
     real = [original.lines[number - 1] for number in numbers]
     masked = [original.seen[number] or "" for number in numbers] if original.is_python else real
-    lines = list(edit.lines)
+    lines, rewritten = list(edit.lines), list[int]()
     if any('"""' in text for text in masked):  # within a long string, nothing is a comment or a margin
         masked = []
     old, new = ([text.strip() for text in each] for each in (masked, lines))
     for kind, start, stop, first, end in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        rewritten += range(start, stop) if kind != "equal" else ()
         if kind == "equal":
             for was, now in zip(range(start, stop), range(first, end), strict=True):
                 beside = next((text for text in edit.lines[now:] if text.strip()), real[was])
                 lines[now] = beside.removesuffix(beside.lstrip()) + real[was].lstrip() if real[was].strip() else ""
         elif kind == "replace":
-            for was in range(start, stop) if stop - start in (1, end - first) else ():
+            for was in range(start, stop) if 1 in (stop - start, end - first) or stop - start == end - first else ():
                 now = max(range(first, end), key=lambda at: SequenceMatcher(None, old[was], new[at]).ratio())
                 if not (trailing_comment(lines[now]) or lines[now].endswith("\\")):
                     lines[now] += trailing_comment(real[was]) if old[was] else ""
+    lines = _with_strings(lines, [string for was in rewritten for string in _strings(masked[was], real[was])])
     if any(f'"{MASK}' in line and f'"{MASK}' not in "".join(real) for line in lines):
         raise Unusable(f"The edit at {edit.file}:{edit.line} needs a string that the snapshot does not hold.")
     return lines
+
+
+def _strings(masked: str, real: str) -> list[str]:
+    pattern = r"""([a-zA-Z]*["'].*?["'])""".join(map(re.escape, masked.split(_MASKED)))
+    found = re.fullmatch(pattern, real.removesuffix(trailing_comment(real)).rstrip())
+    return list(found.groups()) if found else []
+
+
+def _with_strings(lines: list[str], strings: list[str]) -> list[str]:
+    """In their order, if the lines have a place for each."""
+    if sum(line.count(_MASKED) for line in lines) != len(strings):
+        return lines
+    left = iter(strings)
+    return [re.sub(_MASKED, lambda _: next(left), line) for line in lines]
 
 
 def _encoded(lines: list[str], original: Original, edit: Edit) -> list[bytes]:
