@@ -38,7 +38,11 @@ inline void start_thread(const char* name, std::function<void()> body) {
   }).detach();
 }
 
-inline std::string folder() { return getenv("TESTBED"); }
+// Read once: getenv can fail while another thread of the job sets a variable.
+inline std::string folder() {
+  static const std::string path = getenv("TESTBED");
+  return path;
+}
 
 struct Task {
   std::function<bool()> advance;  // called again until it says that it has ended

@@ -5,6 +5,7 @@ Every stream that Python makes is the compute stream.
 
 import contextlib
 import functools
+import sys
 import types
 
 import torch
@@ -68,11 +69,9 @@ def _synchronize(native):
     return types.FunctionType(torch.cuda.synchronize.__code__, names, argdefs=(None,))
 
 
-class _NoCards(int):
-    """Libraries must see none. But `rank % torch.cuda.device_count()` has to name the rank's device."""
-
-    def __rmod__(self, rank):
-        return torch.device("cpu")
+def _current_device(real=torch.cuda.current_device):
+    """Libraries must see no card. But the job's own `device=torch.cuda.current_device()` has to work."""
+    return real() if "-packages/" in sys._getframe(1).f_code.co_filename else torch.device("cpu")
 
 
 def offer(native):
@@ -83,7 +82,7 @@ def offer(native):
     torch.cpu.synchronize, torch.cuda.synchronize = _synchronize(native), _synchronize(native)  # Dynamo needs two
     torch._C._cuda_sleep = functools.partial(native.sleep, _CYCLES_A_SECOND)
     torch.Tensor.record_stream = _nothing
-    torch.cuda.device_count = lambda: _NoCards(0)
+    torch.cuda.current_device = _current_device
 
     def to_deepspeed(module):
         accelerator = module.CPU_Accelerator
