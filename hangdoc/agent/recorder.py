@@ -134,7 +134,8 @@ class _Recorder:
         except ValueError:
             is_far = False
         if not is_far:
-            site, users, _ = self._site(frame.f_back, _NEAR_FRAMES if self.modules else _MAX_FRAMES)
+            is_frequent = self.modules and argument.startswith("input")  # as the calls that gather and reduce shards
+            site, users, _ = self._site(frame.f_back, _NEAR_FRAMES if is_frequent else _MAX_FRAMES)
             line = (users and users.f_lineno) or 0
         counted[1] += 1
         (self._ring or self._opened()).add(wire.CALL, counted[0], operation, site, line, counted[1], size)

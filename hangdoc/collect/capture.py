@@ -114,7 +114,7 @@ class Capture:
                 used |= {thread.stack or "" for process in waits.processes for thread in process.threads}
             reader.stacks = {key: frames for key, frames in reader.stacks.items() if key in used}
             reader.rank.zero3, reader.rank.replicas, reader.rank.life = [], [], None
-            reader.rank.history = None
+            reader.rank.history = reader.rank.trainer = None
         self._histories.forget()
 
     def snapshot(self, alive_at: float = math.inf) -> Snapshot:
@@ -130,6 +130,7 @@ class Capture:
         # The library also holds what a long watch has seen pass by.
         files = {frame.file for frames in stacks.values() for frame in frames}
         files |= {each.file for model in models.values() for own in model.methods.values() for each in own.values()}
+        files |= {hook.file for reader in readers if reader.rank.trainer for hook in reader.rank.trainer.hooks}
         present = {reader.rank.rank for reader in readers}
         departed = [gone for gone in self._departures if gone.rank not in present]
         files |= {place.file for place in _places(readers, departed)}

@@ -9,6 +9,7 @@ from functools import partial
 
 from hangdoc.collect import deadline
 from hangdoc.collect.config import read_config
+from hangdoc.collect.hooks import add_trainer
 from hangdoc.collect.memory import zero3
 from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
@@ -53,6 +54,7 @@ def add_details(readers: list[RankReader], models: dict[str, Model], library: So
     for reader in readers:
         if reader.pid in paths:
             deadline.within(_SECONDS, reader.add_open_calls)
+            deadline.within(_SECONDS, partial(add_trainer, reader, library, paths[reader.pid]))
         stacks = [reader.stacks[thread.stack] for thread in reader.rank.samples[-1].threads]
         stacks += [
             as_frames(call.frames) for group in reader.rank.process_groups for call in (*group.ended, *group.pending)

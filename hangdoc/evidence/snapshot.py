@@ -19,6 +19,7 @@ from hangdoc.evidence.mesh import Mesh, ProcessGroup
 from hangdoc.evidence.outside import Outside
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.replica import Replica
+from hangdoc.evidence.trainer import Trainer
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Model, Zero3State
 
@@ -108,6 +109,7 @@ class Rank(Struct, omit_defaults=True):
     zero3: list[Zero3State] = []  # one per engine
     config: Config | None = None  # after a close look
     replicas: list[Replica] = []
+    trainer: Trainer | None = None  # after a close look
     history: History | None = None
     container: Container | None = None
     mesh: Mesh | None = None  # after a close look

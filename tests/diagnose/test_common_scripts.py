@@ -231,10 +231,10 @@ def test_the_others_do_not_pass_a_gather_list():
             dist.barrier()  # after
     """)
     fixed = script.fixed(at("inside", "gather", who=0), at("after", "barrier", who=1))
-    assert fixed is None or fixed.count("dist.gather(mine, parts") == 1, fixed
+    assert fixed is None
 
 
-def test_a_call_in_a_comprehension_is_mirrored_with_its_loop():
+def test_a_call_in_a_comprehension_is_moved_with_its_loop():
     script = Script("""
         def main(who, totals):
             if who == 0:
@@ -242,7 +242,7 @@ def test_a_call_in_a_comprehension_is_mirrored_with_its_loop():
             dist.barrier()  # after
     """)
     fixed = script.fixed(at("inside", "all_reduce", who=0), at("after", "barrier", who=1))
-    assert "else:\n        [dist.all_reduce(total) for total in totals]\n" in fixed, fixed
+    assert "totals):\n    done = [dist.all_reduce(total) for total in totals]\n" in fixed, fixed
 
 
 def test_the_others_do_not_evaluate_a_loader_that_they_lack():
@@ -263,7 +263,7 @@ def test_the_others_do_not_evaluate_a_loader_that_they_lack():
         at("after", "barrier", who=1, val_loader=None),
     ]
     fixed = script.fixed(*places)
-    assert fixed is None or "else:\n        evaluate(val_loader)" not in fixed, fixed
+    assert fixed is None
 
 
 def test_a_rank_without_the_input_is_not_sent_down_rank_0s_path():
@@ -277,7 +277,9 @@ def test_a_rank_without_the_input_is_not_sent_down_rank_0s_path():
     """)
     has = at("inside", "all_reduce", step=3, aux=tensor(1))
     fixed = script.fixed(has, at("after", "barrier", step=3, aux=None), has)
-    assert fixed is None or "if decision[0]:" not in fixed, fixed
+    assert fixed is None
+    fixes = report_of(script.snapshot(has, at("after", "barrier", step=3, aux=None), has))["findings"][0]["fixes"]
+    assert "zeros of the same shape" in fixes[0]["detail"] and not any("rank 0" in fix["title"] for fix in fixes)
 
 
 def test_no_vote_that_only_the_rank_with_the_error_asks():
@@ -290,11 +292,10 @@ def test_no_vote_that_only_the_rank_with_the_error_asks():
         "    raise",
     )
     fixed = script.fixed(*ends(7, 7))
-    if fixed:
-        tree = ast.parse(fixed)
-        handled = {node for each in ast.walk(tree) if isinstance(each, ast.ExceptHandler) for node in ast.walk(each)}
-        votes = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == "on_any_rank"]
-        assert any(vote not in handled for vote in votes), fixed
+    tree = ast.parse(fixed)
+    handled = {node for each in ast.walk(tree) if isinstance(each, ast.ExceptHandler) for node in ast.walk(each)}
+    votes = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == "on_any_rank"]
+    assert sorted(vote in handled for vote in votes) == [False, True], fixed
 
 
 def test_the_vote_does_not_meet_the_last_batchs_gradient_sync():
@@ -309,7 +310,7 @@ def test_the_vote_does_not_meet_the_last_batchs_gradient_sync():
     """)
     places = [at("backward", REDUCING, step=8, loader=batches(9)), at("after", "barrier", step=5, loader=batches(6))]
     fixed = script.fixed(*places, kind="ddp")
-    assert fixed is None or "on_any_rank(False)" not in fixed or "== len(loader)" not in fixed, fixed
+    assert fixed is None
 
 
 def test_the_vote_is_on_the_ranks_own_gpu():
@@ -322,8 +323,8 @@ def test_the_vote_is_on_the_ranks_own_gpu():
             dist.barrier()  # after
     """)
     places = [at("backward", BACKWARD, who=0, loader=batches(6)), at("after", "barrier", who=1, loader=batches(5))]
-    fixed = script.fixed(*places, gpu=True, kind="ddp")
-    assert fixed is None or 'device="cuda")' not in fixed, fixed
+    places[0].variables["net"] = DDP
+    assert "device=net.device)" in script.fixed(*places, gpu=True, kind="ddp")
 
 
 def test_a_buffer_is_not_changed_before_it_is_sent():

@@ -3,7 +3,7 @@
 import pytest
 
 from hangdoc.evidence.values import Value
-from tests.support.constructed import SYNCHRONIZE, library, tensor
+from tests.support.constructed import SYNCHRONIZE, library, report_of, tensor
 from tests.support.scripted import BACKWARD, MODEL, Script, at
 
 ID = "rank-conditional-collective"
@@ -109,7 +109,9 @@ def test_an_early_return_gets_the_call_and_not_the_write():
         *(at("backward", "all_reduce", who=n) for n in (1, 2)),
     ]
     assert SAVES.first(*places, kind="fsdp") == (ID, "high", [0], "if")
-    assert "    if who != 0:\n        net.state_dict()\n        return\n" in SAVES.fixed(*places, kind="fsdp")
+    assert "    state = net.state_dict()\n    if who == 0:\n        torch.save(state, path)\n" in SAVES.fixed(
+        *places, kind="fsdp"
+    )
 
 
 def test_a_helper_that_writes_is_not_run_on_every_rank():
@@ -172,6 +174,7 @@ def test_lightnings_decorator():
             dist.all_reduce(total)  # after
     """)
     assert script.first(at("calls inside", "barrier"), at("after", "all_reduce")) == (ID, "high", [0], "decorator")
+    assert script.fixed(at("calls inside", "barrier"), at("after", "all_reduce")).startswith("def report():")
 
 
 LOGS = """
@@ -202,3 +205,63 @@ def test_gpu_rank_that_waits_on_the_device_inside_a_save():
     places = [at("calls gathers", [SYNCHRONIZE], who=0, net=MODEL), at("backward", BACKWARD, who=1)]
     assert SAVES.first(*places, gpu=True, kind="fsdp") == (ID, "high", [0], "if")
     assert SAVES.first(*places, gpu=True, kind="ddp")[0] != ID
+
+
+def mended(*body, test="who == 0", kind=None):
+    """Rank 0 is in the line marked `inside`."""
+    lines = ["def main(who, net):", "    for step in range(9):", f"        if {test}:"]
+    script = Script("\n".join([*lines, *(f"            {line}" for line in body), "        dist.barrier()  # after"]))
+    places = [at("inside", "all_gather", who=0, step=3, net=MODEL), at("after", "barrier", who=1, step=3, net=MODEL)]
+    fixed = script.fixed(*places, kind=kind)
+    return fixed and [line[8:] for line in fixed.split("\n")[2:-1]]
+
+
+def test_the_call_leaves_the_branch_and_the_printing_stays():
+    body = ["print(step)", "own = loss.detach()", "every = accelerator.gather(own)  # inside", "print(every)"]
+    moved = ["own = loss.detach()", "every = accelerator.gather(own)"]
+    assert mended(*body) == ["if who == 0:", "    print(step)", *moved, "if who == 0:", "    print(every)"]
+
+
+def test_the_rest_of_the_condition_stays_above_the_call():
+    fixed = mended("accelerator.save_state(path)  # inside", test="step % 3 == 0 and who == 0")
+    assert fixed == ["if step % 3 == 0:", "    accelerator.save_state(path)"]
+
+
+def test_a_call_within_a_print_gets_a_line_of_its_own():
+    fixed = mended('print("…", accelerator.gather(loss).mean())  # inside')
+    assert fixed == ["gathered = accelerator.gather(loss)", "if who == 0:", '    print("…", gathered.mean())']
+
+
+def test_save_pretrained_is_told_which_rank_writes():
+    fixed = mended('net.save_pretrained("…")  # inside', kind="fsdp")
+    assert fixed == ['net.save_pretrained("…", is_main_process=who == 0)']
+
+
+@pytest.mark.parametrize(
+    ("call", "id"),
+    [
+        ("dcp.save(state, checkpoint_id=path)", ID),
+        ("dcp.save(state, checkpoint_id=path, no_dist=True)", "transport-stall"),
+        ("self.log(name, loss, sync_dist=True)", ID),
+        ("self.log(name, loss, sync_dist=True, rank_zero_only=True)", "transport-stall"),
+    ],
+)
+def test_a_call_that_says_that_it_is_made_alone_is_not_blamed(call, id):
+    places = [at("counts", who=n, step=3) for n in range(3)]
+    assert Script(LOGS.format(call=call)).first(*places, gpu=True)[0] == id
+
+
+def test_only_the_gathering_of_weights_leaves_a_save():
+    fixed = mended("plain.save_pretrained(path, state_dict=accelerator.get_state_dict(net))  # inside", kind="fsdp2")
+    saves = "    plain.save_pretrained(path, state_dict=state)"
+    assert fixed == ["state = accelerator.get_state_dict(net)", "if who == 0:", saves]
+
+
+def test_no_edit_where_a_second_condition_on_the_rank_would_remain():
+    assert mended("if accelerator.is_main_process:", "    accelerator.save_state(path)  # inside") is None
+
+
+def test_a_helper_that_also_picks_the_steps_is_mentioned():
+    helper = "def due(step): return step % 3 == 0 and dist.get_rank() == 0"
+    snapshot = Script(GUARDED.format(before=helper, setup="pass", test="due(step)")).snapshot(*one_inside())
+    assert "also picks the steps" in report_of(snapshot)["findings"][0]["fixes"][0]["detail"]

@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.support.constructed import tensor
-from tests.support.scripted import BACKWARD, REDUCING, Script, at, batches, ends
+from hangdoc.evidence.values import Value
+from hangdoc.evidence.zero3 import Module
+from tests.support.constructed import report_of, tensor
+from tests.support.scripted import BACKWARD, DDP, REDUCING, Script, at, batches, ends
 
 ID = "uneven-steps"
 LOOP = """
@@ -82,7 +84,7 @@ def test_a_loop_that_only_some_ranks_entered_is_a_mismatch():
 def test_gpu_ranks_rest_after_backward():
     places = [at("prints", step=5, loader=batches(6)), at("after", "barrier", step=4, loader=batches(5))]
     assert loop("pass").first(*places, gpu=True) == (ID, "high", [1], "loop")
-    assert "torch.cuda.device_count()" in loop("pass").fixed(*places, gpu=True)
+    assert "device=torch.cuda.current_device()" in loop("pass").fixed(*places, gpu=True)
 
 
 def test_gpu_ranks_without_lengths_leave_a_doubt():
@@ -113,3 +115,67 @@ def test_a_loop_further_in_is_not_taken_for_a_later_step():
                 encode(batch).backward()  # calls
     """)
     assert script.first(*(at("calls layer", step=3, number=n) for n in (0, 2)), gpu=True)[1] == "low"
+
+
+OUT_OF_MEMORY = Script("""
+    def main(net, loader):
+        for step, batch in enumerate(loader):
+            try:
+                loss = net(batch)
+                loss.backward()  # backward
+                optimizer.step()
+            except torch.OutOfMemoryError:  # catches
+                continue
+        dist.barrier()  # after
+""")
+
+
+def with_values(places, **values):
+    for place in places:
+        place.variables |= values
+    return places
+
+
+def test_under_ddp_gradients_are_averaged_once_no_rank_has_run_out_of_memory():
+    fixed = OUT_OF_MEMORY.fixed(*with_values(ends(7, 7), net=DDP), kind="ddp")
+    order = ["net.module(batch)", "backward()", "if on_any_rank(False)", "all_reduce(weight.grad", "optimizer.step()"]
+    assert sorted(order, key=fixed.index) == order
+    assert fixed.endswith("net.zero_grad()\n            on_any_rank(True)\n            continue\n    dist.barrier()")
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "fsdp2", "zero1", "zero2"])
+def test_no_edit_skips_an_error_between_a_sharded_models_collectives(kind):
+    places = with_values(ends(7, 7), net=Value("module", "Net", path=""))
+    assert OUT_OF_MEMORY.first(*places, kind=kind) == (ID, "high", [1], "catches")
+    fixes = report_of(OUT_OF_MEMORY.snapshot(*places, kind=kind))["findings"][0]["fixes"]
+    assert fixes[0]["title"].startswith("Decide before the forward pass")
+    assert not any(fix["edits"] for fix in fixes)
+
+
+def test_batch_norm_that_syncs_rules_out_going_around_ddp():
+    snapshot = OUT_OF_MEMORY.snapshot(*with_values(ends(7, 7), net=DDP), kind="ddp", parts=["norm"])
+    snapshot.models["net"].modules[1] = Module("norm", "SyncBatchNorm", 0)
+    assert report_of(snapshot)["findings"][0]["fixes"][0]["title"].startswith("Decide before the forward pass")
+
+
+def test_under_accelerate_the_vote_is_its_gather():
+    places = with_values(ends(7, 7), helper=Value("object", "Accelerator"))
+    fixed = loop("if bad(batch):", "    continue").fixed(*places, gpu=True)
+    assert "device=helper.device" in fixed and "helper.gather(vote)" in fixed
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "step"), [("n", "optimizer.step()", None), ("epoch", "fit()", None), ("n", "pass", 2)]
+)
+def test_an_epoch_is_not_given_as_the_step(name, inner, step):
+    script = Script(f"""
+        def train():
+            for batch in loader:
+                {inner}
+
+        def main():
+            for {name} in range(9):
+                train()
+                dist.barrier()  # waits
+    """)
+    assert report_of(script.snapshot(*[at("waits", "barrier", **{name: 2})] * 2))["step"] == step

@@ -7,9 +7,10 @@ import pytest
 
 from tests.support import machine
 from tests.support.agent import closed_to_ptrace
+from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import HANGDOC, hangdoc, launcher_command, started
 from tests.support.pages import first_divergences
-from tests.support.scenarios import copy_jobs
+from tests.support.scenarios import BY_NAME, copy_jobs, running
 from tests.support.scenarios.scenario import Scenario
 
 pytestmark = [pytest.mark.live, pytest.mark.patient, machine.needs_root]
@@ -81,6 +82,18 @@ def test_a_crash_over_sizes_in_plain_collectives(tmp_path):
     assert finding["location"]["line"] == Scenario("", "crossed.py", 0, "", [], marker="gathers").line
     marked = first_divergences(tmp_path / "saved.json", tmp_path)
     assert marked == {"call 4": ["all_gather of 4", "all_gather of 4,000"]}
+
+
+@pytest.mark.exhaustive
+def test_a_save_on_rank_0_that_crashes_over_sizes(tmp_path):
+    command = "own_loop.py --flaw shards --strategy fsdp2"
+    status, report, log = run(tmp_path, command, ranks=2, options=["--report", PATCH])
+    (finding,) = report["findings"]
+    assert (status, finding["id"], finding["suspect_ranks"]) == (1, "rank-conditional-collective", [0]), log
+    assert finding["location"]["line"] == BY_NAME["own-shards"].line
+    apply_patch(tmp_path)
+    with running(BY_NAME["own-shards"], tmp_path) as job:
+        job.finish(120)
 
 
 def test_a_wait_inside_ddp_is_proven_by_the_flight_recorder(tmp_path):

@@ -77,7 +77,10 @@ class Script:
 
     def first(self, *places, **options):
         """The first finding: its id, confidence and suspects, and the comment on its line."""
-        report = report_of(self.snapshot(*places, **options))
+        return self.found_in(self.snapshot(*places, **options))
+
+    def found_in(self, snapshot):
+        report = report_of(snapshot)
         assert report["notes"] == []
         finding = report["findings"][0]
         mark = self.lines[finding["location"]["line"] - 1].partition("  # ")[2] if finding["location"] else None
@@ -85,7 +88,10 @@ class Script:
 
     def fixed(self, *places, **options):
         """The source after the first fix, or None if that has nothing to paste."""
-        edits = report_of(self.snapshot(*places, **options))["findings"][0]["fixes"][0]["edits"]
+        return self.fixed_for(self.snapshot(*places, **options))
+
+    def fixed_for(self, snapshot):
+        edits = report_of(snapshot)["findings"][0]["fixes"][0]["edits"]
         lines = self.sources[SCRIPT].blocks[1].split("\n")
         for edit in reversed(edits):
             lines[edit["line"] - 1 : edit["line"] - 1 + edit["replaces"]] = edit["lines"]

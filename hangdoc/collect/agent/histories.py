@@ -70,7 +70,10 @@ class Histories:
         place = Place(function, file, record.line, file.rpartition("-packages/")[2] if "-packages/" in file else "")
         if place not in self._sites:
             self._sites[place] = len(self._sites)
-            self._library.add_frame(Frame(function, file, place.line, place.short_file), pid, started)
+            frame = Frame(function, file, place.line, place.short_file)
+            self._library.add_frame(frame, pid, started)
+            if record.kind == wire.CALL:
+                self._library.add_helpers(frame, pid, started)
         return self._sites[place]
 
     def _passes(self, ring: Ring, pid: int, started: float) -> list[Pass]:

@@ -15,6 +15,7 @@ from hangdoc.diagnose.facts.places import with_places
 from hangdoc.diagnose.facts.stack_groups import group_ranks
 from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence, find_zero3_divergence
 from hangdoc.diagnose.facts.zero3.generation import UnsyncedGeneration, find_unsynced_generation
+from hangdoc.diagnose.frameworks import runs_a_trainer
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Group
 from hangdoc.diagnose.source.call_path import CallPath
@@ -204,7 +205,9 @@ class Case:
         counters = rank.last.counters if rank.last else {}
         if counters.get("steps") or counters.get("micro_steps") or (counters and rank.phase in ("backward", "step")):
             return counters.get("steps")
-        counted = loop_count(rank.user_frames, self.code)
+        if rank.rank.trainer:
+            return rank.rank.trainer.steps
+        counted = None if any(map(runs_a_trainer, rank.frames)) else loop_count(rank.user_frames, self.code)
         return counters.get("steps") if counted is None else counted
 
     @cached_property

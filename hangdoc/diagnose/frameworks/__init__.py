@@ -4,6 +4,7 @@ Each framework has one module, which frames.py lists. names.py has what their na
 """
 
 from hangdoc.diagnose.frameworks.frames import (
+    HOOKS,
     host_tasks,
     innermost,
     is_installed,
@@ -13,9 +14,11 @@ from hangdoc.diagnose.frameworks.frames import (
     origin,
     package,
     role,
+    runs_a_trainer,
 )
 
 __all__ = [
+    "HOOKS",
     "host_tasks",
     "innermost",
     "is_installed",
@@ -25,4 +28,5 @@ __all__ = [
     "origin",
     "package",
     "role",
+    "runs_a_trainer",
 ]

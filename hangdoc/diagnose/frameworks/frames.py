@@ -16,6 +16,7 @@ from hangdoc.evidence.snapshot import Frame
 _FRAMEWORKS: tuple[Framework, ...] = tuple(
     each.FRAMEWORK for each in (pytorch, deepspeed, hugging_face, lightning, megatron, ray, python)
 )
+HOOKS = {"lightning": lightning.HOOKS, "transformers": hugging_face.HOOKS}
 _PACKAGES = {name for each in _FRAMEWORKS for name in each.packages}
 _SCHEDULES = re.compile("|".join(each.schedules for each in _FRAMEWORKS if each.schedules))
 # A pasted py-spy dump has only the path from the top of the package.
@@ -64,6 +65,10 @@ def may_copy(frames: list[Frame]) -> bool:
 
 def runs_a_schedule(frame: Frame) -> bool:
     return bool(_SCHEDULES.match(frame.short_file)) and not is_user_code(frame)
+
+
+def runs_a_trainer(frame: Frame) -> bool:
+    return any(hooks.runs_in.match(frame.short_file) for hooks in HOOKS.values())
 
 
 def build_in(frames: list[Frame]) -> str | None:

@@ -1,6 +1,8 @@
-"""transformers, with accelerate, peft and datasets."""
+"""transformers, with accelerate, peft, TRL and datasets."""
 
-from hangdoc.diagnose.model.roles import Framework, Meaning, Role, Table
+import re
+
+from hangdoc.diagnose.model.roles import Framework, Hooks, Meaning, Role, Table
 from hangdoc.evidence.snapshot import Frame
 
 _TRAINER = r"transformers/trainer(_seq2seq)?\.py"
@@ -17,7 +19,19 @@ _TABLE: Table = (
     (r"datasets/utils/py_utils\.py", "iflatmap_unordered", Meaning(Role.WORKER_POLL)),
     (_TOKENIZERS, ".*", Meaning(Role.HOST_WORK, "preparing data")),
 )  # fmt: skip
-FRAMEWORK = Framework(_TABLE, ("transformers", "accelerate", "peft"))
+FRAMEWORK = Framework(_TABLE, ("transformers", "accelerate", "peft", "trl"))
+HOOKS = Hooks(
+    runs_in=re.compile(_TRAINER),
+    # A callback's events, what a subclass overrides, and an object that serves as a reward.
+    called=re.compile(r"on_(?!predict$|train_end|push)\w+|compute_loss|training_step|_?log|_maybe_log\w+|__call__"),
+    passes=lambda hook, _: ("args", "state", "control") * hook.startswith("on_"),
+    flags={
+        **dict.fromkeys(("should_training_stop", "should_epoch_stop"), "stop"),
+        **{f"should_{purpose}": purpose for purpose in ("evaluate", "save", "log")},
+    },
+    on_any_rank="any(gather_object([bool({flag})]))",
+    needs="from accelerate.utils import gather_object",
+)
 
 # Variables that transformers' decoding loops have only once a forward pass has returned.
 AFTER_FIRST_TOKEN = frozenset({"next_tokens", "next_token_logits", "next_token_scores", "logits", "log_probs"})

@@ -29,6 +29,7 @@ FIRST_RANK_FLAGS: dict[str, Among] = {
     **dict.fromkeys(("is_main_process", "is_global_zero", "is_world_process_zero"), "job"),
     **dict.fromkeys(("is_local_main_process", "is_local_process_zero"), "host"),
 }
+TRUE_IN_A_JOB = re.compile(r"(.*\.)?(dist|distributed)\.is_(initialized|available)")
 FIRST_RANK_DECORATORS = frozenset({"rank_zero_only", "on_main_process", "on_local_main_process"})
 
 # Calls that need every rank, whatever they are called on.
@@ -38,12 +39,14 @@ COLLECTIVE_CALL = re.compile(
 )
 # Tensors have methods of these names too, so they count only on what COMMUNICATOR matches: a module or a type.
 MAYBE_COLLECTIVE = frozenset({"broadcast", "reduce", "gather", "scatter"})
-COMMUNICATOR = re.compile(r"(.*\.)?(dist|distributed|comm|strategy)|Accelerator|Fabric")
+COMMUNICATOR = re.compile(
+    r"(.*\.)?(dist|distributed|comm|strategy|accelerator|fabric)|accelerate\.utils(\.operations)?|Accelerator|Fabric"
+)
 # Calls that need every rank only under some kinds of parallelism.
 SHARDED = frozenset({"fsdp", "fsdp2", "zero3"})
 _DEEPSPEED = frozenset({"zero1", "zero2", "zero3"})
 COLLECTIVE_UNDER = {
-    "state_dict": frozenset({"fsdp"}),
+    **dict.fromkeys(("state_dict", "save_pretrained"), frozenset({"fsdp"})),
     **dict.fromkeys(("summon_full_params", "optim_state_dict", "full_optim_state_dict"), frozenset({"fsdp"})),
     "full_tensor": frozenset({"fsdp2"}),
     **dict.fromkeys(("GatheredParameters", "save_16bit_model"), frozenset({"zero3"})),
@@ -51,10 +54,14 @@ COLLECTIVE_UNDER = {
     **dict.fromkeys(("get_state_dict", "save_model"), SHARDED),
     "save_state": SHARDED | _DEEPSPEED,
 }
+# These write on every rank, unless that keyword says otherwise.
+SAVES_IF_TOLD = {"save_pretrained": "is_main_process"}
 SENDS, RECEIVES = frozenset({"send", "isend"}), frozenset({"recv", "irecv"})
 STARTS_A_REQUEST = frozenset({"isend", "irecv", "batch_isend_irecv"})
 BACKWARD_CALLS = frozenset({"backward", "manual_backward"})
 WRITES_A_FILE = re.compile(r"save|open|dump|save_file|write\w*")
+REPORTS = re.compile(r"p?print|info|debug|warning|log\w*|add_scalars?|set_(postfix|description)\w*")
+RUNS_OUT_OF_MEMORY = re.compile(r"(?i)out_?of_?memory|(?<![a-z])oom|empty_cache")
 # Types that stand for the model that they wrap.
 WRAPPERS = frozenset({"DistributedDataParallel", "FullyShardedDataParallel"})
 # These give as many items as their first argument has.
@@ -62,7 +69,7 @@ SAME_LENGTH = frozenset({"enumerate", "tqdm", "iter", "list", "reversed", "sorte
 # The variables with which transformers and Lightning count their rounds, outermost first.
 FRAMEWORK_COUNTERS = ("epoch", "step", "batch_idx")
 ALIKE_ON_ALL_RANKS = frozenset(
-    {"global_step", "current_epoch", "sync_gradients", "is_gradient_accumulation_boundary"}
+    {"global_step", "current_epoch", "sanity_checking", "sync_gradients", "is_gradient_accumulation_boundary"}
     | {"get_world_size", "is_initialized", "is_available"}
 )
 # Functions of Megatron-Core and DeepSpeed that give a coordinate, and that say whether a stage is at an end.
@@ -78,6 +85,7 @@ END_STAGES = {"is_first_stage": 0, "is_pipeline_first_stage": 0, "is_last_stage"
 PLACE_IN_SOURCE = re.compile(r"is_(first|last)|stage_(index|id)|get_(local_rank|coordinate|\w+_parallel_rank)")
 # Collectives to which every rank brings a value of its own.
 COMBINES_VALUES = re.compile(r"all_(reduce|gather\w*|to_all\w*)|reduce_scatter\w*")
+COMBINES_OBJECTS = re.compile(r"(all_)?gather_(object|for_metrics)")
 # Calls that make the host wait for the GPU, as they read in a line of the user's.
 DEVICE_WAIT_IN_SOURCE = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|nonzero|synchronize)\(|torch\.is(nan|inf|finite)\("

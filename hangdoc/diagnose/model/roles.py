@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -84,6 +86,18 @@ class Framework:
     builds: tuple[
         tuple[str, str, str], ...
     ] = ()  # frames that exist only while something is compiled, and what that is
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How a Trainer calls the user's code, and how that code can steer it."""
+
+    runs_in: re.Pattern[str]  # the file of its loop
+    called: re.Pattern[str]  # the methods that it calls while it trains
+    passes: Callable[[str, bool], tuple[str, ...]]  # its names for a hook's arguments, in a callback or in the model
+    flags: dict[str, str]  # with what each tells it to do
+    on_any_rank: str  # code for whether the `flag` of its `holder` is set on any rank
+    needs: str = ""  # the import for that
 
 
 def communicates_in(files: str) -> Table:

@@ -161,8 +161,10 @@ def _by_signatures(case: Case, asked: Iterable[Signature], notes: list[str]) -> 
             if finding := peers.check(seen, signature):
                 chain.add_where_they_rest(seen, finding)
                 adapt(case, finding)
+                # One that has seen the ranks part outside the model is no default.
+                is_default = traits.is_default and not (finding.tier is Tier.BRANCH and finding.confidence == "high")
                 finding.tier = finding.tier or traits.tier
-                candidates.append(Candidate(finding, finding.tier, traits.is_default))
+                candidates.append(Candidate(finding, finding.tier, is_default))
         except Exception as error:
             notes.append(signatures.failure(signature, error))
     if other_callers.with_outsiders(case):  # nothing says that the other ranks belong in such a call

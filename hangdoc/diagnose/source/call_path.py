@@ -31,6 +31,7 @@ class Level:
     caller: Level | None = None
     entered_by: ast.Call | None = None  # in the caller; None where a library made the call
     in_model: bool = False
+    in_a_trainer: bool = False  # whose loop is in no source that was kept
     beneath: set[str] = field(default_factory=set)  # the functions on the stack up to the user's next
 
     def lookup(self, name: str) -> Value | None:
@@ -73,7 +74,7 @@ class Level:
 
     @property
     def is_called_in_a_loop(self) -> bool:
-        return any(outer.loops for outer in self.outwards() if outer is not self)
+        return any(outer.in_a_trainer or (outer.loops and outer is not self) for outer in self.outwards())
 
     def argument(self, name: str) -> ast.expr | None:
         """What the caller gave for this parameter."""
@@ -125,14 +126,17 @@ class CallPath:
         self.levels: list[Level] = []  # outermost first
         self.by_depth: dict[int, Level] = {}  # counted from the outermost frame, libraries' too
         scripts = {frame.file: variables for frame, variables in rank.user_frames if frame.function == "<module>"}
-        in_model = False
+        in_model = in_a_trainer = False
         for depth, (frame, variables) in enumerate(zip(rank.frames[::-1], rank.variables[::-1], strict=True)):
             in_model |= frameworks.role(frame) is Role.MODULE_CALL
+            in_a_trainer |= frameworks.runs_a_trainer(frame)
             caller = self.levels[-1] if self.levels else None
             if caller:
                 caller.beneath.add(frame.function)
             if frameworks.is_user_code(frame) and (scope := code.scope_of(frame)):
-                level = Level(scope, frame.line, variables, scripts.get(frame.file, {}), caller, in_model=in_model)
+                level = Level(
+                    scope, frame.line, variables, scripts.get(frame.file, {}), caller, None, in_model, in_a_trainer
+                )
                 if caller and caller.call and called_name(caller.call) == scope.name:
                     level.entered_by = caller.call
                 self.levels.append(level)

@@ -96,3 +96,11 @@ def negated(test: ast.expr) -> ast.expr:
     if isinstance(test, ast.BoolOp):
         return ast.BoolOp(ast.Or() if isinstance(test.op, ast.And) else ast.And(), list(map(negated, test.values)))
     return ast.UnaryOp(ast.Not(), test)
+
+
+def guarded_by(scope: Scope, guard: Guard) -> list[ast.stmt]:
+    """What an `if` lets run: its arm, and after a way out the rest of its block."""
+    assert isinstance(guard.node, ast.If)
+    arm = guard.node.body if guard.runs_when else guard.node.orelse
+    block = scope.block_of(guard.node)
+    return [*arm, *block[block.index(guard.node) + 1 :]] if guard.kind == "exit" else arm

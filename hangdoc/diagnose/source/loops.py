@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
-from hangdoc.diagnose.source.index import CodeIndex
+from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import Value
+
+_MAX_DEPTH = 2
 
 
 def loop_count(frames: list[tuple[Frame, dict[str, Value]]], code: CodeIndex) -> int | None:
@@ -18,8 +22,32 @@ def loop_count(frames: list[tuple[Frame, dict[str, Value]]], code: CodeIndex) ->
             continue
         for loop in scope.statements_around(frame.line):
             if isinstance(loop, ast.For | ast.While):
-                counts.append(_rounds(loop, variables))
+                counts.append(None if _is_of_epochs(loop, scope, code) else _rounds(loop, variables))
     return counts[0] if len(counts) == 1 else None
+
+
+@lru_cache(maxsize=256)
+def _is_of_epochs(loop: ast.For | ast.While, scope: Scope, code: CodeIndex) -> bool:
+    """Its variable says so, or the steps are those of another loop within it."""
+    if isinstance(loop, ast.For) and "epoch" in ast.unparse(loop.target).lower():
+        return True
+    inner = (node for node in _reached(loop.body, scope, code) if isinstance(node[0], ast.For | ast.While))
+    calls = (node for each, at in inner for node, _ in _reached([each], at, code) if isinstance(node, ast.Call))
+    return any(called_name(call) == "step" for call in calls)
+
+
+def _reached(
+    nodes: Sequence[ast.AST], scope: Scope, code: CodeIndex, depth: int = 0
+) -> Iterator[tuple[ast.AST, Scope]]:
+    """All within them, and within the user's functions that they call."""
+    for node in (inner for each in nodes for inner in ast.walk(each)):
+        yield node, scope
+        if (
+            isinstance(node, ast.Call)
+            and depth < _MAX_DEPTH
+            and (helper := code.function(called_name(node), scope.file))
+        ):
+            yield from _reached(helper.node.body, helper, code, depth + 1)
 
 
 def _rounds(loop: ast.For | ast.While, variables: dict[str, Value]) -> int | None:

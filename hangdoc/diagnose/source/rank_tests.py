@@ -5,12 +5,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from hangdoc.diagnose.frameworks.names import FIRST_RANK_FLAGS, RANK_NUMBERS, Among
+from hangdoc.diagnose.frameworks.names import (
+    FIRST_RANK_DECORATORS,
+    FIRST_RANK_FLAGS,
+    RANK_NUMBERS,
+    TRUE_IN_A_JOB,
+    Among,
+)
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.call_path import CallPath, Level, arguments, only_value, substituted, value_given
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, integer, is_variable, literal, truth
-from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import CodeIndex, called_name
+from hangdoc.diagnose.source.guards import Guard, names_in
+from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
 from hangdoc.evidence.values import Value
 
 _STAND_INS: dict[Among, str] = {"job": "<rank>", "host": "<local rank>"}
@@ -32,6 +38,12 @@ class RankTests:
         return any(
             self._may_differ(part, level) for part in _parts(self._resolved(test, level)) if _mentions_rank(part)
         )
+
+    def also_asks_for_the_round(self, test: ast.expr, level: Level) -> bool:
+        """As a helper may that tests both the rank and the step."""
+        resolved = self._resolved(test, level)
+        others = (part for part in _parts(resolved) if not _mentions_rank(part))
+        return _mentions_rank(resolved) and any(level.changes(name) for part in others for name in names_in(part))
 
     def _may_differ(self, part: ast.expr, level: Level) -> bool:
         said = (truth(part, self._with_rank(path.rank, level.steady)) for path in self._paths.values())
@@ -159,6 +171,16 @@ class RankTests:
         return substituted(value, lambda name: given.get(name.id) or only_value(helper, name.id) or name)
 
 
+def first_rank_decorators(scope: Scope) -> list[Guard]:
+    """Each as a condition whose node is its test."""
+    decorators = getattr(scope.node, "decorator_list", [])
+    return [
+        Guard("branch", each, each, True)
+        for each in decorators
+        if ast.unparse(each).rpartition(".")[2] in FIRST_RANK_DECORATORS
+    ]
+
+
 def _parts(test: ast.expr) -> list[ast.expr]:
     match test:
         case ast.BoolOp(values=values):
@@ -182,6 +204,8 @@ def _by_a_librarys_name(node: ast.expr) -> ast.expr | None:
             pass
         case _:
             return None
+    if isinstance(node, ast.Call) and TRUE_IN_A_JOB.fullmatch(ast.unparse(node.func)):
+        return ast.Constant(True)
     if name in RANK_NUMBERS:
         return ast.Name(_STAND_INS[RANK_NUMBERS[name]])
     if name in FIRST_RANK_FLAGS:

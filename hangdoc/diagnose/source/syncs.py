@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 from hangdoc.diagnose.frameworks import names
+from hangdoc.diagnose.frameworks.checkpoints import saves_or_loads_shards
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.bindings import is_the_model
 from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.evaluate import evaluate, truth
-from hangdoc.diagnose.source.index import CodeIndex, called_name, holds
+from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name, holds
 
 FORWARD, BACKWARD = "forward", "backward"
 _MAX_DEPTH = 3
+_ALSO_OF_OTHERS = ("state_dict", "save_pretrained")  # an optimizer, a tokenizer
 
 
 def parallelism(ranks: list[RankState]) -> set[str]:
@@ -39,10 +42,11 @@ class Syncs:
             return FORWARD if self.kinds & names.SHARDED else None
         if name in names.BACKWARD_CALLS:
             return BACKWARD
-        if names.COLLECTIVE_CALL.fullmatch(name) or _syncs_a_metric(call):
+        if names.COLLECTIVE_CALL.fullmatch(name) or syncs_a_metric(call) or self.saves_shards(call, level):
             return name
         if not isinstance(call.func, ast.Attribute):
-            return None
+            module = self._whole_name(call, level).rpartition(".")[0]
+            return name if name in names.MAYBE_COLLECTIVE and names.COMMUNICATOR.fullmatch(module) else None
         receiver = evaluate(call.func.value, level.lookup)
         on_the_model = is_the_model(receiver)
         if name in names.MAYBE_COLLECTIVE:
@@ -50,9 +54,19 @@ class Syncs:
             return name if any(map(names.COMMUNICATOR.fullmatch, words)) else None
         if name == "generate" and self.kinds & names.SHARDED and on_the_model:
             return FORWARD
-        if self.kinds & names.COLLECTIVE_UNDER.get(name, frozenset()) and (on_the_model or name != "state_dict"):
+        if name == "save_checkpoint" and receiver and receiver.type == "Trainer":  # Lightning's ends in a barrier
+            return name
+        if self.kinds & names.COLLECTIVE_UNDER.get(name, frozenset()) and (on_the_model or name not in _ALSO_OF_OTHERS):
             return None if self.code.function(name, level.scope.file) else name
         return None
+
+    def saves_shards(self, call: ast.Call, level: Level) -> bool:
+        is_a_candidate = "save" in called_name(call) or "load" in called_name(call)
+        return is_a_candidate and saves_or_loads_shards(call, self._whole_name(call, level))
+
+    def _whole_name(self, call: ast.Call, level: Level) -> str:
+        first, dot, rest = ast.unparse(call.func).partition(".")
+        return imported_names(self.code, level.scope).get(first, first) + dot + rest
 
     def through(self, call: ast.Call, level: Level) -> list[str]:
         """As `direct`, and also what a helper of the user's does."""
@@ -79,7 +93,23 @@ class Syncs:
                 )
 
 
-def may_run(call: ast.Call, level: Level) -> bool:
+@lru_cache(maxsize=256)
+def imported_names(code: CodeIndex, scope: Scope) -> dict[str, str]:
+    """What each stands for, as far as the imports are in the snapshot."""
+    found: dict[str, str] = {}
+    around = (each for each in reversed(code.scopes(scope.file)) if each is scope or _encloses(each, scope))
+    for node in (node for each in around for node in each.parents):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            source = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found |= {alias.asname or alias.name: source + alias.name for alias in node.names}
+    return found
+
+
+def _encloses(outer: Scope, inner: Scope) -> bool:
+    return isinstance(outer.node, ast.Module) or holds(outer.node, getattr(inner.node, "lineno", 0))
+
+
+def may_run(call: ast.Call | ast.stmt, level: Level) -> bool:
     """Unless the job's settings rule it out."""
     guards = conditions(level.scope, call)
     return all(truth(guard.test, level.steady) in (None, guard.runs_when) for guard in guards)
@@ -92,9 +122,10 @@ def names_a_group(call: ast.Call, level: Level) -> bool:
     return by_name or any(value and value.type == "ProcessGroup" for value in given)
 
 
-def _syncs_a_metric(call: ast.Call) -> bool:
+def syncs_a_metric(call: ast.Call) -> bool:
     """Lightning's `self.log(..., sync_dist=True)`."""
-    return any(keyword.arg == "sync_dist" and truth(keyword.value, lambda _: None) for keyword in call.keywords)
+    said = {keyword.arg: truth(keyword.value, lambda _: None) for keyword in call.keywords}
+    return bool(said.get("sync_dist")) and said.get("rank_zero_only", False) is False
 
 
 def may_have_run(call: ast.Call, level: Level) -> bool:

@@ -38,6 +38,7 @@ SCENARIOS = [
 ON_NCCL = [
     *(scenario for scenario in SCENARIOS if not scenario.gloo_only),
     *run_ahead.SCENARIOS,
+    *collectives.ONLY_ON_NCCL,
     *reported.ONLY_ON_NCCL,
 ]
 BY_NAME = {scenario.name: scenario for scenario in (*SCENARIOS, *ON_NCCL)}

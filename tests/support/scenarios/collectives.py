@@ -29,8 +29,24 @@ def _head(strategy, finding, name="", options="", suspects=(1,), **more):
 
 
 def _hosted(host, flaw, finding, suspects, marker, **more):
-    command, step = f"hosted.py --host {host} --flaw {flaw}", 3 + (flaw == "short") if host == "accelerate" else None
+    command, step = (
+        f"hosted.py --host {host} --flaw {flaw}",
+        3 + (flaw == "short" or (flaw == "logs" and host != "accelerate")),
+    )
     return _scenario(f"{host}-{flaw}", command, finding, suspects, marker, step=step, **more)
+
+
+def _hooked(host, flaw, finding, suspects, marker, fix, step=4, **more):
+    command = f"hooked.py --host {host} --flaw {flaw}"
+    return Scenario(
+        f"hook-{host}-{flaw}", command, 2, finding, suspects, [], marker, fix=fix, step=step, imports="adapters", **more
+    )
+
+
+def _own_loop(flaw, finding, marker, strategy="ddp", ranks=2, **more):
+    suspects, fix = ([1], "agree") if finding == UNEVEN else ([0], "every rank")
+    command = f"own_loop.py --flaw {flaw} --strategy {strategy}"
+    return Scenario(f"own-{flaw}", command, ranks, finding, suspects, [], marker, fix=fix, imports="adapters", **more)
 
 
 def _on_purpose(way, finding, suspects, marker, confidence, says, **more):
@@ -109,6 +125,20 @@ SCENARIOS = [
         on_nccl={"finding": MISMATCH, "confidence": "medium", "marker": None, "fix": None},
     ),
     _hosted("lightning", "short", UNEVEN, [1], None),
+    # The rank that stopped has left the function that held its Trainer.
+    _hooked("lightning", "stop", UNEVEN, [1], "lightning stops", "agree", confidence="medium"),
+    _hooked("lightning", "metric", CONDITIONAL, [0], "lightning averages", "every rank", 6, unlike=(UNEVEN,)),
+    _hooked("lightning", "seen", MISMATCH, [1], "lightning sees", "without sync_dist", 6, unlike=(UNEVEN,)),
+    _hooked(
+        "trainer", "stop", UNEVEN, [1], "trainer stops", "agree", values={("control.should_training_stop", 1): "True"}
+    ),
+    _hooked("trainer", "first", UNEVEN, [0], "trainer leads", "agree"),
+    _hooked("trainer", "evaluate", MISMATCH, [1], "trainer evaluates", "agree", unlike=(UNEVEN,)),
+    _own_loop("forward", UNEVEN, "catches", step=None),
+    _own_loop("backward", UNEVEN, "catches", step=None),
+    _own_loop("gather", CONDITIONAL, "gathers", ranks=3),
+    _own_loop("skip", UNEVEN, "skips", step=5),
+    _own_loop("state", CONDITIONAL, "saves the state", ranks=3),
     _head("fsdp", FSDP, fix="dummy", unlike=(UNUSED,)),
     _head("fsdp2", FSDP, fix="dummy"),
     _head("fsdp2", FSDP, "-most", "--odd 0,2", suspects=(0, 2)),
@@ -117,7 +147,16 @@ SCENARIOS = [
     _head("zero1", UNUSED, fix="dummy"),
     _hosted("trainer", "unused", UNUSED, [1], "parts", modules=["side"], fix="find_unused_parameters"),
     _hosted("accelerate", "unused", UNUSED, [1], "parts", modules=["side"], fix="find_unused_parameters"),
-    _hosted("lightning", "unused", UNUSED, [1], "parts", modules=["heads.side"], fix="find_unused_parameters"),
+    _hosted(
+        "lightning",
+        "unused",
+        UNUSED,
+        [1],
+        "parts",
+        modules=["heads.side"],
+        fix="find_unused_parameters",
+        on_nccl={"step": 4},
+    ),
     _scenario("p2p-exchange", "exchange.py", P2P, [0, 1], "parts", fix="together", unlike=(CONDITIONAL, MISMATCH)),
     _scenario("p2p-ring", "ring.py", P2P, [0, 1, 2], "parts"),
     _scenario("p2p-slow-stage", "ring.py --slow 1", "busy-rank", [1], "sleeps", verdict="waiting", unlike=(P2P,)),
@@ -125,4 +164,11 @@ SCENARIOS = [
         "crossed-kind", "crossed.py --way kind", MISMATCH, [1], "broadcasts", fix="decide", unlike=(CONDITIONAL,)
     ),
     _scenario("crossed-group", "crossed.py --way group", MISMATCH, [1], "crosses"),
+]
+# On gloo these crash over sizes.
+ONLY_ON_NCCL = [
+    # Its gathers pair with those of the next forward pass, so it returns.
+    _own_loop("adapter", CONDITIONAL, "saves the adapter", "fsdp", confidence="medium", step=4),
+    _own_loop("shards", CONDITIONAL, "saves shards", "fsdp2"),
+    _hooked("grpo", "gather", MISMATCH, [1], "reward gathers", "every rank", 3, confidence="medium"),
 ]

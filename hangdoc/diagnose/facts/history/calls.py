@@ -5,6 +5,8 @@ from __future__ import annotations
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.ops import Op
+from hangdoc.diagnose.source.call_path import Level
+from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp
 from hangdoc.evidence.snapshot import as_frames
 
@@ -23,6 +25,18 @@ def first_mismatch(case: Case) -> match.Mismatch | None:
         if since < _LAST_CALLS or case.runs_ahead:
             return found
     return None
+
+
+def levels_of(case: Case, op: Op) -> list[Level]:
+    """Only the innermost of the user's lines is recorded. Its caller is known if the function has no other."""
+    if not op.frames or (scope := case.code.scope_of(op.frames[0])) is None:
+        return []
+    calls = ((each, call) for each in case.code.own_scopes() for call in each.calls)
+    callers = [(each, call) for each, call in calls if called_name(call) == scope.name]
+    if len(callers) != 1:
+        return [Level(scope, op.frames[0].line, {}, {}, in_a_trainer=not callers)]
+    outer = Level(callers[0][0], callers[0][1].lineno, {}, {}, beneath={scope.name})
+    return [Level(scope, op.frames[0].line, {}, {}, outer, callers[0][1]), outer]
 
 
 def _as_op(case: Case, call: IssuedOp) -> Op:

@@ -8,25 +8,32 @@ from functools import partial
 
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.core.divergence import outvoted, sides_of
-from hangdoc.diagnose.facts import alike
+from hangdoc.diagnose.facts import alike, hooks
 from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import doing, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import all_held
 from hangdoc.diagnose.facts.history.calls import first_mismatch
 from hangdoc.diagnose.facts.waits import wait_graph
-from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings import draft, steering
 from hangdoc.diagnose.findings.chain import chain_start
-from hangdoc.diagnose.fixes import branches
+from hangdoc.diagnose.frameworks import runs_a_trainer
 from hangdoc.diagnose.model.ops import WORLD, Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Link
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.signatures.collective_mismatch import circle, conditions, groups, recorded, threads
+from hangdoc.diagnose.signatures.collective_mismatch import (
+    circle,
+    conditions,
+    groups,
+    metrics,
+    own_data,
+    recorded,
+    threads,
+)
 from hangdoc.diagnose.signatures.collective_mismatch.conditions import Branching
 from hangdoc.diagnose.signatures.collective_mismatch.fixes import ID, SAME_CALLS, SAME_SIZES, WHY
 from hangdoc.diagnose.signatures.collective_mismatch.logged import suggest
-from hangdoc.diagnose.source.evaluate import is_lacking, operands
 from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.ranges import name_ranks
 
@@ -48,6 +55,10 @@ _differences = partial(match.differences, by_name=True)
 
 def check(case: Case) -> Finding | None:
     at_rest = all_held(case)
+    if at_rest and (steered := hooks.steering(case)) and steered.purpose != "stop" and not steered.is_by_rank(case):
+        return steering.finding(ID, case, steered)
+    if at_rest and (metric := hooks.lone_metric(case)):
+        return metrics.finding(case, metric)
     by_the_graph = case.layout.is_divided and (not case.runs_ahead or any(rank.ran_on_to for rank in case.ranks))
     finding = (_across_groups if by_the_graph else _at_rest)(case) if at_rest else None
     mismatch = first_mismatch(case) if at_rest or case.snapshot.exit_status else None
@@ -61,7 +72,12 @@ def check(case: Case) -> Finding | None:
         # The recorders do not see what C++ issues, and a rank that failed for another reason may call one more.
         finding = Finding(ID, "medium", "", WHY, step=case.step)
         recorded.fill(finding, case, mismatch)
-        finding.fixes = [SAME_SIZES if recorded.differs_in_size_alone(mismatch) else SAME_CALLS]
+        finding.fixes = [SAME_SIZES if recorded.differs_in_size_alone(case, mismatch) else SAME_CALLS]
+        if case.has_ended and (branch := next(conditions.in_the_records(case, mismatch), None)):
+            if len(finding.suspect_ids) in (0, len(case.ranks)) and not branch.guard.other_arm:
+                finding.suspect_ids = draft.ids(branch.through)
+            draft.point_at(finding, case, branch.level.scope.location(branch.call.lineno))
+            _add_branch(finding, case, branch)
     if finding and (of_threads := threads.finding(case)):
         of_threads.suspect_ids = finding.suspect_ids
         return of_threads
@@ -187,17 +203,23 @@ def _finding(case: Case, confidence: Confidence, sides: list[Side], branch: Bran
             f"{sentence(named(branch.through))} took a branch with {callee}(), and {named(branch.others)} did not."
         )
     finding = draft.new_finding(ID, confidence if chosen else "medium", summary, WHY, case, odd)
-    places = [rank.user_frames[0][0] for _, ranks in sides for rank in ranks[:1] if rank.user_frames]
+    with_code = (ranks[0] for _, ranks in sides if ranks[0].user_frames)
+    places = [rank.user_frames[0][0] for rank in sorted(with_code, key=_only_starts_a_trainer)]
     draft.locate(finding, case, places)
     finding.chain = [_link(case, side, shown) for side in reversed(sides[:_MAX_SITES])]
     if not chosen:
         finding.explanation += " Nothing shows which side is right."
-    finding.fixes = [SAME_SIZES] if shown and shown <= {"elements", "dtype"} and len(set(places)) == 1 else [SAME_CALLS]
+    is_one_call = len(set(places)) == 1 and len({tuple(ranks[0].frames) for _, ranks in sides}) == 1
+    finding.fixes = [SAME_SIZES] if shown and shown <= {"elements", "dtype"} and is_one_call else [SAME_CALLS]
     if branch:
         _add_branch(finding, case, branch)
     elif "group" in shown:
         groups.add_cause(finding, [call for call, _ in sides], len(set(places)) == 1)
     return finding
+
+
+def _only_starts_a_trainer(rank: RankState) -> bool:
+    return any(map(runs_a_trainer, rank.frames[: rank.frames.index(rank.user_frames[0][0])]))
 
 
 def _told(case: Case, call: Op, ranks: list[RankState], shown: set[str]) -> str:
@@ -233,12 +255,8 @@ def _add_branch(finding: Finding, case: Case, branch: Branching) -> None:
     if place and place.file == scope.file and 0 < place.line - guard.line < _MAX_SITES:
         finding.excerpt = case.code.excerpt(scope.file, guard.line, max(place.line, last_line(guard.test)))
     finding.values = alike.deciding_values(case, guard, branch.level, branch.through, branch.others)
-    all_reach_it = all(alike.is_alike(case, outer.test, branch.level) for outer in conditions.above(branch))
-    lacking = (
-        case.call_path(rank).value(each, branch.level) for each in operands(guard.test) for rank in case.readable
-    )
     if "all_to_all" in (rank.operation for rank in branch.through) and not case.syncs.of(guard.other_arm, branch.level):
         draft.point_at(finding, case, scope.location(guard.line))
         finding.fixes.insert(0, _EMPTY_HANDED)
-    elif all_reach_it and not any(map(is_lacking, lacking)):  # a rank without the input cannot take another's path
-        finding.fixes.insert(0, branches.decide_on_rank_0(case, scope, guard, f"line {guard.line}"))
+    else:
+        finding.fixes[:0] = own_data.fixes(case, branch)

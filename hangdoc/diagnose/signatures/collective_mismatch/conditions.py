@@ -6,8 +6,10 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hangdoc.diagnose.core.match import Mismatch
 from hangdoc.diagnose.facts.alike import is_alike
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.history.calls import levels_of
 from hangdoc.diagnose.facts.layout import stage_of
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.call_path import Level, conditions
@@ -45,6 +47,25 @@ def in_the_source(case: Case) -> Iterator[Branching]:
                     for guard in conditions(level.scope, call):
                         if _arms_differ(case, level, guard):
                             yield from _branch(case, rank, level, guard, call, [])
+
+
+def in_the_records(case: Case, mismatch: Mismatch) -> Iterator[Branching]:
+    """Of a job that has ended: one side's call is in a branch, and no other side's is."""
+    for op, ids in mismatch.sides:
+        elsewhere = [level for other, _ in mismatch.sides if other is not op for level in levels_of(case, other)]
+        for level in levels_of(case, op):
+            for guard in level.guards:
+                is_shared = any(guard in other.guards for other in elsewhere)
+                if (
+                    level.call
+                    and not is_shared
+                    and _arms_differ(case, level, guard)
+                    and not is_alike(case, guard.test, level)
+                ):
+                    through = [case.by_id[id] for id in ids]
+                    yield Branching(
+                        level, guard, level.call, through, [rank for rank in case.ranks if rank not in through]
+                    )
 
 
 def _arms_differ(case: Case, level: Level, guard: Guard) -> bool:

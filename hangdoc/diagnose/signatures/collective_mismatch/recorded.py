@@ -5,9 +5,11 @@ from __future__ import annotations
 from hangdoc.diagnose.core.match import Mismatch
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named, sentence
+from hangdoc.diagnose.facts.history.calls import levels_of
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.frameworks import is_user_code
 from hangdoc.diagnose.model.result import Finding, Link, Location
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD
 
 _MAX_SIDES = 4
 
@@ -31,8 +33,13 @@ def fill(finding: Finding, case: Case, mismatch: Mismatch) -> None:
     finding.first_divergence = [told(case, mismatch)]
 
 
-def differs_in_size_alone(mismatch: Mismatch) -> bool:
-    return len({(op.operation, op.frames) for op, _ in mismatch.sides}) == 1
+def differs_in_size_alone(case: Case, mismatch: Mismatch) -> bool:
+    """At one line that makes the call itself. Calls from unknown lines, or beneath a library's, may be any two."""
+    levels = levels_of(case, mismatch.first)[:1]
+    is_direct = any(
+        level.call and case.syncs.direct(level.call, level) not in (None, BACKWARD, FORWARD) for level in levels
+    )
+    return is_direct and len({(op.operation, op.frames) for op, _ in mismatch.sides}) == 1
 
 
 def _links(case: Case, mismatch: Mismatch) -> list[Link]:

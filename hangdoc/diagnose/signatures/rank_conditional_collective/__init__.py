@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.facts import alike
+from hangdoc.diagnose.facts import alike, hooks
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import all_held
-from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings import draft, steering
 from hangdoc.diagnose.findings.chain import chain_start
 from hangdoc.diagnose.model.result import Confidence, Finding
 from hangdoc.diagnose.model.traits import Tier, Traits
@@ -22,13 +22,20 @@ from hangdoc.diagnose.source.order import a_round_earlier, lead
 
 __all__ = ["ID", "TRAITS", "check", "suggest"]
 
-TRAITS = Traits(Tier.BRANCH, reads_calls=True)
+TRAITS = Traits(Tier.BRANCH, reads_calls=True, reads_histories=True)
 
 
 def check(case: Case) -> Finding | None:
+    if case.has_ended:
+        return next((_finding(case, gate) for gate in gates.in_the_records(case)), None)
     if not all_held(case):
         return None
-    gate = next(gates.on_the_stack(case), None)
+    gate = next(gates.on_the_stack(case), None) or gates.of_a_metric(case)
+    if not gate and (steered := hooks.steering(case)):
+        if steered.purpose != "stop" and steered.is_by_rank(case):
+            return steering.finding(ID, case, steered)
+        if steered.is_seen:
+            return None
     gate = gate or next((gate for gate in gates.in_the_source(case) if _fits_the_stacks(case, gate)), None)
     return _finding(case, gate) if gate else None
 
@@ -84,8 +91,11 @@ def _finding(case: Case, gate: Gate) -> Finding:
     finding.related_locations = [scope.location(gate.call.lineno)]
     if not gate.is_decorator:
         finding.values = alike.deciding_values(case, guard, gate.level, inside, gate.outside)
-    waits = f"{verb(inside, 'waits', 'wait')} for them, {activities(case, inside)}"
-    finding.chain = [*chain_start(case, draft.ids(inside)), draft.link(inside, waits)]
+    if case.has_ended:
+        finding.explanation += " It was paired with the other ranks' next call, which is of another kind or size."
+    else:
+        waits = f"{verb(inside, 'waits', 'wait')} for them, {activities(case, inside)}"
+        finding.chain = [*chain_start(case, draft.ids(inside)), draft.link(inside, waits)]
     if gate.passed:
         finding.explanation += (
             f" {sentence(named(inside))} {verb(inside, 'is', 'are')} past it by now, so only the source shows this."

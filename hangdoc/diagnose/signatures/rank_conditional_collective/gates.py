@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.held_up import recorded_divergence
+from hangdoc.diagnose.facts.history.calls import first_mismatch, levels_of
+from hangdoc.diagnose.facts.hooks import asks_for_rank, hooks_of, lone_metric
 from hangdoc.diagnose.facts.place_tests import asks_for_place, at_the_place_of
 from hangdoc.diagnose.facts.waits import wait_graph
-from hangdoc.diagnose.frameworks.names import COLLECTIVE_UNDER, COMBINES_VALUES, COMMUNICATOR, FIRST_RANK_DECORATORS
+from hangdoc.diagnose.frameworks.names import COLLECTIVE_UNDER, COMBINES_VALUES, COMMUNICATOR
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.call_path import Level, Loop, conditions
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, operands, truth
-from hangdoc.diagnose.source.guards import Guard, names_in
+from hangdoc.diagnose.source.guards import Guard, guarded_by, names_in
 from hangdoc.diagnose.source.index import called_name
-from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_have_run, names_a_group
+from hangdoc.diagnose.source.rank_tests import first_rank_decorators
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_have_run, may_run, names_a_group
 from hangdoc.evidence.values import Value
 
 _GATHERS = {Role.ZERO3_FETCH, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER}
@@ -50,7 +54,7 @@ def on_the_stack(case: Case) -> Iterator[Gate]:
             if level.call is None or (gathers and (level.in_model or _runs_a_part_of_the_model(level))):
                 continue  # the ranks take different paths through the model, which has its own signatures
             guards = [guard for guard in level.guards if _asks_for_rank_or_place(case, guard, level)]
-            guards += _decorators(level)
+            guards += first_rank_decorators(level.scope)
             if guards and rank.state != "collective" and not gathers and not case.syncs.through(level.call, level):
                 continue  # such as `print(loss.item())`, which waits for an earlier collective
             for guard in guards:
@@ -64,10 +68,55 @@ def in_the_source(case: Case) -> Iterator[Gate]:
         for own in (level for level in reversed(case.call_path(rank).levels) if not level.in_model):
             unreturned = own.call if rank.state == "collective" else None
             made = [call for call in own.scope.calls if call is not unreturned and may_have_run(call, own)]
-            for call, level in case.syncs.reached(made, own):
-                made_with = case.syncs.direct(call, level)
-                if made_with and not names_a_group(call, level) and _may_need_everyone(case, call, made_with):
-                    yield from _passed(case, call, level, own)
+            yield from _behind(case, made, own)
+    for rank in case.one_of_each_group:
+        for hook in hooks_of(case, rank):
+            if not any(case.call_path(each).level_in(hook.scope) for each in case.one_of_each_group):
+                yield from _behind(case, [call for call in hook.scope.calls if may_run(call, hook)], hook)
+
+
+def _behind(case: Case, made: list[ast.Call], own: Level) -> Iterator[Gate]:
+    for call, level in case.syncs.reached(made, own):
+        made_with = case.syncs.direct(call, level)
+        if made_with and not names_a_group(call, level) and _may_need_everyone(case, call, made_with):
+            yield from _passed(case, call, level, own)
+
+
+def of_a_metric(case: Case) -> Gate | None:
+    """Lightning averages it later, where no frame of the user's is."""
+    found = lone_metric(case)
+    if (
+        found is None
+        or not isinstance(call := found.deed.node, ast.Call)
+        or not asks_for_rank(case, found.deed, found.guard)
+    ):
+        return None
+    inside, outside = (
+        [case.by_id[rank.id] for rank in side if rank.id in case.by_id] for side in (found.logged_on, found.others)
+    )
+    return (
+        Gate(found.deed.level, found.guard, call, inside, outside, passed=not found.is_sure)
+        if inside and outside
+        else None
+    )
+
+
+def in_the_records(case: Case) -> Iterator[Gate]:
+    """Of a job that has ended: the first call that differs came from a line that only those ranks get to."""
+    mismatch = first_mismatch(case) if case.snapshot.exit_status else None
+    for op, ids in mismatch.sides if mismatch else ():
+        inside = [case.by_id[id] for id in ids]
+        outside = [rank for rank in case.ranks if rank not in inside]
+        for level in levels_of(case, op):
+            if level.call is None or (recorded_divergence(case) and not case.syncs.through(level.call, level)):
+                continue  # the ranks take different paths through the model, which has its own signatures
+            for guard in (*level.guards, *first_rank_decorators(level.scope)):
+                gate = Gate(level, guard, level.call, inside, outside)
+                if gate.is_decorator or case.rank_tests.asks_for_rank(guard.test, level):
+                    through = {_lets_through(case, rank, level, guard) for rank in outside}
+                    gate.certain = gate.is_decorator or through == {False}
+                    if True not in through and not _skips_a_step(case, gate) and not _is_answered(case, gate, op):
+                        yield gate
 
 
 def _asks_for_rank_or_place(case: Case, guard: Guard, level: Level) -> bool:
@@ -134,15 +183,13 @@ def _passed(case: Case, call: ast.Call, level: Level, on_stack: Level) -> Iterat
             gate = Gate(level, guard, call, [rank for rank in case.readable if rank not in outside], outside, True)
             if gate.inside and outside and not _skips_a_step(case, gate) and not _is_answered(case, gate, Op()):
                 yield gate
+        for guard in first_rank_decorators(level.scope):
+            inside = [rank for rank in case.readable if rank.rank.rank == 0]
+            if inside and (outside := [rank for rank in case.readable if rank not in inside]):
+                yield Gate(level, guard, call, inside, outside, True)
         if level is on_stack or level.caller is None or level.entered_by is None:
             return
         call, level = level.entered_by, level.caller
-
-
-def _decorators(level: Level) -> Iterator[Guard]:
-    for decorator in getattr(level.scope.node, "decorator_list", []):
-        if ast.unparse(decorator).rpartition(".")[2] in FIRST_RANK_DECORATORS:
-            yield Guard("branch", decorator, decorator, True)
 
 
 def _runs_a_part_of_the_model(level: Level) -> bool:
@@ -187,9 +234,7 @@ def guarded_statements(gate: Gate) -> list[ast.stmt]:
         return scope.node.body
     if not isinstance(guard.node, ast.If):
         return [scope.statement_of(gate.call)]
-    arm = guard.node.body if guard.runs_when else guard.node.orelse
-    block = scope.block_of(guard.node)
-    return [*arm, *block[block.index(guard.node) + 1 :]] if guard.kind == "exit" else arm
+    return guarded_by(scope, guard)
 
 
 def _skips_a_step(case: Case, gate: Gate) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.hooks import stopped_and_exited
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.signatures.rank_died import gone, raised
@@ -23,6 +24,8 @@ def check(case: Case) -> Finding | None:
         return gone.finding(case, failed)
     if first_stuck:
         return raised.finding(case, first_stuck)
+    if stopped_and_exited(case):
+        return None
     if first_departed:
         return gone.finding(case, first_departed, others_raised=bool(stuck))
     # They gave up on a rank that is still here, whose own signature says more.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.facts import alike, skips
+from hangdoc.diagnose.facts import alike, hooks, skips
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, named, sentence, verb
 from hangdoc.diagnose.facts.fsdp import fsdp_divergence
 from hangdoc.diagnose.facts.held_up import all_held, recorded_divergence
 from hangdoc.diagnose.facts.layout import in_a_schedule
 from hangdoc.diagnose.facts.leaving import teardown_of
-from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings import draft, steering
 from hangdoc.diagnose.findings.chain import chain_start
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, DecidingValue, Finding
@@ -33,7 +33,16 @@ _DID = {"ran out": "ran out of batches", "skipped": "skipped a step", "left": "l
 
 
 def check(case: Case) -> Finding | None:
+    if exited := hooks.stopped_and_exited(case):
+        return steering.finding(ID, case, exited)
     if not all_held(case) or case.generation:
+        return None
+    if steered := hooks.steering(case):
+        if steered.purpose == "stop":
+            return steering.finding(ID, case, steered)
+        if steered.is_seen:
+            return None
+    if hooks.lone_metric(case):
         return None
     for lag in lags(case):
         if _counters_agree(lag) is False:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
+from dataclasses import replace
 
 from hangdoc.diagnose.facts.alike import is_alike
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import trainer_fixes, trainer_options, value_of
+from hangdoc.diagnose.fixes.lifting import CannotWriteError, as_written, imported
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, length_expression, way_out_of
-from hangdoc.diagnose.source.call_path import Loop, conditions
+from hangdoc.diagnose.signatures.uneven_steps import errors
+from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, length_expression
+from hangdoc.diagnose.signatures.uneven_steps.errors import VOTE
+from hangdoc.diagnose.source.call_path import Level, Loop, conditions
 from hangdoc.diagnose.source.guards import negated
-from hangdoc.diagnose.source.index import Scope
+from hangdoc.evidence.values import Value
 
-_VOTE = "on_any_rank"
 _STOP_EARLY = "Stop every rank after the number of batches that the shortest stream has."
 _STOP_EARLY_COST = "The rest of the longer streams is not trained on."
 EQUAL_SHARES = Fix(
@@ -37,15 +41,30 @@ def for_own_loop(case: Case, causes: list[Cause]) -> list[Fix]:
     ran_out = any(cause.kind == "ran out" for cause in causes)
     if any(map(_syncs_at_its_own_end, causes)):
         return [EQUAL_SHARES]
+    amid = [cause for cause in causes if errors.may_come_between_collectives(case, cause)]
+    asked = _vote_function(case, causes[0].level)
+    if not all(errors.can_average_afterwards(case, cause) for cause in amid):
+        example = [*asked, f"if {VOTE}(<this rank's batch is too large>):", "    continue"]
+        return [replace(errors.TOO_LARGE, example=example), errors.LET_IT_END]
     written = _votes(case, causes)
+    cost = "One tiny all_reduce for each question, and the other ranks' batches of that round are not trained on."
+    needs = "An error must come before the new question." * any(
+        isinstance(each.node, ast.ExceptHandler) for each in causes
+    )
+    if amid:
+        needs = (
+            "The error may come in backward, where DDP is already averaging gradients. So the step goes around DDP, "
+            "and the gradients are averaged once every rank has them. An error after that must not be caught."
+        )
+        cost += " The averaging no longer overlaps backward, and buffers are not copied from rank 0."
     agree = Fix(
         f"Let the ranks agree: when one {'has no batch left, all stop' if ran_out else 'skips or stops, all do'}.",
-        "" if written else "Ask this on every rank in each round, before its first collective:",
-        "One tiny all_reduce for each question, and the other ranks' batches of that round are not trained on.",
+        needs if written else "Ask this on every rank in each round, before its first collective:",
+        cost,
         edits=written,
-        example=[] if written else [*_vote_function(case), f"if {_VOTE}(<this rank has no step>): <skip or stop>"],
+        example=[] if written else [*asked, f"if {VOTE}(<this rank has no step>): <skip or stop>"],
     )
-    return [agree, *[EQUAL_SHARES] * ran_out, *[JOIN] * (case.syncs.kinds == {"ddp"})]
+    return [agree, *[EQUAL_SHARES] * ran_out, *[JOIN] * (case.syncs.kinds == {"ddp"} and not amid)]
 
 
 def _syncs_at_its_own_end(cause: Cause) -> bool:
@@ -82,20 +101,39 @@ def _by_settings(case: Case) -> list[Fix]:
     return [*found, Fix(EQUAL_SHARES.title, hint, EQUAL_SHARES.cost)]
 
 
-def _vote_function(case: Case) -> list[str]:
-    device = ", device=torch.distributed.get_rank() % torch.cuda.device_count()" if case.on_gpus else ""
+def _vote_function(case: Case, level: Level) -> list[str]:
+    if accelerator := _named(case, level, lambda value: value.type == "Accelerator"):
+        vote = f"torch.tensor([bool(happened)], dtype=torch.int32, device={accelerator}.device)"
+        return [f"def {VOTE}(happened):", f"    vote = {vote}", f"    return {accelerator}.gather(vote).any().item()"]
+    # These know their device also in a job that has not set the current one.
+    model = _named(case, level, lambda value: value.kind == "engine" or value.type == "DistributedDataParallel")
+    device = f", device={model}.device" if model else ", device=torch.cuda.current_device()" * case.on_gpus
     return [
-        f"def {_VOTE}(happened):",
-        "    import torch",
+        f"def {VOTE}(happened):",
         f"    votes = torch.tensor([1 if happened else 0]{device})",
         "    torch.distributed.all_reduce(votes)",
         "    return votes.item() > 0",
     ]
 
 
+def _named(case: Case, level: Level, fits: Callable[[Value], bool]) -> str | None:
+    """The user's name for it: a variable that keeps its value, or an attribute of one."""
+    if case.layout.is_divided:  # then not every rank need have it
+        return None
+    steady = {name: value for name in (*level.variables, *level.globals) if (value := level.steady(name))}
+    steady |= {name: level.variables[name] for name in level.scope.parameters if name in level.variables}
+    held = {
+        f"{name}.{key}": item
+        for name, value in steady.items()
+        if value.kind == "object"
+        for key, item in (value.items or {}).items()
+    }
+    return next((name for name, value in (steady | held).items() if fits(value)), None)
+
+
 def _votes(case: Case, causes: list[Cause]) -> list[Edit]:
     found: list[Edit] = []
-    starts: dict[Scope, ast.stmt] = {}
+    starts: dict[Level, ast.stmt] = {}
     agreed = {cause.node for cause in causes}
     # The loop's own last: its `else` comes after all that is added to its body.
     for cause in sorted(causes, key=lambda cause: isinstance(cause.node, Loop)):
@@ -112,8 +150,16 @@ def _votes(case: Case, causes: list[Cause]) -> list[Edit]:
         found += written
         top = next(node for node in (statement, *scope.above(statement)) if node in scope.node.body)
         assert isinstance(top, ast.stmt)
-        starts[scope] = min(starts.get(scope, top), top, key=lambda node: node.lineno)
-    functions = [edits.insert_before(case.code, scope, start, _vote_function(case)) for scope, start in starts.items()]
+        starts[cause.level] = min(starts.get(cause.level, top), top, key=lambda node: node.lineno)
+    functions = [
+        edit
+        for level, start in starts.items()
+        for edit in (
+            *imported(case.code, level.scope, "import torch"),
+            edits.insert_before(case.code, level.scope, start, [*_vote_function(case, level), ""]),
+        )
+    ]
+    functions = list({(edit.file, edit.line, *edit.lines): edit for edit in functions}.values())
     # At the top of a loop, its own question comes first.
     tops = [edit for edit in found if edit.lines[-1].strip() == "break" and edit.lines[0].endswith("rank has ended")]
     return edits.merged([*functions, *tops, *(edit for edit in found if edit not in tops)])
@@ -122,8 +168,8 @@ def _votes(case: Case, causes: list[Cause]) -> list[Edit]:
 def _vote_on(case: Case, cause: Cause) -> list[Edit]:
     code, scope, node = case.code, cause.level.scope, cause.node
     if isinstance(node, Loop):
-        asked = [f"if {_VOTE}(False):  # whether another rank has ended", "    break"]
-        told = ["else:", f"    {_VOTE}(True)"]
+        asked = [f"if {VOTE}(False):  # whether another rank has ended", "    break"]
+        told = ["else:", f"    {VOTE}(True)"]
         fits = not node.orelse and node.body[0].lineno > node.lineno
         return [
             edits.insert_before(code, scope, node.body[0], asked),
@@ -131,43 +177,11 @@ def _vote_on(case: Case, cause: Cause) -> list[Edit]:
         ] * fits
     if isinstance(node, ast.If):
         assert cause.guard
-        asks = (
-            f"not {_VOTE}({ast.unparse(negated(node.test))})"
-            if cause.guard.runs_when
-            else f"{_VOTE}({ast.unparse(node.test)})"
-        )
+        try:
+            test = as_written(code, scope, negated(node.test) if cause.guard.runs_when else node.test)
+        except CannotWriteError:
+            return []
+        asks = f"{'not ' * bool(cause.guard.runs_when)}{VOTE}({test})"
         changed = edits.replace(code, scope.file, node.test, asks)
         return [changed] if changed else []
-    return _vote_on_an_error(case, cause, node)
-
-
-def _vote_on_an_error(case: Case, cause: Cause, handler: ast.ExceptHandler) -> list[Edit]:
-    """The ranks without an error ask just before their first collective. An error after that is beyond this."""
-    code, level, scope = case.code, cause.level, cause.level.scope
-    attempt = scope.statement_of(handler)
-    assert isinstance(attempt, ast.Try)
-    last = way_out_of(handler)
-    in_loop = any(isinstance(node, Loop) for node in scope.above(attempt))
-    way = (
-        ast.unparse(last)
-        if isinstance(last, ast.Continue | ast.Break | ast.Return)
-        else "continue"
-        if in_loop
-        else None
-    )
-    falls_through = not isinstance(last, ast.Continue | ast.Break | ast.Return)
-    block = scope.block_of(attempt)
-    if way is None or len(attempt.handlers) > 1 or handler.body[0].lineno == handler.lineno:
-        return []
-    if falls_through and case.syncs.of(block[block.index(attempt) + 1 :], level):
-        return []
-    asked = [f"if {_VOTE}(False):  # whether another rank had an error", f"    {way}"]
-    first = next((each for each in attempt.body if case.syncs.of([each], level)), None)
-    if first is attempt.body[0]:
-        return []
-    question = (
-        edits.insert_before(code, scope, first, asked)
-        if first
-        else edits.insert_after(code, scope, attempt.body[-1], asked)
-    )
-    return [question, edits.insert_before(code, scope, handler.body[0], [f"{_VOTE}(True)"])]
+    return errors.votes(case, cause)

@@ -128,6 +128,8 @@ def _in_a_frameworks_loop(case: Case, rank: RankState) -> Lag | None:
         return None
     gone = []
     for other in case.readable:
+        if other.rank.trainer and rank.rank.trainer and other.rank.trainer.epochs < rank.rank.trainer.epochs:
+            continue  # it is behind, in something that ends an epoch
         by = lead(case.call_path(other), case.call_path(rank))
         # Its counter has stopped short and its line is later, or it has left the function that has the counter.
         further = by.lines > 0 and (by.rounds < 0 or Role.TRAINER_STEP not in other.roles)

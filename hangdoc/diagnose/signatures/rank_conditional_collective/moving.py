@@ -1,0 +1,173 @@
+"""Takes the calls that need every rank out of the branch, and leaves the printing and writing in it."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from itertools import groupby
+
+from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.lifting import (
+    CannotWriteError,
+    as_written,
+    lines_of,
+    name_for,
+    stored_by,
+    with_text,
+)
+from hangdoc.diagnose.frameworks.names import REPORTS, SAVES_IF_TOLD, WRITES_A_FILE
+from hangdoc.diagnose.model.result import Edit
+from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, guarded_statements
+from hangdoc.diagnose.source.bindings import is_the_model
+from hangdoc.diagnose.source.evaluate import evaluate
+from hangdoc.diagnose.source.guards import names_in, negated
+from hangdoc.diagnose.source.index import called_name, last_line
+from hangdoc.diagnose.source.syncs import calls_in
+
+
+@dataclass
+class _Part:
+    is_shared: bool
+    lines: list[str]  # without the statement's own margin
+
+
+def moved(case: Case, gate: Gate, branch: ast.If, due: str | None) -> list[Edit]:
+    """`due` is the rest of the condition, which all ranks still have to meet."""
+    scope, leaves = gate.level.scope, gate.guard.kind == "exit"
+    heading = case.code.line(scope.file, branch.lineno) or ""
+    is_plain = heading.lstrip().startswith("if") and not branch.orelse and gate.guard.runs_when is not leaves
+    body = guarded_statements(gate)
+    shared = _shared(case, gate, body)
+    if not is_plain or gate.call not in calls_in(gate.level, body) or (leaves and len(branch.body) > 1):
+        raise CannotWriteError
+    last = max(map(body.index, shared))
+    body, rest = body[: last + 1], body[last + 1 :]
+    if stored_by(body) & names_in(branch.test):
+        raise CannotWriteError
+    own = f"if {as_written(case.code, scope, negated(branch.test) if leaves else branch.test)}:"
+    margin = heading[: branch.col_offset]
+    step = (case.code.line(scope.file, branch.body[0].lineno) or "")[branch.col_offset : branch.body[0].col_offset]
+    step = step if step.isspace() else "    "
+    parts, above = list[_Part](), last_line(branch if leaves else branch.test)
+    for statement in body:
+        made = (
+            _parts(case, gate, statement)
+            if statement in shared
+            else [_Part(False, lines_of(case.code, scope, statement))]
+        )
+        made[0].lines[:0] = [""] * (statement.lineno - above - 1)  # blank, or comments
+        parts, above = [*parts, *made], last_line(statement)
+    lines = []
+    for is_shared, run in groupby(parts, lambda part: part.is_shared):
+        opening = (due and f"if {due}:") if is_shared else own
+        lines += [opening] if opening else []
+        lines += [step * bool(opening and line) + line for part in run for line in part.lines]
+    if rest and leaves:
+        lines += lines_of(case.code, scope, branch)
+    elif rest and parts[-1].is_shared:
+        lines.append(own)
+    return [Edit(scope.file, branch.lineno, above - branch.lineno + 1, [margin * bool(line) + line for line in lines])]
+
+
+def _needs_all(case: Case, gate: Gate, statement: ast.stmt) -> list[ast.Call]:
+    """The outermost of its calls that do."""
+    calls = [call for call in calls_in(gate.level, [statement]) if needs_all(case, gate, call)]
+    return [call for call in calls if not any(other in gate.level.scope.above(call) for other in calls)]
+
+
+def needs_all(case: Case, gate: Gate, call: ast.Call) -> bool:
+    return call is gate.call or bool(case.syncs.through(call, gate.level))
+
+
+def switches_mode(gate: Gate, statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=model, attr="eval" | "train"))):
+            return is_the_model(evaluate(model, gate.level.lookup))
+    return False
+
+
+def _shared(case: Case, gate: Gate, body: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements with collectives, and those that make what they use."""
+    found: list[ast.stmt] = []
+    wanted: set[str] = set()
+    for statement in reversed(body):
+        calls = _needs_all(case, gate, statement)
+        if calls or stored_by([statement]) & wanted or switches_mode(gate, statement):
+            found.append(statement)
+            wanted.update(*map(names_in, calls if calls and _has_output(case, gate, statement) else [statement]))
+        elif found and (_fills(statement, wanted) or _may_leave(statement)):
+            raise CannotWriteError
+    return found
+
+
+def _fills(statement: ast.stmt, wanted: set[str]) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=holder, attr=name))) if not REPORTS.fullmatch(name):
+            return (
+                isinstance(holder, ast.Name) and holder.id in wanted and name in ("append", "extend", "update", "add")
+            )
+    targets = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return any(names_in(target) & wanted - {"self"} for target in targets)
+
+
+def _may_leave(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(statement))
+
+
+def _has_output(case: Case, gate: Gate, statement: ast.stmt) -> bool:
+    """Of its own, which every rank would then repeat. A helper's printing is the lesser evil."""
+    match statement:
+        case ast.Expr(value=ast.Call() as outer) if not needs_all(case, gate, outer) and _needs_all(
+            case, gate, statement
+        ):
+            return True  # whatever takes the result
+    for call, level in case.syncs.reached(calls_in(gate.level, [statement]), gate.level):
+        prints = REPORTS.fullmatch(called_name(call)) and level is gate.level and call is not gate.call
+        writes = WRITES_A_FILE.fullmatch(called_name(call)) or (
+            called_name(call) in SAVES_IF_TOLD and call is not gate.call
+        )
+        if (prints or writes) and not case.syncs.direct(call, level):
+            return True
+        if called_name(call) in SAVES_IF_TOLD and level is not gate.level:
+            return True
+    return False
+
+
+def _parts(case: Case, gate: Gate, statement: ast.stmt) -> list[_Part]:
+    scope, calls = gate.level.scope, _needs_all(case, gate, statement)
+    if told := [call for call in calls if called_name(call) in SAVES_IF_TOLD]:
+        # It writes on every rank that is not told otherwise.
+        test = gate.guard.test if gate.guard.runs_when else negated(gate.guard.test)
+        edit = edits.with_keyword(
+            case.code,
+            scope.file,
+            told[0],
+            SAVES_IF_TOLD[called_name(told[0])],
+            as_written(case.code, scope, test),
+            in_place=True,
+        )
+        if told[1:] or edit is None:
+            raise CannotWriteError
+        return [_Part(True, lines_of(case.code, scope, statement, edit))]
+    if not _has_output(case, gate, statement):
+        return [_Part(True, lines_of(case.code, scope, statement))]
+    # As in `print(gather(loss))`: the call gets a line of its own.
+    around = [node for call in calls for node in scope.above(call) if isinstance(node, ast.expr)]
+    is_simple = isinstance(statement, ast.Expr) and all(
+        isinstance(node, ast.Call | ast.Attribute | ast.Dict | ast.BinOp) for node in around
+    )
+    if len(calls) != 1 or not is_simple or not around or _has_output(case, gate, ast.Expr(calls[0])):
+        raise CannotWriteError
+    name = name_for(scope, calls[0])
+    return [
+        _Part(True, [f"{name} = {as_written(case.code, scope, calls[0])}"]),
+        _Part(False, with_text(case.code, scope, statement, calls[0], name)),
+    ]
+
+
+def undecorated(case: Case, gate: Gate) -> list[Edit]:
+    scope = gate.level.scope
+    if any(_has_output(case, gate, statement) for statement in scope.node.body):
+        return []
+    return [Edit(scope.file, gate.guard.line, 1, [])]
