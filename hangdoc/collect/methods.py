@@ -34,7 +34,7 @@ def _add_originals(reader: RankReader, reading: ModelReading, library: SourceLib
             with suppress(BadRead, KeyError):
                 assert heap
                 folder = heap.text(heap.attributes(heap.attributes(module)["config"])["_name_or_path"])
-                for file in copies:
+                for file in copies if folder else ():  # a part's own config names none
                     original = reader.absolute(os.path.join(folder, os.path.basename(file)))
                     library.add_original(file, original, reader.pid, reader.started)
 

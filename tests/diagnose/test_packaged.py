@@ -1,8 +1,5 @@
 """Users with no code of their own: recordings moved into a package, and constructed snapshots."""
 
-import subprocess
-import sys
-
 import pytest
 from msgspec.structs import replace
 
@@ -13,7 +10,7 @@ from hangdoc.diagnose.source.bindings import way_into_model
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.config import Options, Setting
 from hangdoc.evidence.lifecycle import Life
-from hangdoc.evidence.snapshot import Frame, Snapshot, SourceFile
+from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.values import Value
 from tests.support.configs import configured, fixes, written, yaml
 from tests.support.constructed import (
@@ -39,12 +36,8 @@ def moved(name, package="swift/cli", **config):
     return configured(snapshot, **config)
 
 
-def test_stage_2_goes_where_the_stage_was_given():
-    assert fixes(moved("speech", deepspeed_preset="zero3_offload"))[-1]["detail"].endswith("--deepspeed zero2_offload")
-    in_yaml = moved("speech", deepspeed_preset="zero3", trainer=yaml(deepspeed=Setting(None, 4)))
-    assert written(fixes(in_yaml)[-1]) == [("/job/t.yaml", 4, 1, ["deepspeed: zero2"])]
-    accelerate = Options("/job/a.yaml", 1, {"zero_stage": Setting(3, 4, 2)})
-    assert written(fixes(moved("speech", accelerate=accelerate))[-1]) == [("/job/a.yaml", 4, 1, ["  zero_stage: 2"])]
+def test_stage_2_is_refused_where_a_trained_module_is_skipped():
+    assert "ZeRO-2" not in str(fixes(moved("speech", deepspeed_preset="zero3")))
 
 
 def test_setting_made_since_the_start_needs_only_a_restart():
@@ -54,7 +47,7 @@ def test_setting_made_since_the_start_needs_only_a_restart():
 
 def test_yaml_that_could_not_be_read_is_still_where_the_key_goes():
     first = fixes(moved("trainer-unused", trainer=Options("t.yaml")))[0]
-    assert first["detail"] == "Set this in t.yaml.\nddp_find_unused_parameters: true"
+    assert first["detail"].endswith(" Set this in t.yaml.\nddp_find_unused_parameters: true") and not first["edits"]
 
 
 def test_script_that_makes_its_own_arguments_gets_no_option():
@@ -66,7 +59,7 @@ def test_fsdp_under_accelerate_keeps_the_other_classes():
     snapshot = moved("head-fsdp", accelerate=yaml(fsdp_transformer_layer_cls_to_wrap=Setting(None, 9, 2)))
     (model,) = snapshot.models.values()
     model.modules[2] = replace(model.modules[2], type="Reader")
-    assert written(fixes(snapshot)[1]) == [("/job/t.yaml", 9, 1, ["  fsdp_transformer_layer_cls_to_wrap: Linear"])]
+    assert written(fixes(snapshot)[0]) == [("/job/t.yaml", 9, 1, ["  fsdp_transformer_layer_cls_to_wrap: Linear"])]
 
 
 RUN = library("llamafactory/train/tuner.py", "run_exp")
@@ -131,12 +124,6 @@ def test_loader_workers_are_turned_off_with_what_needs_them():
     assert lines == ["dataloader_num_workers: 0", "dataloader_persistent_workers: false"]
 
 
-def test_patch_that_exists_is_added_to():
-    forgotten, loaded = (fixes(moved("speech", has_patch=True, loads_patch=loads))[0] for loads in (False, True))
-    assert "started without your earlier patch" in forgotten["detail"] and "export PYTHONPATH" in forgotten["detail"]
-    assert "runs with your earlier patch" in loaded["detail"] and "export" not in loaded["detail"]
-
-
 def test_short_stream_is_mended_by_keys_that_are_not_set_yet():
     settings = {"streaming": Setting(True, 3), "dataloader_drop_last": Setting(True, 4)}
     offered = fixes(moved("trainer-short", trainer=Options("/job/t.yaml", 1, settings)))
@@ -145,12 +132,55 @@ def test_short_stream_is_mended_by_keys_that_are_not_set_yet():
 
 
 @pytest.mark.parametrize("name", ["speech", "layer-drop", "generate", "head-fsdp", "uneven-nan-ddp", "main-metric-ddp"])
-def test_edit_of_a_package_becomes_a_patch_and_the_line_is_still_shown(name):
+def test_edit_of_a_package_is_only_shown(name):
     plain, packaged = (report_of(each)["findings"][0] for each in (recorded(name), moved(name)))
     assert (packaged["id"], packaged["location"]["line"]) == (plain["id"], plain["location"]["line"])
-    ((file, _, _, lines),) = written(packaged["fixes"][0])
-    assert file == "/job/hang_fix/sitecustomize.py"
-    assert all(repr(line) in "".join(lines) for edit in plain["fixes"][0]["edits"] for line in edit["lines"])
+    assert not any(fix["edits"] for fix in packaged["fixes"])
+    first = plain["fixes"][0]
+    (shown,) = (fix["detail"] for fix in packaged["fixes"] if fix["title"] == first["title"])
+    assert first["edits"] and "pip install -e" in shown
+    for file, line, replaces, lines in written(first):
+        end = f"-{line + replaces - 1}" * (replaces > 1)
+        assert "\n".join([f" swift/cli/{file.removeprefix('/job/')}:{line}{end}", *lines]) in shown
+
+
+LIBRARY, COPY = "/env/site-packages/lib/net.py", "/cache/modules/transformers_modules/tiny/net.py"
+
+
+def outside(*offered, original=None):
+    snapshot = job([c10d("barrier")])
+    snapshot.sources = {COPY: SourceFile(original=original)}
+    return kept_outside(Case(snapshot), [Fix("", "", "", edits) for edits in offered])
+
+
+def test_shown_lines_say_where_they_go_and_stand_behind_an_edit():
+    edits = [Edit(LIBRARY, 2, 0, ["a"]), Edit(LIBRARY, 4, 1, ["b"]), Edit(LIBRARY, 6, 2, [])]
+    first, second = outside(edits, key := [Edit("/job/t.yaml", 1, 0, ["c: 1"])])
+    assert (first.edits, second.edits) == (key, [])
+    assert second.example == [
+        "# Before lib/net.py:2",
+        "a",
+        "# In place of lib/net.py:4",
+        "b",
+        "# Delete lib/net.py:6-7",
+    ]
+
+
+def test_fix_is_not_applied_by_half():
+    (fix,) = outside([Edit(COPY, 2, 0, ["a"]), Edit(LIBRARY, 2, 0, ["b"])], original="/job/tiny/net.py")
+    assert fix.edits == [] and {"a", "b"} < set(fix.example)
+
+
+def test_edit_of_remote_code_goes_to_the_models_folder():
+    (fix,) = outside([Edit(COPY, 2, 1, ["a"])], original="/job/tiny/net.py")
+    assert (fix.edits, fix.example) == ([Edit("/job/tiny/net.py", 2, 1, ["a"])], [])
+
+
+@pytest.mark.parametrize("original", [None, LIBRARY, "/cache/hub/models--org--tiny/snapshots/0a1b/net.py"])
+def test_remote_code_without_a_folder_of_the_users_is_only_shown(original):
+    (fix,) = outside([Edit(COPY, 2, 0, ["a"])], original=original)
+    assert (fix.edits, fix.example) == ([], ["# Before transformers_modules/tiny/net.py:2", "a"])
+    assert "Download the model to a folder" in fix.detail
 
 
 def test_unknown_program_is_shown_at_its_own_innermost_line():
@@ -158,33 +188,6 @@ def test_unknown_program_is_shown_at_its_own_innermost_line():
     usual = [c10d("all_reduce"), library("coach/loop.py", "step"), main]
     odd = [c10d("barrier"), library("meters/sync.py", "sync"), report, main]
     assert report_of(job(usual, odd, usual))["findings"][0]["location"]["file"] == report.file
-
-
-SOURCE = 'def f(x):\n    if x != "no":\n        x += "!"\n    return x\n\ndef g():\n    pass\n'
-
-
-def test_patch_changes_the_lines_keeps_their_numbers_and_refuses_another_version(tmp_path):
-    (file := tmp_path / "site-packages" / "lib.py").parent.mkdir()
-    file.write_text(SOURCE)
-    (folder := tmp_path / "it's a $job").mkdir()
-    snapshot = configured(job([c10d("barrier")]), folder=str(folder))
-    snapshot = Snapshot(snapshot.ranks, stacks=snapshot.stacks, sources={str(file): SourceFile({1: SOURCE})})
-    edits = [
-        Edit(str(file), 2, 0, ["    if x:", "        x += str(", "'\\'')"]),
-        Edit(str(file), 4, 1, ["    return x * 2"]),
-    ]
-    fix = kept_outside(Case(snapshot), Fix("", "", "", edits))
-    (folder / "hang_fix").mkdir()
-    (folder / "hang_fix" / "sitecustomize.py").write_text("\n".join(fix.edits[0].lines))
-
-    def run():
-        code = "import lib; print(lib.f('a'), lib.g.__code__.co_firstlineno)"
-        command = ["sh", "-c", f'{fix.example[0]}; exec "$@"', "sh", sys.executable, "-c", code]
-        return subprocess.run(command, env={"PYTHONPATH": str(file.parent)}, capture_output=True, text=True)
-
-    assert run().stdout == "a'!a'! 6\n" and file.read_text() == SOURCE
-    file.write_text(f"import os\n{SOURCE}")
-    assert "lib.py has changed: remove" in run().stderr
 
 
 def test_ddp_setting_is_an_option_where_there_is_no_yaml():
@@ -201,23 +204,13 @@ def get_video_features(self, pixels, grid):
 """
 
 
-def first_fix_for_a_lacking_video(source):
+def test_lacking_video_in_transformers_is_mended_in_the_data():
     """Constructed: a recording may not hold transformers' source."""
     running = {"pixel_values_videos": tensor(16, 1176), "video_grid_thw": tensor(1, 3, dtype="int64")}
-    snapshot = divergence(source, ["visual", "head"], ["visual"], dict.fromkeys(running, Value("none")), running)
-    return fixes(moved(snapshot, "transformers/models/x"))[0]
-
-
-def test_vlm_of_a_known_family_gets_a_dummy_for_each_lacking_kind():
-    patch = "\n".join(written(first_fix_for_a_lacking_video(VLM))[0][3])
-    assert "range((pixel_values is None) + (pixel_values_videos is None))" in patch
-    assert "new_zeros(side * side, 1176)" in patch
-
-
-def test_inputs_that_cannot_be_made_up_leave_a_gap_in_the_patch():
-    first = first_fix_for_a_lacking_video(VLM.replace("get_video_features", "encode"))
-    assert first["edits"] == [] and "Fill in the <...>" in first["detail"]
-    assert "if pixel_values_videos is None:" in first["detail"] and "export PYTHONPATH" in first["detail"]
+    snapshot = divergence(VLM, ["visual", "head"], ["visual"], dict.fromkeys(running, Value("none")), running)
+    offered = fixes(moved(snapshot, "transformers/models/x"))
+    assert offered[0]["title"] == "Train on one kind of sample in each run."
+    assert not any(fix["edits"] for fix in offered)
 
 
 OVERRIDE = """\

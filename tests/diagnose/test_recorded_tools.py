@@ -1,10 +1,12 @@
 """Recordings of LLaMA-Factory and swift, as they were made and with other configs."""
 
+import subprocess
+
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
-from hangdoc.evidence.config import Setting
+from hangdoc.evidence.config import Options, Setting
 from hangdoc.report import terminal
 from tests.frameworks.from_a_config.faults import REMOTE_CODE, check_cause, check_line_and_fix
 from tests.frameworks.llamafactory.jobs import FAULTS
@@ -26,10 +28,27 @@ def test_recorded_job(fault):
         check_line_and_fix(fault, terminal.render(diagnose(snapshot)))
 
 
-def test_leaf_and_stage_are_lines_of_the_deepspeed_file():
-    leaf, *_, stage = fixes(recorded("llamafactory-expert"))
+def test_leaf_is_a_line_of_the_deepspeed_file():
+    leaf = fixes(recorded("llamafactory-expert"))[0]
     assert written(leaf) == [("/job/ds_z3_config.json", 8, 0, ['    "leaf_module": {"classes": ["Council"]},'])]
-    assert written(stage) == [("/job/ds_z3_config.json", 8, 1, ['    "stage": 2,'])]
+
+
+@pytest.mark.parametrize("name", ["llamafactory-expert", "llamafactory-lora", "swift-expert"])
+def test_stage_2_is_refused_where_a_trained_module_is_skipped(name):
+    assert "ZeRO-2" not in str(fixes(recorded(name)))
+
+
+def stage_2(**config):
+    (fix,) = (fix for fix in fixes(configured(recorded("llamafactory-video"), **config)) if "ZeRO-2" in fix["title"])
+    return fix
+
+
+def test_stage_2_goes_where_the_stage_was_given():
+    assert written(stage_2()) == [("/job/ds_z3_config.json", 8, 1, ['    "stage": 2,'])]
+    option = stage_2(deepspeed=None, deepspeed_preset="zero3_offload", trainer=None)
+    assert option["edits"] == [] and option["detail"].endswith("--deepspeed zero2_offload")
+    accelerate = Options("/job/a.yaml", 1, {"zero_stage": Setting(3, 4, 2)})
+    assert written(stage_2(deepspeed=None, accelerate=accelerate)) == [("/job/a.yaml", 4, 1, ["  zero_stage: 2"])]
 
 
 def test_a_list_of_leaves_is_extended_and_not_doubled():
@@ -46,6 +65,22 @@ def test_a_leaf_that_is_listed_already_is_not_offered_as_a_key():
 def test_where_the_key_cannot_be_set_the_leaf_is_a_patch(changes):
     ((file, _, _, lines),) = written(fixes(configured(recorded("llamafactory-expert"), **changes))[0])
     assert (file, lines[-1]) == ("/job/hang_fix/sitecustomize.py", "make_leaves('Council')")
+
+
+def test_file_for_leaves_that_exists_is_added_to():
+    forgotten, loaded = (
+        fixes(configured(recorded("swift-expert"), has_patch=True, loads_patch=loads))[0]["detail"]
+        for loads in (False, True)
+    )
+    assert "started without this file" in forgotten and "export PYTHONPATH" in forgotten
+    assert "loads this file already" in loaded and "export" not in loaded
+    assert all("Insert before /job/hang_fix/sitecustomize.py:1\n" in detail for detail in (forgotten, loaded))
+
+
+def test_export_keeps_the_path_and_takes_any_folder_name():
+    detail = fixes(configured(recorded("swift-expert"), folder="/it's a $job"))[0]["detail"]
+    command = ["sh", "-c", f'{detail.splitlines()[-1]}; echo "$PYTHONPATH"']
+    assert subprocess.check_output(command, env={"PYTHONPATH": "/lib"}, text=True) == "/lib:/it's a $job/hang_fix\n"
 
 
 def ddp_with(**settings):
@@ -68,7 +103,8 @@ def test_ddp_setting_that_is_on_is_not_offered():
 
 
 def test_swifts_preset_is_changed_in_the_yaml_that_only_its_launcher_names():
-    assert written(fixes(recorded("swift-expert"))[-1]) == [("/job/train.yaml", 8, 1, ["deepspeed: zero2"])]
+    swifts = asdict(recorded("swift-expert").ranks[0].config)
+    assert written(stage_2(**swifts)) == [("/job/train.yaml", 8, 1, ["deepspeed: zero2"])]
 
 
 def test_second_run_of_a_tower_is_not_put_down_to_its_first_layer():

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from tests.frameworks.from_a_config import faults
-from tests.frameworks.from_a_config.faults import DIVERGENT, PATCH, REMOTE_CODE, Fault, samples
+from tests.frameworks.from_a_config.faults import DIVERGENT, REMOTE_CODE, Fault, samples
 
 _QWENS = [f"<|{word}|>" for word in ("image_pad", "video_pad", "vision_start", "vision_end", "im_start", "im_end")]
 _PICTURE = "grey.ppm"
@@ -33,7 +33,7 @@ LORA = Fault(
     ["base_model.model.glossary"],
     REMOTE_CODE,
     "if has_terms:",
-    PATCH,
+    "model/modeling_tiny.py",
     ("finetuning_type=lora",),
 )
 # The odd rank has cleared its gradients, and either of the model's two branches could have cost it one.
@@ -56,7 +56,7 @@ VIDEO = Fault(
     ["model.visual"],
     r"/site-packages/transformers/models/qwen2_vl/modeling_qwen2_vl\.py",
     "if pixel_values is not None:",
-    PATCH,
+    "ds_z3_config.json",
     ("model_name_or_path=qwen", "template=qwen2_vl"),
 )
 FAULTS = [EXPERT, LORA, DDP, VIDEO]

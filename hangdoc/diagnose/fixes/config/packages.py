@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import replace
 
@@ -13,10 +14,16 @@ from hangdoc.evidence.config import PATCH_FILE, PATCH_FOLDER
 from hangdoc.evidence.snapshot import SourceFile
 from hangdoc.evidence.values import MASK
 
+# Its files are links to blobs, which other revisions share.
+_HUB_CACHE = re.compile(r"/models--[^/]+/snapshots/")
+
 
 def editable(case: Case, file: str) -> str | None:
     """The file itself, or the one in the model's folder of which transformers runs a copy."""
-    return case.snapshot.sources.get(file, SourceFile()).original if is_packaged(file) else file
+    if not is_packaged(file):
+        return file
+    original = case.snapshot.sources.get(file, SourceFile()).original
+    return None if not original or is_packaged(original) or _HUB_CACHE.search(original) else original
 
 
 def kept_outside(case: Case, fixes: list[Fix]) -> list[Fix]:
@@ -33,15 +40,17 @@ def _moved(case: Case, fix: Fix) -> Fix:
     how = "Clone that package, install it with `pip install -e`, and make this change there:"
     if any("/transformers_modules/" in edit.file for edit in fix.edits):
         how = "Download the model to a folder, load it from there, and make this change in that folder:"
-    lines = []
-    for edit in fix.edits:
-        place = f"{path_in_package(edit.file).lstrip('/')}:{edit.line}"
-        lines += [
-            f"# {f'In place of {edit.replaces} line(s) from' if edit.replaces else 'Before'} {place}",
-            *edit.lines,
-        ]
+    lines = [line for edit in fix.edits for line in (_heading(edit), *edit.lines)]
     detail = f"{fix.detail} The lines are not in a file of yours. {how}".strip()
     return replace(fix, detail=detail, edits=[], example=[*lines, *fix.example])
+
+
+def _heading(edit: Edit) -> str:
+    place = f"{path_in_package(edit.file).lstrip('/')}:{edit.line}"
+    if edit.replaces > 1:
+        place += f"-{edit.line + edit.replaces - 1}"
+    action = "Before" if not edit.replaces else "In place of" if edit.lines else "Delete"
+    return f"# {action} {place}"
 
 
 def at_start_up(case: Case, fix: Fix, lines: list[str]) -> Fix:
