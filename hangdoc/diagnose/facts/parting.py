@@ -101,7 +101,7 @@ def _how_sure(case: Case, numbers: set[int | None]) -> str:
         return f"Each is call {number}."
     if any(map(layout.in_a_schedule, case.readable)):
         return layout.UNKNOWN
-    return "On GPUs, ranks can rest in different places behind one stuck collective." * (case.on_gpus and not numbers)
+    return "On GPUs, ranks can stop in different places behind one stuck collective." * (case.on_gpus and not numbers)
 
 
 def _on_each(sides: list[Side], values: list[int]) -> str:

@@ -68,18 +68,18 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         return finding
     elif all(rank.record.on_device for rank in case.ranks):
         finding.summary = "Every rank waits for its GPU, which has collectives or transfers open."
-        finding.explanation = "The ranks rest in different places, as healthy GPU ranks do."
+        finding.explanation = "The ranks have stopped in different places, as healthy GPU ranks do."
         return finding
     else:
         odd = [rank for stage in case.stages for rank in _outside_the_largest_group(stage)]
         if not odd:
-            finding.summary = "The stages rest in different places, as they do in a healthy pipeline."
+            finding.summary = "The stages have stopped in different places, as they do in a healthy pipeline."
             finding.explanation = "No rank differs from the others of its stage."
             return finding
         usual = "the others of that stage" if case.stages[1:] else "the others"
         everyone = len(odd) == len(case.readable)
         finding.summary = (
-            "The ranks rest in different places." if everyone else f"{ranks_are(odd)} not where {usual} are."
+            "The ranks have stopped in different places." if everyone else f"{ranks_are(odd)} not where {usual} are."
         )
         finding.explanation = "No known cause fits. The ranks that differ need not be the ones at fault."
     finding.suspect_ids = draft.ids(odd)

@@ -114,7 +114,7 @@ def _at_rest(case: Case) -> Finding | None:
         # On GPUs, where a rank may have queued one group's call and rest in another's.
         differ = False
     if case.runs_ahead and not (branch and differ):
-        # Ranks can rest in different places behind one collective, so the places alone say nothing.
+        # Ranks can stop in different places behind one collective, so the places alone say nothing.
         branch = next(conditions.in_the_source(case), None) or next(
             conditions.on_the_stack(case, case.readable, True), None
         )

@@ -204,7 +204,7 @@ def _from_stacks(case: Case) -> Finding | None:
     ids = [rank.id for rank in fetching]
     finding = Finding(
         ID,
-        # On a GPU, ranks can rest in different places behind one stuck collective.
+        # On a GPU, ranks can stop in different places behind one stuck collective.
         "low" if on_gpu else "medium",
         f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {named(reducing)} "
         f"already {conjugate([rank.id for rank in reducing], 'reduces', 'reduce')} gradients: "
