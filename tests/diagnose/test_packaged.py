@@ -99,13 +99,21 @@ def test_stuck_download_keeps_the_job_off_the_hub():
     assert "HF_HUB_OFFLINE" not in str(waiting_in(reading))
 
 
-def test_generation_in_evaluation_is_turned_off_only_if_it_is_on():
+def generating(setting):
     snapshot = recorded("generate")
     for frames in snapshot.stacks.values():
         frames.append(library("transformers/trainer_seq2seq.py", "prediction_step"))
-    on, off = (fixes(moved(snapshot, trainer=yaml(predict_with_generate=Setting(each, 5)))) for each in (True, False))
-    assert [("/job/t.yaml", 5, 1, ["predict_with_generate: false"])] in map(written, on)
-    assert "predict_with_generate" not in str(off)
+    return fixes(moved(snapshot, trainer=yaml(predict_with_generate=setting)))
+
+
+def test_generation_in_evaluation_is_turned_off_only_if_it_is_on():
+    assert written(generating(Setting(True, 5))[0]) == [("/job/t.yaml", 5, 1, ["predict_with_generate: false"])]
+    assert "predict_with_generate" not in str(generating(Setting(False, 5)))
+
+
+def test_option_comes_before_lines_that_are_only_shown():
+    option, shown = generating(Setting(True))
+    assert option["detail"].endswith("\n--predict_with_generate false") and "synced_gpus=True" in shown["detail"]
 
 
 def test_timeout_is_a_key_unless_it_is_long_already():

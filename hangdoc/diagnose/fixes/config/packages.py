@@ -7,7 +7,7 @@ import shlex
 from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.fixes.config.settings import config_of
+from hangdoc.diagnose.fixes.config.settings import config_of, is_an_option
 from hangdoc.diagnose.frameworks.names import is_packaged, path_in_package
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.evidence.config import PATCH_FILE, PATCH_FOLDER
@@ -30,7 +30,7 @@ def kept_outside(case: Case, fixes: list[Fix]) -> list[Fix]:
     """Those that would edit a package only show their lines, behind any that can be applied."""
     moved = [_moved(case, fix) for fix in fixes]
     shown = [fix for fix, was in zip(moved, fixes, strict=True) if was.edits and not fix.edits]
-    return sorted(moved, key=lambda fix: not fix.edits) if shown else moved
+    return sorted(moved, key=lambda fix: not (fix.edits or is_an_option(fix))) if shown else moved
 
 
 def _moved(case: Case, fix: Fix) -> Fix:

@@ -14,6 +14,7 @@ from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.config import Config, Options
 
 Values = dict[str, bool | int | str]
+_AS_AN_OPTION = "On the job's command line, give:"
 
 
 @once_per_case
@@ -78,9 +79,13 @@ def setting_fix(fix: Fix, options: Options, values: Values, overrides_by_key: bo
         told.append(f"Set this in {options.file}.")
     form = "{}={}" if overrides_by_key and options.file else "--{} {}"
     if rest := [form.format(key, text) for key, text in texts.items() if key not in in_file]:
-        told.append("The last line goes on the job's command line." if in_file else "On the job's command line, give:")
+        told.append("The last line goes on the job's command line." if in_file else _AS_AN_OPTION)
         example.append(" ".join(rest))
     return replace(fix, detail=" ".join(filter(None, told)), edits=merged([*edits.values()]), example=example)
+
+
+def is_an_option(fix: Fix) -> bool:
+    return fix.detail.endswith(_AS_AN_OPTION)
 
 
 def _edit(options: Options, key: str, text: str) -> Edit | None:
