@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from hangdoc.evidence.values import Value
-from tests.support.constructed import divergence, report_of, tensor
+from tests.support.constructed import divergence, recorded, report_of, tensor
 
 NONE, IMAGE, HIDDEN = Value("none"), tensor(2, 3), tensor(2, 8)
 PLAIN = ["embed", "eye", "head"]
@@ -139,3 +139,53 @@ def test_experts_of_the_model_itself_are_not_made_a_leaf(body):
     """That would gather the whole model."""
     titles = [fix["title"] for fix in finding_for(body, LAYERS, ["parts.0"])["fixes"]]
     assert titles[0].startswith("Run every module of parts") and not any("leaf" in title for title in titles)
+
+
+def titles(name, **changed):
+    """With those modules of the recording changed."""
+    snapshot = recorded(name)
+    (model,) = snapshot.models.values()
+    for start, fields in changed.items():
+        model.modules[:] = [replace(each, **fields) if start in each.path else each for each in model.modules]
+    return " ".join(fix["title"] + fix["cost"] for fix in report_of(snapshot)["findings"][0]["fixes"])
+
+
+def test_zero2_is_offered_only_where_all_ranks_make_the_same_gradients():
+    frozen = {"frozen": True}
+    assert "ZeRO-2" not in titles("speech") + titles("speech", ears=frozen) + titles("router") + titles("order")
+    assert "ZeRO-2" in titles("speech", ears=frozen, bridge=frozen) and "ZeRO-2" in titles("count")
+
+
+def test_block_that_is_most_of_the_model_is_not_made_a_leaf():
+    assert "leaf" in titles("router") and "leaf" not in titles("router", specialists={"weights": 5000})
+
+
+def test_size_has_its_units():
+    snapshot = recorded("count")
+    next(iter(snapshot.models.values())).bytes_per_weight = 2
+    assert "(2,176 weights, 0.004 MB)" in report_of(snapshot)["findings"][0]["fixes"][-1]["cost"]
+
+
+def test_no_decision_is_broadcast_where_a_rank_lacks_the_input():
+    body = "for part in self.parts:\n    if image is not None:  #\n        h = part(h, image)"
+    finding = finding_for(body, LAYERS, ["parts.1"])
+    assert not any("decide" in fix["title"] for fix in finding["fixes"])
+    assert code(finding)[:3] == [
+        "if image is None:",
+        "dummy_image = h.new_zeros(2, 3)",
+        "dummy_h = part(h, dummy_image)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "lines"),
+    [
+        ("if len(rows) == 0:  #\n        continue\n    out.append(part(rows))", []),
+        ("if rows.numel() > 0:  #\n        out.append(part(rows))", ["out.append(part(rows))"]),
+    ],
+)
+def test_idle_expert_of_the_model_itself_runs_on_no_tokens(body, lines):
+    (edit,) = finding_for(f"for part, rows in zip(self.parts, text):\n    {body}", LAYERS, ["parts.0"])["fixes"][0][
+        "edits"
+    ]
+    assert (edit["line"], edit["replaces"], edit["lines"]) == (4, 2, [f"        {line}" for line in lines])

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from hangdoc.evidence.values import Value
@@ -35,12 +36,15 @@ def source_of(body, helpers=""):
     )
 
 
-def first_fix(source, skipped, odd, usual, **more):
+def first_fix(source, skipped, odd, usual):
     def values(kinds):
         media = {name: tensor(*shape) if name in kinds else Value("none") for name, shape in SHAPES.items()}
-        return {"input_ids": tensor(2, 6, dtype="int64"), **media, **more}
+        return {"input_ids": tensor(2, 6, dtype="int64"), **media}
 
-    report = report_of(divergence(source, PATHS, skipped, values(odd), values(usual)))
+    snapshot = divergence(source, PATHS, skipped, values(odd), values(usual))
+    modules = snapshot.models["net"].modules
+    modules[0] = replace(modules[0], parameters=("newline",))
+    report = report_of(snapshot)
     assert report["notes"] == []
     return report["findings"][0]["fixes"][0]
 
@@ -63,6 +67,8 @@ def run(source, kinds):
     net.head.table, net.has_eye = [net.embed_tokens], True
     for name in PATHS[1:-1]:
         net.add_module(name, nn.Linear(WIDTH, WIDTH))
+    net.newline = nn.Parameter(torch.ones(WIDTH))
+    net.newline.register_post_accumulate_grad_hook(lambda _: order.append("gradient of newline"))
     for name, module in net.named_children():
         module.register_forward_pre_hook(lambda *_, name=name: order.append(name))
         module.weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(f"gradient of {name}"))
@@ -228,3 +234,29 @@ def test_branch_that_all_ranks_take_now_gets_its_dummy_too():
 def test_no_edit_where_it_might_be_wrong(body):
     fix = first_fix(source_of(body), ["eye"], AUDIO, IMAGE)
     assert fix["edits"] == [] and "<the smallest input that it accepts>" in fix["detail"]
+
+
+def test_weight_that_a_helper_uses_without_a_module_gets_its_gradient():
+    body = EMBED + "if image is not None:\n    h = torch.cat([self.ended(self.eye(image)), h], 1)" + END
+    source = source_of(body, "def ended(self, rows):\n    return rows + self.newline")
+    assert_in_step(source, first_fix(source, ["eye"], TEXT, IMAGE), [TEXT, IMAGE])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "made"),
+    [
+        ("image_grid_thw", (2, 3), "input_ids.new_tensor([[1, 4, 6]])"),
+        ("image_lengths", (24,), "input_ids.new_tensor([8] * 24)"),
+        ("image_mask", (24,), "input_ids.new_ones(24)"),
+    ],
+)
+def test_numbers_that_describe_an_input_fit_its_dummy(name, shape, made):
+    source = f"def forward(self, input_ids, image, {name}):\n    if image is not None:\n"
+    source += f"        seen = self.eye(image, {name})\n    h = self.embed_tokens(input_ids)\n    return self.head(h)"
+    tokens, none = {"input_ids": tensor(2, 6, dtype="int64")}, Value("none")
+    running = {**tokens, "image": tensor(24, 8, dtype="bfloat16"), name: tensor(*shape, dtype="int64")}
+    snapshot = divergence(source, PATHS, ["eye"], {**tokens, "image": none, name: none}, running)
+    fix = report_of(snapshot)["findings"][0]["fixes"][0]
+    lines = [line.strip() for edit in fix["edits"] for line in edit["lines"]]
+    assert {"dummy_image = input_ids.new_zeros(24, 8).bfloat16()", f"dummy_{name} = {made}"} <= set(lines)
+    assert (f"Check the numbers in dummy_{name}" in fix["detail"]) == ("mask" not in name)

@@ -9,7 +9,7 @@ from hangdoc.diagnose.facts.describe import listed, named, sentence
 from hangdoc.diagnose.frameworks.batches import medium
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.branch import Branch, Sides
-from hangdoc.diagnose.source.evaluate import is_lacking, operands
+from hangdoc.diagnose.source.evaluate import ABSENT, is_lacking, name_of, operands
 from hangdoc.evidence.values import Value
 
 Batch = dict[str, Value]
@@ -41,21 +41,27 @@ def _kind(batch: Batch) -> dict[str, int | None]:
 
 def what_it_held(branch: Branch, odd_ids: list[str]) -> str:
     """A sentence, or none where the names do not say what the inputs are."""
-    ours, theirs = branch.sides.did_not, branch.sides.ran
-    if theirs and theirs[0].id in odd_ids:
-        ours, theirs = theirs, ours
-    if not ours or not theirs:
+    sides = branch.sides
+    if not sides.ran or not sides.did_not:
         return ""
-    inputs = [*operands(branch.guard.test), *map(ast.Name, branch.hop.scope.parameters)]
+    odd_ran = sides.ran[0].id in odd_ids
     told: dict[str, str] = {}
-    for node in inputs:
-        here, there = (branch.value(node, side[0]) for side in (ours, theirs))
-        if not (here and there and (kind := medium(ast.unparse(node).rpartition(".get")[2].strip("()[]'")))):
+    for name, ran, did_not in _inputs(branch):
+        here, there = (ran, did_not) if odd_ran else (did_not, ran)
+        if not (here and there and (kind := medium(name))):
             continue
         if is_lacking(here) != is_lacking(there):
             told.setdefault(kind, f"no {kind}" if is_lacking(here) else _ONE[kind])
         elif here.kind == there.kind == "sequence" and here.length != there.length and kind != "audio":
             told.setdefault(kind, f"{here.length} {kind}{'s' * (here.length != 1)} instead of {there.length}")
-    has = sorted(told.values(), key=lambda words: words.startswith("no "))
-    whose = f"{named(ours)}'s batch has" if len(ours) == 1 else f"the batches of {named(ours)} have"
+    has, odd = sorted(told.values(), key=lambda words: words.startswith("no ")), sides.ran if odd_ran else sides.did_not
+    whose = f"{named(odd)}'s batch has" if len(odd) == 1 else f"the batches of {named(odd)} have"
     return f"{sentence(whose)} {listed(has)}." if has else ""
+
+
+def _inputs(branch: Branch) -> Iterator[tuple[str, Value | None, Value | None]]:
+    """Each with its value on the side that ran the module, and on the other."""
+    for node in (*operands(branch.guard.test), *map(ast.Name, branch.hop.scope.parameters)):
+        yield name_of(node), branch.value(node, branch.sides.ran[0]), branch.value(node, branch.sides.did_not[0])
+    ran, did_not = differing_batches(branch.sides) or ({}, {})
+    yield from ((key, ran.get(key, ABSENT), did_not.get(key, ABSENT)) for key in {**ran, **did_not})

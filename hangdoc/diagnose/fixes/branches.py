@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
+from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import listed
@@ -73,6 +74,10 @@ def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, b
     in_the_model = same_count(name) if by_count else dummy_template(name, callee)
     if found and branch:
         in_the_model = _written(found, branch.model.tree, name)
+        if branch.guard.kind == "loop":
+            title = f"Run {name} equally often on every rank, with dummy rounds that join the loss times zero."
+            cost = "One tiny all_reduce, and the extra rounds on ranks that would only have waited. The loss does not change."
+            in_the_model = replace(in_the_model, title=title, cost=cost)
     is_theirs = branch is None or editable(case, branch.hop.scope.file)
     if found and is_theirs:
         return [in_the_model, data.same_batches(case)]
@@ -85,6 +90,7 @@ def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, b
 def _written(found: Dummies, tree: Tree, name: str) -> Fix:
     weighted = [tree.name(module) for module in tree.outermost(found.modules) if tree.weights(module)]
     needs = ["It needs modules that give finite values for zeros."] * bool(found.made_up)
+    needs += [f"It needs `{found.not_empty}` never to be empty."] * bool(found.not_empty)
     if found.guessed:
         needs.append(
             f"Check the numbers in {listed([f'dummy_{each}' for each in found.guessed])}: they follow from shapes."

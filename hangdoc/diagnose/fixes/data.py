@@ -10,7 +10,7 @@ from hangdoc.diagnose.facts.batches import differing_batches
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import has_no_code
-from hangdoc.diagnose.fixes.dummy.site import written
+from hangdoc.diagnose.fixes.dummy.site import parsed, written
 from hangdoc.diagnose.fixes.set_up import Loader, argument, find_loader
 from hangdoc.diagnose.frameworks.batches import medium
 from hangdoc.diagnose.model.result import Edit, Fix
@@ -129,17 +129,33 @@ def _in_a_data_loader(case: Case, loader: Loader) -> list[Edit]:
     scope, call = loader.scope, loader.call
     shards, size = argument(call, "sampler") is not None, argument(call, "batch_size", 1) or ast.Constant(1)
     is_prepared = any(called_name(each) == "prepare" for own in case.code.own_scopes() for each in own.calls)
+    if isinstance(loader.dataset, ast.Call):  # built twice, it might not be the same
+        return []
     if shards == is_prepared or argument(call, "batch_sampler") or ast.unparse(size) == "None":
         return []
-    collate = loader.collate or ast.parse("torch.utils.data.default_collate", mode="eval").body
-    named, dataset = _named(case, loader)
-    made = ast.parse(f"OneKindPerStep({dataset}, {ast.unparse(collate)}, {ast.unparse(size)}, shard={shards})")
-    kept = [each for each in call.keywords if each.arg not in ("dataset", "sampler", "shuffle")]
-    given = ast.Call(
-        call.func, [ast.Name(dataset), *call.args[1:2]], [*kept, ast.keyword("sampler", ast.Name(written(made)[0]))]
-    )
-    changed = edits.replace(case.code, scope.file, call, written(given)[0])
-    return [_defined(case, loader, _SAMPLER), *named, changed] if changed and MASK not in str(named) else []
+    collate = loader.collate or parsed("torch.utils.data.default_collate")
+    dataset = written(loader.dataset)[0]
+    made = f"OneKindPerStep({dataset}, {written(collate)[0]}, {written(size)[0]}, shard={shards})"
+    if (given := argument(call, "sampler")) is not None:
+        changed = edits.replace(case.code, scope.file, _made_at(loader, given, made), made)
+    else:
+        kept = [each for each in call.keywords if each.arg not in ("dataset", "shuffle")]
+        with_it = ast.Call(
+            call.func, [ast.Name(dataset), *call.args[1:2]], [*kept, ast.keyword("sampler", parsed(made))]
+        )
+        changed = edits.replace(case.code, scope.file, call, written(with_it)[0])
+    return [_defined(case, loader, _SAMPLER), changed] if changed else []
+
+
+def _made_at(loader: Loader, sampler: ast.expr, new: str) -> ast.expr:
+    """Where the present sampler is built, if the new one can be built there. Its `set_epoch` then reaches ours."""
+    scope = loader.scope
+    stores = scope.stores(sampler.id) if isinstance(sampler, ast.Name) else []
+    statement = scope.parents[stores[0]] if len(stores) == 1 else None
+    if not isinstance(statement, ast.Assign):
+        return sampler
+    is_ready = all(each.lineno < statement.lineno for name in names_in(parsed(new)) for each in scope.stores(name))
+    return statement.value if is_ready else sampler
 
 
 def collator(case: Case, branch: Branch) -> Fix | None:
@@ -173,16 +189,6 @@ def collator(case: Case, branch: Branch) -> Fix | None:
         "Such a batch grows by one sample. The loss does not change.",
         edits=edits.merged([_defined(case, loader, _COLLATOR, imports), made, changed]),
     )
-
-
-def _named(case: Case, loader: Loader) -> tuple[list[Edit], str]:
-    """A data set that is built in the call is built once."""
-    if not isinstance(loader.dataset, ast.Call):
-        return [], written(loader.dataset)[0]
-    line = f"train_samples = {written(loader.dataset)[0]}"
-    return [
-        edits.insert_before(case.code, loader.scope, loader.scope.statement_of(loader.call), [line])
-    ], "train_samples"
 
 
 def _defined(case: Case, loader: Loader, source: str, imports: list[str] | None = None) -> Edit:

@@ -64,7 +64,10 @@ class Branch:
         ran = [rank for rank in self.sides.ran if self.lets_through(rank) is not False]
         did_not = [rank for rank in self.sides.did_not if self.lets_through(rank) is not True]
         found = {}
-        for operand in operands(self.guard.test):
+        terms = self.guard.test.values if isinstance(self.guard.test, ast.BoolOp) else [self.guard.test]
+        lookups = [self.bindings(rank).at(self.level, self.guard.line) for rank in (*ran[:1], *did_not[:1])]
+        differing = [term for term in terms if [truth(term, each) for each in lookups] not in ([True] * 2, [False] * 2)]
+        for operand in (operand for term in differing or terms for operand in operands(term)):
             theirs, ours = self._shown(operand, did_not), self._shown(operand, ran)
             one_sided = not ours and any(self.lets_through(rank) is False for rank in did_not)
             one_sided |= not theirs and any(self.lets_through(rank) for rank in ran)
@@ -132,6 +135,7 @@ def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
         Branch.is_confirmed,
         lambda branch: any(len(found.values) > 1 for found in branch.deciding_values()),
         lambda branch: names_in(branch.guard.test) != {"self"},
+        lambda branch: not _goes_round_alike(branch),
         lambda branch: (branch.guard.kind == "loop") == by_count,
     )
     for keeps in tests:
@@ -139,6 +143,13 @@ def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
     # A rank that one condition kept out never came to those behind it, whatever they would have said.
     deciding = [each for each in branches if each.is_confirmed()]
     return [each for each in branches if not any(_is_behind(each, other) for other in deciding)]
+
+
+def _goes_round_alike(branch: Branch) -> bool:
+    ranks = [*branch.sides.ran[:1], *branch.sides.did_not[:1]] if branch.guard.kind == "loop" else []
+    values = [branch.value(branch.guard.test, rank) for rank in ranks]
+    lengths = [value and (value.shape[0] if value.shape else value.length) for value in values]
+    return len(lengths) == 2 and lengths[0] == lengths[1] is not None
 
 
 def _is_behind(branch: Branch, earlier: Branch) -> bool:

@@ -193,6 +193,16 @@ def is_variable(node: ast.expr) -> bool:
     return False
 
 
+def name_of(node: ast.expr) -> str:
+    """The `images` of `batch["images"]`, `batch.get("images")` and `batch.images`."""
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=str(key))) | ast.Call(args=[ast.Constant(value=str(key)), *_]):
+            return key
+        case ast.Subscript(value=base):
+            return name_of(base)
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
 def is_lacking(value: Value | None) -> bool:
     return value is not None and (value.kind == "none" or value == ABSENT or 0 in (value.shape or []))
 

@@ -60,14 +60,14 @@ def _anchor(site: Site, name: str, line: int, may_be_an_input: bool) -> str | No
     source = assigned(site, name, line)
     if _may_be_none(site, name, line, source):
         return None
-    if isinstance(source, ast.List) and source.elts and _is_an_activation(site, source.elts[0], line):
+    if isinstance(source, ast.List) and source.elts and is_an_activation(site, source.elts[0], line):
         return f"{name}[0]" if is_a_tensor(site, source.elts[0], line) else None
     node = parsed(name)
     values = site.values(node, line)
     if not is_a_tensor(site, node, line) or not all(map(is_float, values)):
         return None
     is_an_input = may_be_an_input and name in site.scope.parameters and (values or "ids" not in name)
-    return name if is_an_input or _is_an_activation(site, node, line) else None
+    return name if is_an_input or is_an_activation(site, node, line) else None
 
 
 def _may_be_none(site: Site, name: str, line: int, source: ast.expr | None) -> bool:
@@ -76,18 +76,18 @@ def _may_be_none(site: Site, name: str, line: int, source: ast.expr | None) -> b
     return "None" in map(ast.unparse, arms) or any(ast.unparse(test).startswith(f"{name} is ") for test in tests)
 
 
-def _is_an_activation(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
+def is_an_activation(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
     if isinstance(node, ast.Compare) or depth > _MAX_DEPTH or getattr(node, "attr", "") in DESCRIBES:
         return False
     if isinstance(node, ast.Name):
         source = assigned(site, node.id, line)
-        return source is not None and _is_an_activation(site, source, source.lineno, depth + 1)
+        return source is not None and is_an_activation(site, source, source.lineno, depth + 1)
     if isinstance(node, ast.Call) and site.modules(node):
         return True
     if getattr(getattr(node, "func", None), "attr", "") in ("detach", "argmax", "long", "bool"):
         return False
     children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
-    return any(_is_an_activation(site, child, line, depth) for child in children)
+    return any(is_an_activation(site, child, line, depth) for child in children)
 
 
 def _is_used(site: Site, name: str, way: list[ast.stmt]) -> bool:

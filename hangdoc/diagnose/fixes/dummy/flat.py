@@ -25,10 +25,17 @@ class Note:
     in_a_loop: bool = False
     is_a_parameter: bool = False
     is_a_tensor: bool = False
+    parameters: tuple[str, ...] = ()  # that the helper uses
 
 
 def note(node: ast.AST) -> Note:
     return getattr(node, "note", Note())
+
+
+def with_note(node: _Node, made: Note) -> _Node:
+    """It stays on the node's copies."""
+    node.__dict__["note"] = made
+    return node
 
 
 def runs_in(*trees: ast.AST) -> list[ast.Call]:
@@ -46,13 +53,15 @@ def noted(site: Site, tree: _Node) -> _Node:
         if isinstance(node, ast.Call | ast.Name | ast.Attribute | ast.Subscript) and node in site.scope.parents:
             modules = tuple(site.modules(node)) if isinstance(node, ast.Call) else ()
             around = site.scope.above(node)
-            twin.__dict__["note"] = Note(
+            known = Note(
                 modules,
                 isinstance(node, ast.Call) and bool(modules) and site.embeds_text(node),
                 any(isinstance(each, ast.For | ast.ListComp | ast.GeneratorExp) for each in around),
                 isinstance(node, ast.Attribute) and site.is_a_parameter(node),
                 is_a_tensor(site, node, node.lineno),
+                tuple(map(ast.unparse, site.parameters_in(node))) if isinstance(node, ast.Call) else (),
             )
+            with_note(twin, known)
     return made
 
 

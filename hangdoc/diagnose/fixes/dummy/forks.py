@@ -10,7 +10,7 @@ from functools import cached_property
 from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced
 from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, medium
 from hangdoc.diagnose.frameworks.names import is_packaged
-from hangdoc.diagnose.source.evaluate import is_lacking, operands
+from hangdoc.diagnose.source.evaluate import is_lacking, name_of, operands
 from hangdoc.diagnose.source.guards import negated
 
 _LEAVES = (ast.Return, ast.Continue, ast.Break)
@@ -68,16 +68,6 @@ class Fork:
         lacks = negated(all_of(of_the_batch))
         kept = (term for term in arm.terms if term is of_the_batch[0] or term not in of_the_batch)
         return all_of([lacks if term is of_the_batch[0] else term for term in kept])
-
-
-def name_of(node: ast.expr) -> str:
-    """The `images` of `batch["images"]`, `batch.get("images")` and `batch.images`."""
-    match node:
-        case ast.Subscript(slice=ast.Constant(value=str(key))) | ast.Call(args=[ast.Constant(value=str(key)), *_]):
-            return key
-        case ast.Subscript(value=base):
-            return name_of(base)
-    return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def all_of(terms: list[ast.expr]) -> ast.expr:

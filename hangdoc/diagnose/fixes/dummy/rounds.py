@@ -5,12 +5,15 @@ from __future__ import annotations
 import ast
 
 from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.dummy.anchors import is_an_activation
 from hangdoc.diagnose.fixes.dummy.flat import flattened
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
 from hangdoc.diagnose.fixes.dummy.runs import dummy_run, on_the_device
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, parsed, stored, under, written
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, stored, under, written
 from hangdoc.diagnose.fixes.dummy.slices import Slice
+from hangdoc.diagnose.fixes.dummy.tensors import is_a_tensor
 from hangdoc.diagnose.fixes.dummy.writer import Dummies, join_after, site_of, sum_name, summed, with_torch
+from hangdoc.diagnose.model.result import Edit
 from hangdoc.diagnose.source.branch import Branch
 from hangdoc.diagnose.source.evaluate import is_variable
 from hangdoc.evidence.values import MASK, Value
@@ -38,32 +41,57 @@ def _rounds(branch: Branch) -> Dummies:
         raise CannotWrite
     fork = Fork(site, statement, [], [arm := Arm([parsed("True")], body)])
     sources = dict(_sources(target, branch.guard.test))
-    count = f"len({written(next(each for each in sources.values() if each))[0]})"
-    given = {name: _element(site, source, fork.line) for name, source in sources.items()}
-    if MASK in count or stored(statement) & {name for each in sources.values() if each for name in written(each)}:
+    first = written(next(each for each in sources.values() if each))[0]
+    if MASK in first or stored(statement) & loaded(*filter(None, sources.values())):
         raise CannotWrite
-    run, name = (
-        dummy_run(fork, Slice([], []).of(flattened(fork, arm, {}), set()), None, set(), given),
-        sum_name(site, fork.line),
-    )
+    given = {name: found for name, source in sources.items() if (found := _element(site, source, fork.line))}
+    # Where no element was read, the rank runs its own first one again.
+    again = [f"{name} = {written(source)[0]}[0]" for name, source in sources.items() if source and name not in given]
+    statements = [*ast.parse("\n".join(again)).body, *flattened(fork, arm, {})]
+    run, name = dummy_run(fork, Slice([], []).of(statements, set()), None, set(), given), sum_name(site, fork.line)
     before = [
         "# Every rank must run the same modules equally often.",
-        f"most_rounds = torch.tensor({count}, device={on_the_device(site, fork.line, None)[0]}.device)",
-        *under(
-            "if torch.distributed.is_initialized():",
-            ["torch.distributed.all_reduce(most_rounds, torch.distributed.ReduceOp.MAX)"],
-        ),
+        f"most_rounds = torch.tensor(len({first}), device={_on_the_device(site, fork.line, first)}.device)",
+        "if torch.distributed.is_initialized():",
+        "    torch.distributed.all_reduce(most_rounds, torch.distributed.ReduceOp.MAX)",
     ]
-    after = [f"{name} = 0", *under(f"for _ in range(int(most_rounds) - {count}):", summed(run.lines, name))]
+    after = [f"{name} = 0", *under(f"for _ in range(int(most_rounds) - len({first})):", summed(run.lines, name))]
     code, scope = site.model.code, site.scope
     made = [
         edits.insert_before(code, scope, statement, with_torch(site, before)),
         edits.insert_after(code, scope, statement, after),
+        _join(site, statement, name),
     ]
-    modules = [module for call in site.runs(*body) for module in site.modules(call)]
-    return Dummies(
-        edits.merged([*made, join_after(site, statement, name)]), list(dict.fromkeys(modules)), run.made_up, run.guessed
-    )
+    modules = dict.fromkeys(module for call in site.runs(*body) for module in site.modules(call))
+    found = Dummies(edits.merged(made), list(modules), run.made_up, run.guessed)
+    found.not_empty = first if any("[0]" in line or "[-1]" in line for edit in made for line in edit.lines) else None
+    return found
+
+
+def _on_the_device(site: Site, line: int, inputs: str) -> str:
+    try:
+        return on_the_device(site, line, None)[0]
+    except CannotWrite:
+        return f"{inputs}[0]"
+
+
+def _join(site: Site, statement: ast.stmt, name: str) -> Edit:
+    """Failing a tensor behind the loop, the last of those that it has gathered in a list."""
+    try:
+        return join_after(site, statement, name)
+    except CannotWrite:
+        for node in ast.walk(statement):
+            match node:
+                case ast.Call(func=ast.Attribute(value=ast.Name(id=kept), attr="append"), args=[output]):
+                    if is_an_activation(site, output, output.lineno):
+                        break
+                case ast.Assign(targets=[ast.Name(id=kept)], value=ast.ListComp(elt=output)):
+                    break
+        else:
+            raise
+    if not is_a_tensor(site, output, output.lineno):
+        raise CannotWrite
+    return edits.insert_after(site.model.code, site.scope, statement, [f"{kept}[-1] = {kept}[-1] + 0 * {name}"])
 
 
 def _sources(target: ast.expr, source: ast.expr) -> list[tuple[str, ast.expr | None]]:
@@ -78,10 +106,11 @@ def _sources(target: ast.expr, source: ast.expr) -> list[tuple[str, ast.expr | N
     raise CannotWrite
 
 
-def _element(site: Site, source: ast.expr | None, line: int) -> Value:
-    example = source and site.example(source, line)
+def _element(site: Site, source: ast.expr | None, line: int) -> Value | None:
     if source is None:
         return Value("int", scalar=0)
+    example = site.example(source, line)
     if example and example.shape:
         return Value("tensor", shape=example.shape[1:], dtype=example.dtype)
-    return (example.items or {}).get("0", Value("object")) if example else Value("object")
+    first = (example.items or {}).get("0") if example else None
+    return first if first and first.shape is not None else None

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangdoc.diagnose.fixes.dummy.forks import Fork, name_of
+from hangdoc.diagnose.fixes.dummy.forks import Fork
 from hangdoc.diagnose.fixes.dummy.inputs import Inputs, is_float
 from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, replaced, stored, written
 from hangdoc.diagnose.fixes.dummy.slices import GROWS, JOIN, TEXT
 from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, TOKEN_IDS, medium
-from hangdoc.diagnose.source.evaluate import is_lacking, is_variable
+from hangdoc.diagnose.source.evaluate import is_lacking, is_variable, name_of
 from hangdoc.evidence.values import MASK, Value
 
 _SIZED = ("tensor", "sequence")

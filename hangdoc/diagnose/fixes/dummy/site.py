@@ -72,6 +72,12 @@ class Site:
         holders = [] if holder is None else self.model.matching(self.owner, holder)
         return any(node.attr in self.model.tree.modules[each].parameters for each in holders)
 
+    def parameters_in(self, call: ast.Call) -> list[ast.Attribute]:
+        """That a helper uses which runs no module, so that a dummy leaves it out."""
+        inner = None if self.modules(call) else self.inside(call)
+        nodes = (node for node in inner.scope.parents if isinstance(node, ast.Attribute)) if inner else ()
+        return [node for node in nodes if inner and loaded(node) == {"self"} and inner.is_a_parameter(node)]
+
     def inside(self, call: ast.Call) -> Site | None:
         """The helper method or the `forward` that this calls."""
         scope, owner = self.model.helper(call, self.owner), self.owner

@@ -6,7 +6,7 @@ import ast
 import copy
 from collections.abc import Iterator
 
-from hangdoc.diagnose.fixes.dummy.flat import Note, note, runs_in
+from hangdoc.diagnose.fixes.dummy.flat import Note, note, runs_in, with_note
 from hangdoc.diagnose.fixes.dummy.site import CannotWrite, loaded, parsed, stored
 from hangdoc.diagnose.fixes.dummy.tensors import DESCRIBES
 
@@ -110,9 +110,10 @@ class Slice:
     def _parameters(self, statement: ast.stmt) -> Iterator[ast.expr]:
         """A weight that is used without a module, such as LLaVA's `image_newline`, needs its gradient too."""
         for node in ast.walk(statement):
-            if isinstance(node, ast.Attribute) and note(node).is_a_parameter and node.attr not in self._seen_parameters:
-                self._seen_parameters.add(node.attr)
-                yield node
+            for text in [ast.unparse(node)] if note(node).is_a_parameter else note(node).parameters:
+                if text not in self._seen_parameters:
+                    self._seen_parameters.add(text)
+                    yield with_note(parsed(text), Note(is_a_parameter=True))
 
     def _as_taken_later(self, name: str, source: ast.expr) -> ast.expr:
         whole = _whole_output(name, source)
@@ -185,9 +186,7 @@ class Slice:
 
 
 def _whole_output(name: str, source: ast.expr) -> ast.expr:
-    whole = ast.Name(name, ast.Load())
-    whole.__dict__["note"] = Note(is_a_tensor=note(source).is_a_tensor)
-    return whole
+    return with_note(parsed(name), Note(is_a_tensor=note(source).is_a_tensor))
 
 
 def _read(*trees: ast.AST) -> set[str]:

@@ -36,6 +36,7 @@ class Dummies:
     made_up: list[str] = field(default_factory=list)
     guessed: list[str] = field(default_factory=list)
     left: list[Location] = field(default_factory=list)  # branches on an input for which no dummy could be written
+    not_empty: str | None = None  # a list of which the lines take an element
 
     def add(self, run: Run) -> None:
         self.made_up += [name for name in run.made_up if name not in self.made_up]
