@@ -109,13 +109,28 @@ CASES = {
         "seen = self.see(image)\n" + EMBED + "if seen is not None:\n    h = torch.cat([seen, h], 1)" + END,
         "def see(self, pixels):\n    if pixels is None:\n        return None\n    return self.proj(self.eye(pixels))",
     ),
+    "several-arms-run-the-same-modules": (
+        EMBED + "seen = self.see(image, audio)\nif seen is not None:\n    h = torch.cat([seen, h], 1)" + END,
+        """
+        def see(self, pixels, sound):
+            source = pixels
+            if sound is not None:
+                frames = self.eye(sound)
+            elif source is not None:
+                frames = self.eye(source * 2)
+            else:
+                return None
+            return self.proj(frames)
+        """,
+    ),
     "helper-returns-its-input": (
         EMBED + "h = self.see(h, image)" + END,
         "def see(self, state, pixels):\n    if not self.has_eye or pixels is None:\n        return state\n"
         "    return torch.cat([state, self.proj(self.eye(pixels))], 1)",
     ),
     "llava": (
-        "input_ids, embeds = self.prepare(input_ids, image)\nreturn self.head(input_ids=input_ids, inputs_embeds=embeds)",
+        "input_ids, embeds = self.prepare(input_ids, image)\n"
+        "return self.head(input_ids=input_ids, inputs_embeds=embeds)",
         """
         def prepare(self, input_ids, image):
             if image is None or input_ids.shape[1] == 1:

@@ -76,7 +76,7 @@ def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, b
         in_the_model = _written(found, branch.model.tree, name)
         if branch.guard.kind == "loop":
             title = f"Run {name} equally often on every rank, with dummy rounds that join the loss times zero."
-            cost = "One tiny all_reduce, and the extra rounds on ranks that would only have waited. The loss does not change."
+            cost = "One tiny all_reduce, and more rounds on ranks that would only wait. The loss does not change."
             in_the_model = replace(in_the_model, title=title, cost=cost)
     is_theirs = branch is None or editable(case, branch.hop.scope.file)
     if found and is_theirs:

@@ -83,7 +83,8 @@ def _finding(case: Case, found: Divergence) -> Finding:
 def _of_fewer_gradients(case: Case, found: ShortReduce) -> Finding:
     skip, sides = found.skip, found.skip.sides
     names = [re.sub(r"\b\d+\b", "*", name).removesuffix(".*") for name in skip.names]
-    summary = f"{sentence(named(sides.did_not))} made fewer gradients than {named(sides.ran)}, by skipping some of {listed(names)}."
+    fewer = f"{sentence(named(sides.did_not))} made fewer gradients than {named(sides.ran)}"
+    summary = f"{fewer}, by skipping some of {listed(names)}."
     is_seen = skip.search.branch and skip.search.branch.is_confirmed()
     finding = draft.new_finding(ID, "high" if is_seen else "medium", summary, _WHY_GRADIENTS, case, sides.did_not)
     finding.evidence = [

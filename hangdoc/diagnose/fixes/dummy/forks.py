@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced, stored
 from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, medium
 from hangdoc.diagnose.frameworks.names import is_packaged
 from hangdoc.diagnose.source.evaluate import is_lacking, name_of, operands
@@ -80,6 +80,16 @@ def _terms(test: ast.expr) -> list[ast.expr]:
     return [term for each in getattr(test, "values", []) for term in _terms(each)] if is_a_conjunction else [test]
 
 
+def _not_implied(terms: list[ast.expr]) -> list[ast.expr]:
+    """`task == "text"` says that it is none of the words above."""
+    match terms[-1]:
+        case ast.Compare(left=left, ops=[ast.Eq()], comparators=[ast.Constant()]):
+            subject = ast.unparse(left)
+            others = (term for term in terms[:-1] if not ast.unparse(term).startswith((f"{subject} != ", f"{subject} not in ")))
+            return [*others, terms[-1]]
+    return terms
+
+
 def _tested_for_absence(test: ast.expr) -> Iterator[ast.expr]:
     for node in ast.walk(test):
         match node:
@@ -119,7 +129,7 @@ def _fork(site: Site, node: ast.AST) -> Fork | None:
         tests = [*(negated(each.test) for each in chain[:number]), *(each.test for each in chain[number : number + 1])]
         goes_on = leaves_early and not (body and isinstance(body[-1], _LEAVES))
         if not (body and isinstance(body[-1], ast.Raise)):
-            arms.append(Arm(_terms(all_of(tests)), [*body, *site.following(statement) * goes_on]))
+            arms.append(Arm(_not_implied(_terms(all_of(tests))), [*body, *site.following(statement) * goes_on]))
     return Fork(site, statement, [*chain], arms, leaves_early) if arms[1:] else None
 
 
@@ -133,19 +143,39 @@ def _is_an_elif(site: Site, node: ast.If) -> bool:
     return (site.model.code.line(site.scope.file, node.lineno) or "").lstrip().startswith("elif")
 
 
-def at_the_caller(fork: Fork, arm: Arm) -> Fork:
-    """A helper that gives nothing back for a lacking input can be called with a dummy instead."""
+def with_arms_merged(fork: Fork, alike: list[Arm]) -> Fork:
+    """Arms that run the same modules need one dummy between them: that of the arm which a rank is seen to take."""
+    bare = [arm for arm in fork.arms if arm not in alike]
+    taken = [arm for arm in alike if True in fork.site.outcomes(all_of(arm.terms), fork.line)]
+    if len(bare) != 1 or not taken:
+        raise CannotWrite
+    return replace(fork, arms=[Arm([negated(all_of(bare[0].terms))], taken[0].statements), *bare])
+
+
+def at_the_caller(fork: Fork, arm: Arm, flat: list[ast.stmt]) -> tuple[Fork, list[ast.stmt]]:
+    """A helper that gives nothing back has nothing to join a dummy to. This is its arm, in the caller's names."""
     site = fork.site
-    own = site.runs(*arm.statements)
-    if not (above := site.caller()) or own != site.runs(site.scope.node):
+    if not (above := site.caller()) or site.runs(site.scope.node) != site.runs(fork.statement, *arm.statements):
         raise CannotWrite
     caller, call = above
-    given = site.arguments(call)
-    if any(site.scope.stores(name) for name in loaded(*arm.terms)) or not loaded(*arm.terms) <= {"self", *given, "len"}:
+    given, body = site.arguments(call), site.scope.node.body
+
+    def in_its_names(node: ast.expr) -> ast.expr | None:
+        return given.get(node.id) if isinstance(node, ast.Name) else None
+
+    for earlier in (each for each in body if each.lineno < fork.line and stored(each)):
+        if not (isinstance(earlier, ast.Assign) and isinstance(name := earlier.targets[0], ast.Name)):
+            raise CannotWrite
+        given[name.id] = replaced(earlier.value, in_its_names)
+    if fork.statement not in body or stored(*flat) & {*given, *loaded(*given.values())} - _steady(given):
         raise CannotWrite
-    terms = [replaced(term, lambda node: given.get(getattr(node, "id", ""))) for term in arm.terms]
-    statement = caller.scope.statement_of(call)
-    user = caller.scope.parents[call]
-    made = user if isinstance(user, ast.Assign) else ast.copy_location(ast.Expr(call), call)
-    arms = [Arm(terms, [made]), Arm([negated(all_of(terms))], [])]
-    return Fork(caller, statement, [], arms, decided_it=fork.decided_it)
+    given = {name: value for name, value in given.items() if ast.unparse(value) != name}
+    terms = [replaced(term, in_its_names) for term in arm.terms]
+    arms = [Arm(terms, []), Arm([negated(all_of(terms))], [])]
+    made = Fork(caller, caller.scope.statement_of(call), [], arms, decided_it=fork.decided_it)
+    return made, [replaced(each, in_its_names) for each in flat]
+
+
+def _steady(given: dict[str, ast.expr]) -> set[str]:
+    """The parameters that have the same name in the caller."""
+    return {name for name, value in given.items() if ast.unparse(value) == name}

@@ -44,7 +44,7 @@ def _rounds(branch: Branch) -> Dummies:
     first = written(next(each for each in sources.values() if each))[0]
     if MASK in first or stored(statement) & loaded(*filter(None, sources.values())):
         raise CannotWrite
-    given = {name: found for name, source in sources.items() if (found := _element(site, source, fork.line))}
+    given = {name: value for name, source in sources.items() if (value := _element(site, source, fork.line))}
     # Where no element was read, the rank runs its own first one again.
     again = [f"{name} = {written(source)[0]}[0]" for name, source in sources.items() if source and name not in given]
     statements = [*ast.parse("\n".join(again)).body, *flattened(fork, arm, {})]

@@ -9,7 +9,7 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.dummy import text
 from hangdoc.diagnose.fixes.dummy.anchors import anchor_after, anchor_before
 from hangdoc.diagnose.fixes.dummy.flat import flattened, note, noted, runs_in
-from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork, all_of, at_the_caller, forks_beneath
+from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork, all_of, at_the_caller, forks_beneath, with_arms_merged
 from hangdoc.diagnose.fixes.dummy.runs import Run, dummy_run
 from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, stored, under, written
 from hangdoc.diagnose.fixes.dummy.slices import JOIN, TEXT, Slice
@@ -121,6 +121,9 @@ class _Writer:
         runs = {arm: runs_in(*statements) for arm, statements in flat.items()}
         shared = _shared_at_the_end(list(runs.values()))
         own = {arm: calls[: len(calls) - shared] for arm, calls in runs.items() if len(calls) > shared}
+        if 1 < len(own) < len(runs) and len({tuple(map(_modules, calls)) for calls in own.values()}) == 1:
+            self._mend(with_arms_merged(fork, list(own)))
+            return
         full = max(fork.arms, key=lambda arm: len(runs[arm]))
         rest = [call for arm, calls in own.items() if arm is not full for call in calls]
         embeds = [call for call in own.get(full, []) if note(call).embeds_text]
@@ -164,7 +167,8 @@ class _Writer:
         site, code, head = fork.site, fork.site.model.code, f"if {written(fork.skipping(arm))[0]}:"
         anchor = anchor_before(fork, arm)
         if anchor is None and fork.leaves_early:
-            self._mend(at_the_caller(fork, arm))
+            above, in_its_names = at_the_caller(fork, arm, statements)
+            self._one_arm(above, above.arms[0], Slice([], []), in_its_names)
             return
         run, name = self._run(fork, slice_, statements, anchor), sum_name(site, fork.line)
         if anchor:
@@ -233,8 +237,12 @@ class _Writer:
         self._keep(fork, [run], made)
 
 
+def _modules(call: ast.Call) -> tuple[int, ...]:
+    return note(call).modules
+
+
 def _shared_at_the_end(runs: list[list[ast.Call]]) -> int:
-    columns = zip(*([note(call).modules for call in calls[::-1]] for calls in runs), strict=False)
+    columns = zip(*(map(_modules, calls[::-1]) for calls in runs), strict=False)
     return next((count for count, column in enumerate(columns) if len(set(column)) > 1), min(map(len, runs)))
 
 
