@@ -242,9 +242,10 @@ def test_branch_that_all_ranks_take_now_gets_its_dummy_too():
     [
         "if image is not None:\n    return self.head(self.eye(image))\nreturn self.head(self.ear(audio))",
         EMBED + "if image is not None:\n    h = h + self.eye(image, mode='…')" + END,
+        EMBED + "if self.seen is not None:\n    h = h + self.eye(self.seen)" + END,
         EMBED + "if image is not None:\n    try:\n        h = h + self.eye(image)\n    finally:\n        pass" + END,
     ],
-    ids=["both-arms-return", "masked-string", "try"],
+    ids=["both-arms-return", "masked-string", "input-kept-on-the-module", "try"],
 )
 def test_no_edit_where_it_might_be_wrong(body):
     fix = first_fix(source_of(body), ["eye"], AUDIO, IMAGE)

@@ -89,7 +89,7 @@ def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, b
 
 def _written(found: Dummies, tree: Tree, name: str) -> Fix:
     weighted = [tree.name(module) for module in tree.outermost(found.modules) if tree.weights(module)]
-    needs = ["It needs modules that give finite values for zeros."] * bool(found.made_up)
+    needs = [f"It needs modules that give finite values for {'zeros' if found.made_up else 'any batch'}."]
     needs += [f"It needs `{found.not_empty}` never to be empty."] * bool(found.not_empty)
     if found.guessed:
         needs.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from hangdoc.diagnose.source.evaluate import is_lacking, name_of, operands
 from hangdoc.diagnose.source.guards import negated
 
 _LEAVES = (ast.Return, ast.Continue, ast.Break)
+_SET_UP = re.compile(r"config|cfg|^args$|^training$|^(use|has|with|enable)_")
 _MAX_SITES = 24
 
 
@@ -40,7 +42,7 @@ class Fork:
     def inputs(self) -> set[str]:
         """The variables in its conditions that a batch may lack."""
         terms = [term for arm in self.arms for term in arm.terms]
-        absent = {ast.unparse(each) for term in terms for each in _tested_for_absence(term)}
+        absent = {ast.unparse(each) for term in terms for each in tested_for_absence(term)}
         variables = {ast.unparse(each): each for term in terms for each in operands(term) if "self" not in loaded(each)}
         return {text for text, node in variables.items() if self._may_lack(node, text in absent)}
 
@@ -61,13 +63,23 @@ class Fork:
         differs = {True, False} <= set(self.site.outcomes(term, self.line))
         return differs or any(ast.unparse(each) in self.inputs for each in operands(term))
 
+    def _is_of_the_set_up(self, term: ast.expr) -> bool:
+        site = self.site
+        paths = [site.model.pattern(each, site.scope, site.owner) for each in operands(term)]
+        return all(path and (_SET_UP.search(path[0]) or site.model.matching(site.owner, path)) for path in paths)
+
+    def deciding(self, arm: Arm) -> list[ast.expr]:
+        """The terms by which batches differ. Where no value shows them, the likeliest."""
+        possible = [term for term in arm.terms if not self._is_of_the_set_up(term)]
+        computed = [term for term in possible if not any(tested_for_absence(term))]
+        return [term for term in arm.terms if self.is_of_the_batch(term)] or computed or possible or arm.terms
+
     def skipping(self, arm: Arm) -> ast.expr:
         """Where the batch alone keeps a rank from this arm."""
-        of_the_batch = [term for term in arm.terms if self.is_of_the_batch(term)]
-        of_the_batch = of_the_batch or [term for term in arm.terms if loaded(term) - {"self"}] or arm.terms
-        lacks = negated(all_of(of_the_batch))
-        kept = (term for term in arm.terms if term is of_the_batch[0] or term not in of_the_batch)
-        return all_of([lacks if term is of_the_batch[0] else term for term in kept])
+        first, *rest = self.deciding(arm)
+        return all_of(
+            [negated(all_of([first, *rest])) if term is first else term for term in arm.terms if term not in rest]
+        )
 
 
 def all_of(terms: list[ast.expr]) -> ast.expr:
@@ -85,12 +97,16 @@ def _not_implied(terms: list[ast.expr]) -> list[ast.expr]:
     match terms[-1]:
         case ast.Compare(left=left, ops=[ast.Eq()], comparators=[ast.Constant()]):
             subject = ast.unparse(left)
-            others = (term for term in terms[:-1] if not ast.unparse(term).startswith((f"{subject} != ", f"{subject} not in ")))
+            others = (
+                term
+                for term in terms[:-1]
+                if not ast.unparse(term).startswith((f"{subject} != ", f"{subject} not in "))
+            )
             return [*others, terms[-1]]
     return terms
 
 
-def _tested_for_absence(test: ast.expr) -> Iterator[ast.expr]:
+def tested_for_absence(test: ast.expr) -> Iterator[ast.expr]:
     for node in ast.walk(test):
         match node:
             case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=None)]):
@@ -99,13 +115,13 @@ def _tested_for_absence(test: ast.expr) -> Iterator[ast.expr]:
                 yield from operands(node)
 
 
-def forks_beneath(site: Site, on_the_way: set[ast.Call]) -> list[Fork]:
-    """In this function and in what it calls. A package's code counts only on the way to the branch that was seen."""
-    sites, seen = [site], {site.scope}
+def forks_beneath(on_the_way: list[Site]) -> list[Fork]:
+    """In the functions that lead to the branch that was seen, and in those of the user's that they call."""
+    sites, seen = [*on_the_way], {site.scope for site in on_the_way}
     for each in sites:
         for call in each.runs(each.scope.node):
-            inner = each.inside(call) if len(sites) < _MAX_SITES or call in on_the_way else None
-            if inner and inner.scope not in seen and (call in on_the_way or not is_packaged(inner.scope.file)):
+            inner = each.inside(call) if len(sites) < _MAX_SITES else None
+            if inner and inner.scope not in seen and not is_packaged(inner.scope.file):
                 seen.add(inner.scope)
                 sites.append(inner)
     return [fork for each in sites for node in each.scope.parents if (fork := _fork(each, node))]
@@ -124,13 +140,31 @@ def _fork(site: Site, node: ast.AST) -> Fork | None:
         return None
     statement = site.scope.statement_of(node)
     leaves_early = any(body and isinstance(body[-1], _LEAVES) for body in bodies)
-    arms = []
+    conditions, arms = [_spelled_out(site, each.test) for each in chain], []
     for number, body in enumerate(bodies):
-        tests = [*(negated(each.test) for each in chain[:number]), *(each.test for each in chain[number : number + 1])]
+        tests = [*map(negated, conditions[:number]), *conditions[number : number + 1]]
         goes_on = leaves_early and not (body and isinstance(body[-1], _LEAVES))
         if not (body and isinstance(body[-1], ast.Raise)):
             arms.append(Arm(_not_implied(_terms(all_of(tests))), [*body, *site.following(statement) * goes_on]))
     return Fork(site, statement, [*chain], arms, leaves_early) if arms[1:] else None
+
+
+def _spelled_out(site: Site, test: ast.expr) -> ast.expr:
+    """With what a one-line predicate returns in place of its call."""
+
+    def meaning(node: ast.expr) -> ast.expr | None:
+        match node:
+            case ast.Call(func=ast.Name(id="exists"), args=[subject]):  # as many model repositories define it
+                return ast.Compare(subject, [ast.IsNot()], [ast.Constant(None)])
+            case ast.Call(args=[], keywords=[]) if helper := site.model.helper(node, site.owner):
+                match helper.node.body[-1:] if not stored(helper.node) and helper is not site.scope else []:
+                    case [ast.Return(value=ast.expr() as result)] if all(
+                        isinstance(each, ast.Expr) for each in helper.node.body[:-1]
+                    ):
+                        return _spelled_out(replace(site, route=[replace(site.route[-1], scope=helper)]), result)
+        return None
+
+    return replaced(test, meaning)
 
 
 def _evaluated(site: Site, choice: ast.IfExp, arm: ast.expr) -> ast.stmt:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangdoc.diagnose.fixes.dummy.forks import Fork
+from hangdoc.diagnose.fixes.dummy.forks import Fork, tested_for_absence
 from hangdoc.diagnose.fixes.dummy.inputs import Inputs, is_float
 from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, replaced, stored, written
 from hangdoc.diagnose.fixes.dummy.slices import GROWS, JOIN, TEXT
@@ -72,6 +72,8 @@ def _variables(site: Site, line: int) -> Iterator[ast.expr]:
 class _Renaming:
     def __init__(self, fork: Fork, earlier: set[str], given: dict[str, Value]) -> None:
         self._fork, self._site, self._earlier, self._given = fork, fork.site, earlier, given
+        tests = (term for arm in fork.arms if fork.site.runs(*arm.statements) for term in fork.deciding(arm))
+        self._absent = {ast.unparse(each) for term in tests for each in tested_for_absence(term)}
         self._own: set[str] = set()
         self.made_up: dict[str, Value] = {}
         self.imported: set[str] = set()
@@ -97,6 +99,8 @@ class _Renaming:
             assigned if isinstance(node.ctx, ast.Store) else self._own - bound
         ):
             return ast.Name(f"dummy_{node.id}", node.ctx)
+        if "self" in loaded(node) and ast.unparse(node) in self._absent:
+            raise CannotWrite  # an input that is kept on the module
         if not is_variable(node) or stored(node) or loaded(node) & {"self", TEXT, *bound, *self._own}:
             return None
         if any(self._is_lacking(base) for base in _bases(node)):

@@ -14,6 +14,7 @@ _KEEPS_A_TENSOR |= {"index_add", "index_put", "index_copy", "scatter", "type_as"
 _MAKES_A_TENSOR = {"cat", "concat", "stack", "where", "pad_sequence", "rearrange", "normalize", "interpolate", "gelu"}
 _RETURNS_SEVERAL = {"LSTM", "GRU", "RNN", "MultiheadAttention"}
 _MAX_DEPTH = 8
+_THE_END = 10**9
 
 
 def is_a_tensor(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
@@ -29,8 +30,10 @@ def is_a_tensor(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
             uses = (use for use in site.scope.parents if isinstance(use, ast.Name) and use.id == name)
             if (source := assigned(site, name, line)) and is_a_tensor(site, source, source.lineno, depth + 1):
                 return True
+            if source is None and _is_passed_through_a_module(site, name, depth):
+                return True
             later = (store.lineno for store in site.scope.stores(name) if store.lineno >= line)
-            first, last = source.lineno if source else 0, min(later, default=10**9)
+            first, last = source.lineno if source else 0, min(later, default=_THE_END)
             return any(first < use.lineno <= last and treats_as_a_tensor(site.scope.parents[use], use) for use in uses)
         case ast.BinOp(left=left, right=right):
             return any(is_a_tensor(site, side, line, depth + 1) for side in (left, right))
@@ -44,6 +47,15 @@ def is_a_tensor(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
         case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
             return name in _KEEPS_A_TENSOR | _MAKES_A_TENSOR
     return False
+
+
+def _is_passed_through_a_module(site: Site, name: str, depth: int) -> bool:
+    """As in `hidden = layer(hidden)`."""
+    call = assigned(site, name, _THE_END)
+    is_fed_back = isinstance(call, ast.Call) and name in map(ast.unparse, call.args[:1])
+    return (
+        isinstance(call, ast.Call) and is_fed_back and bool(site.modules(call)) and _returns_a_tensor(site, call, depth)
+    )
 
 
 def assigned(site: Site, name: str, line: int) -> ast.expr | None:

@@ -52,8 +52,8 @@ def dummies(branch: Branch) -> Dummies | None:
     """None unless the branch that was seen, and each other on which the ranks differ now, can be mended."""
     if branch.hop.owner is None or branch.guard.runs_when is None:
         return None
-    top = next(level for level, hop in enumerate(branch.route) if hop.owner is not None)
-    forks = forks_beneath(site_of(branch, top), {hop.call for hop in branch.route[: branch.level]})
+    levels = (level for level in range(branch.level + 1) if branch.route[level].owner is not None)
+    forks = forks_beneath([site_of(branch, level) for level in levels])
     for fork in forks:
         fork.decided_it = branch.guard.node in fork.nodes
     if not any(fork.decided_it for fork in forks):
