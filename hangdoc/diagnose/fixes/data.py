@@ -113,7 +113,7 @@ def sampler(case: Case, sides: Sides) -> Fix:
 
 def _in_a_trainer(case: Case, loader: Loader) -> list[Edit]:
     scope, call = loader.scope, loader.call
-    changed = edits.replace(case.code, scope.file, call.func, "OneKindTrainer")
+    changed = edits.replace(case.code, scope.file, call.func, "OneKindTrainer", in_place=True)
     if changed is None or called_name(call) == "dict":
         return []
     subclass = [*_TRAINER.format(base=ast.unparse(call.func)).split("\n"), ""]
@@ -137,7 +137,7 @@ def _in_a_data_loader(case: Case, loader: Loader) -> list[Edit]:
     dataset = written(loader.dataset)[0]
     made = f"OneKindPerStep({dataset}, {written(collate)[0]}, {written(size)[0]}, shard={shards})"
     if (given := argument(call, "sampler")) is not None:
-        changed = edits.replace(case.code, scope.file, _made_at(loader, given, made), made)
+        changed = edits.replace(case.code, scope.file, _made_at(loader, given, made), made, in_place=True)
     else:
         kept = [each for each in call.keywords if each.arg not in ("dataset", "shuffle")]
         with_it = ast.Call(
@@ -175,9 +175,9 @@ def collator(case: Case, branch: Branch) -> Fix | None:
     code, file = case.code, loader.scope.file
     keyword = "data_collator" if loader.is_a_trainer else "collate_fn"
     changed = (
-        edits.replace(code, file, loader.collate, "full_batches")
+        edits.replace(code, file, loader.collate, "full_batches", in_place=True)
         if loader.collate
-        else edits.with_keyword(code, file, loader.call, keyword, "full_batches")
+        else edits.with_keyword(code, file, loader.call, keyword, "full_batches", in_place=True)
     )
     if changed is None or MASK in wrapped:
         return None
