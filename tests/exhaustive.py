@@ -33,7 +33,7 @@ USUAL_SCENARIOS = {
 }
 # Few, since their ranks spin and starve the jobs beside them.
 USUAL_ON_NCCL = {"speech-one-of-two", "uneven-nan-ddp", "head-fsdp2", "ahead-spin", "hook-grpo-gather"}
-USUAL_PROJECTS = {"clip_and_still_chat"}
+USUAL_PROJECTS = {"clip_and_still_chat", "qwen_vl_sft"}
 
 # By module: a test, or one case of it. A whole module carries the marker itself.
 TESTS = {

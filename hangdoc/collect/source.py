@@ -44,6 +44,17 @@ class _Text:
             return None
 
     @cached_property
+    def top_level(self) -> list[list[ast.stmt]]:
+        """But for definitions. Statements that share a line stay together."""
+        runs: list[list[ast.stmt]] = []
+        for statement in self.tree.body if self.tree else ():
+            if runs and statement.lineno == runs[-1][-1].end_lineno:
+                runs[-1].append(statement)
+            elif not isinstance(statement, Function | ast.ClassDef):
+                runs.append([statement])
+        return runs
+
+    @cached_property
     def switches(self) -> set[str]:
         return literals.switches("\n".join(self.lines))
 
@@ -91,16 +102,16 @@ class SourceLibrary:
             return
         around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
         if frame.function == "<module>" or (not around and frame.function.startswith("<")):
-            self._add_top_level(frame.file, text, text.tree)
+            self._add_top_level(frame.file, text)
         elif frame.function.startswith("<") or any(node.name == frame.function for node in around):
-            self._add_block(frame.file, text, [around[0]])
+            self._add_function(frame.file, text, around[0])
 
     def add_method(self, name: str, method: Method, pid: int, started: float) -> set[str] | None:
         """Gives the names that the method uses, or None if its source is not where the job says."""
         text = self._text(method.file, pid, started)
         for node in text.functions if text else []:
             if text and _first_line(node) == method.line and (name == node.name or name.endswith("forward")):
-                return self._add_block(method.file, text, [node])
+                return self._add_function(method.file, text, node)
         return None
 
     def add_original(self, copy: str, original: str, pid: int, started: float) -> None:
@@ -134,7 +145,7 @@ class SourceLibrary:
         for file in (frame.file, *helpers.imported_files(frame.file, text.tree, wanted)):
             if other := self._text(file, pid, started):
                 for node in helpers.definitions(other.tree, wanted, frame.line if other is text else 0):
-                    self._add_block(file, other, [node])
+                    self._add_function(file, other, node)
                     self._helper_files.add(file)
 
     def assigned_around(self, frame: Frame, pid: int, started: float) -> set[str] | None:
@@ -152,15 +163,16 @@ class SourceLibrary:
         if not in_long_string:
             self.files[frame.file].lines[frame.line] = mask_line(text.lines[frame.line - 1])
 
-    def _add_top_level(self, file: str, text: _Text, tree: ast.Module) -> None:
-        runs: list[list[ast.stmt]] = []
-        for statement in tree.body:
-            if runs and statement.lineno == runs[-1][-1].end_lineno:
-                runs[-1].append(statement)
-            elif not isinstance(statement, Function | ast.ClassDef):
-                runs.append([statement])
-        for run in runs:
+    def _add_top_level(self, file: str, text: _Text) -> None:
+        for run in text.top_level:
             self._add_block(file, text, run)
+
+    def _add_function(self, file: str, text: _Text, node: ast.stmt) -> set[str]:
+        """With the imports of a file of the user's: they say whose `gather` or `save` it calls."""
+        for run in text.top_level if "-packages/" not in file else ():
+            if all(isinstance(each, ast.Import | ast.ImportFrom) for each in run):
+                self._add_block(file, text, run)
+        return self._add_block(file, text, [node])
 
     def _add_block(self, file: str, text: _Text, statements: list[ast.stmt]) -> set[str]:
         first = _first_line(statements[0])

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,21 @@ def _hunk(rows: list[bytes], changes: list[Change], shift: int) -> bytes:
     at = first = changes[0].start - (before if end == len(rows) else min(before, changes[-1].after))
     body = b""
     for change in changes:
-        body += _marked(b" ", rows[at : change.start]) + _marked(b"-", rows[change.start : change.stop])
-        body += _marked(b"+", change.rows)
+        body += _marked(b" ", rows[at : change.start]) + _compared(rows[change.start : change.stop], change.rows)
         at = change.stop
     old, new = _span(first, end - first), _span(first + shift, end - first + _growth(changes))
     return b"@@ -%s +%s @@\n%s%s" % (old, new, body, _marked(b" ", rows[at:end]))
+
+
+def _compared(old: list[bytes], new: list[bytes]) -> bytes:
+    """Lines that stay are context, but not at either end: `patch` goes by how much of it is there."""
+    parts = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return b"".join(
+        _marked(b" ", old[start:stop])
+        if kind == "equal" and 0 < at < len(parts) - 1
+        else _marked(b"-", old[start:stop]) + _marked(b"+", new[first:end])
+        for at, (kind, start, stop, first, end) in enumerate(parts)
+    )
 
 
 def _span(first: int, count: int) -> bytes:

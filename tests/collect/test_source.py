@@ -101,7 +101,13 @@ def test_a_password_is_masked_even_as_a_number_or_a_usual_word(tmp_path, code):
     ids=["bom", "crlf", "latin-1", "form-feed"],
 )
 def test_encodings_keep_their_line_numbers(tmp_path, data):
-    assert kept(tmp_path, data, "f", 3) == {2: "def f():\n    wait()"}
+    imports = {1: "import os"} if b"import" in data else {}
+    assert kept(tmp_path, data, "f", 3) == {**imports, 2: "def f():\n    wait()"}
+
+
+def test_a_function_comes_with_its_files_imports_and_nothing_else(tmp_path):
+    code = "from accelerate.utils import gather\nimport os; limit = 3\nsize = 4\ndef f():\n    gather(x)\n"
+    assert kept(tmp_path, code, "f", 5) == {1: "from accelerate.utils import gather", 4: "def f():\n    gather(x)"}
 
 
 def test_library_code_and_unparsable_code_give_one_cut_line(tmp_path):

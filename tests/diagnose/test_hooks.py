@@ -1,6 +1,7 @@
 """Constructed snapshots: the user's line is on no stack, and a Trainer's state or the recorder leads to it."""
 
 import ast
+import re
 
 import pytest
 
@@ -121,6 +122,17 @@ def test_a_save_that_one_rank_is_told_to_make(test, due, found):
     assert "control.should_save = any(gather_object([bool(control.should_save)]))" in script.fixed_for(snapshot)
 
 
+def test_a_test_of_the_rank_above_is_the_cause_and_every_flag_beneath_it_is_agreed():
+    body = ["if not state.is_world_process_zero:  # if", "    return"]
+    body += ["if asked():", "    control.should_save = True", "if bored():", "    control.should_evaluate = True"]
+    script = callback(*body, hook="on_step_end(self, args, state, control)")
+    train = library("transformers/trainer.py", "train")
+    places = [at("fits", [c10d("barrier"), train]), at("fits", [*REDUCING, train])]
+    snapshot = with_trainers(script, places, [{"flags": ["should_save"]}, {}], "transformers")
+    assert script.found_in(snapshot) == (CONDITIONAL, "high", [0], "if")
+    assert re.findall(r"should_(\w+) = any", script.fixed_for(snapshot)) == ["save", "evaluate"] * 2
+
+
 def test_without_a_trainers_state_there_is_no_step():
     snapshot = recorded("hook-trainer-stop")
     assert report_of(snapshot)["step"] == 4
@@ -159,6 +171,14 @@ def test_a_number_is_there_on_every_rank():
         "    print(every)",
     )
     assert "    every = accelerator.gather(torch.tensor(count))\n    if count > 0:\n" in fixed
+
+
+def test_a_counter_is_a_number():
+    counts = ["count = 0", "for each in replies:", "    if odd(each):", "        count += 1"]
+    fixed = reward(
+        *counts, "if count:", "    every = accelerator.gather(torch.tensor([count]))  # inside", "    print(every)"
+    )
+    assert "    every = accelerator.gather(torch.tensor([count]))\n    if count:\n" in fixed
 
 
 def test_a_gather_after_an_early_return_goes_before_it():

@@ -240,6 +240,12 @@ def test_configurations_are_recognised_by_their_settings(job):
     assert "a.yaml is not as it was" in make_patch(edits, snapshot, False).refusal
 
 
+def test_lines_that_stay_between_two_changes_are_context(job):
+    patch = patch_of(job, CODE, (2, 3, ["    a = x", "    b = a * 2", "    return a"]))
+    assert b"\n     b = a * 2\n" in patch.diff
+    assert applied(patch) == {"a.py": b"def step(x):\n    a = x\n    b = a * 2\n    return a\n"}
+
+
 def test_a_line_that_is_rewritten_around_its_strings_keeps_them(job):
     code = b"def step(x):\n    if x:\n        log(f'{x}/a', 'b, \"c\"', sync=True)  # why\n    return x\n"
     (mended,) = applied(patch_of(job, code, (2, 2, ['    log("…", "…", sync=False)']))).values()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -39,15 +39,17 @@ class Deed:
         caller, call = self.level.caller, self.level.entered_by
         return [self, *(Deed(caller, call).way if caller and call else ())]
 
-    def parted_at(self, case: Case) -> tuple[Deed, Guard] | None:
-        """The innermost condition above it that need not say the same on every rank."""
+    def partings(self, case: Case) -> Iterator[tuple[Deed, Guard]]:
+        """The conditions above it that need not say the same on every rank, innermost first."""
         for deed in self.way:
-            for guard in conditions(deed.level.scope, deed.node):
-                if not is_fixed(case, guard.test, deed.level):
-                    return deed, guard
-            for guard in first_rank_decorators(deed.level.scope):
-                return deed, guard
-        return None
+            guards = conditions(deed.level.scope, deed.node)
+            yield from ((deed, guard) for guard in guards if not is_fixed(case, guard.test, deed.level))
+            yield from ((deed, guard) for guard in first_rank_decorators(deed.level.scope))
+
+    def parted_at(self, case: Case) -> tuple[Deed, Guard] | None:
+        """A test of the rank keeps the others out, whatever the conditions beneath it would say there."""
+        found = list(self.partings(case))
+        return next((each for each in found if asks_for_rank(case, *each)), next(iter(found), None))
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Steering:
     others: list[RankState]
     setters: list[Setter]
     is_seen: bool  # and the Trainer would not have set it by itself
+    beside: list[Setter] = field(default_factory=list)  # of other flags, which would hang the job next
 
     @property
     def purpose(self) -> str:
@@ -186,12 +189,15 @@ def steering(case: Case) -> Steering | None:
             others = [rank for rank in case.readable if rank not in set_on]
             if not (set_on and others):
                 continue
-            found = _setters(case, set_on[0] if set_on[0].rank.trainer else reference, flag)
-            setters = [each for each in found if _may_differ(case, each)]
+            rank = set_on[0] if set_on[0].rank.trainer else reference
+            found = [each for name in hooks.flags for each in _setters(case, rank, name) if _may_differ(case, each)]
+            setters = [each for each in found if each.target.attr == flag]
             # A rank that has yet to run the hook may still set it.
             running = {level.scope for rank in case.readable for level in case.call_path(rank).levels}
             if setters and running.isdisjoint(each.way[-1].level.scope for each in setters):
-                return Steering(hooks, flag, set_on, others, setters, is_seen)
+                scopes = {each.way[-1].level.scope for each in setters}
+                beside = [each for each in found if each.target.attr != flag and each.way[-1].level.scope in scopes]
+                return Steering(hooks, flag, set_on, others, setters, is_seen, beside)
     return None
 
 

@@ -57,16 +57,17 @@ def _fix(case: Case, found: Steering) -> Fix:
     cost = "One tiny collective each time that line runs."
     written = [_agreement(case, found, setter) for setter in found.setters]
     if all(written):
+        written += [_agreement(case, found, setter) for setter in found.beside]
         unique = {(edit.file, edit.line, *edit.lines): edit for each in written for edit in each}
         return Fix(
             title, "Every rank must have this hook, and call it equally often.", cost, edits.merged([*unique.values()])
         )
-    lines = [*filter(None, [found.hooks.needs]), _line(found, found.setters[0].target.value)]
+    lines = [*filter(None, [found.hooks.needs]), _line(found, found.setters[0].target.value, found.flag)]
     return Fix(title, "Run the hook on every rank, and end it with:", cost, example=lines)
 
 
-def _line(found: Steering, holder: ast.expr) -> str:
-    flag = f"{ast.unparse(holder)}.{found.flag}"
+def _line(found: Steering, holder: ast.expr, name: str) -> str:
+    flag = f"{ast.unparse(holder)}.{name}"
     return f"{flag} = {found.hooks.on_any_rank.format(holder=ast.unparse(holder), flag=flag)}"
 
 
@@ -83,7 +84,10 @@ def _agreement(case: Case, found: Steering, setter: Setter) -> list[Edit]:
     )
     if holder is None or not on_every_rank or first_rank_decorators(scope):
         return []
-    lines, statement = [_line(found, holder)], _reached_by_all(case, level, scope.statement_of(node))
+    lines, statement = (
+        [_line(found, holder, setter.target.attr)],
+        _reached_by_all(case, level, scope.statement_of(node)),
+    )
     returns = [each for each in scope.parents if isinstance(each, ast.Return)]
     early = [each for each in returns if each.lineno <= last_line(statement) and not _is_for_all(case, level, each)]
     if not early:

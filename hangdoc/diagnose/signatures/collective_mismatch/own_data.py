@@ -136,6 +136,8 @@ def _is_a_number(name: str, branch: Branching) -> bool:
         for each in orderings
     )
     is_counted = isinstance(meant, ast.Call) and called_name(meant) in _COUNTS
+    steps = (branch.level.scope.parents[store] for store in branch.level.scope.stores(name))
+    is_counted |= any(isinstance(each, ast.AugAssign) and isinstance(each.value, ast.Constant) for each in steps)
     may_be_none = _asks_if_it_exists(_parts(branch.guard.test, branch.level))
     return not may_be_none and (is_compared or is_counted or (value is not None and value.kind in ("int", "float")))
 

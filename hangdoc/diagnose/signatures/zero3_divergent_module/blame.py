@@ -41,6 +41,8 @@ def divergences(state: Zero3Divergence, model: ModelCode) -> list[Divergence]:
         found = Divergence(list(path.ranks), usual, _difference(state, path))
         if found.difference.tentative:
             found.difference = _settled_by_source(found, model)
+        if found.difference.runs:
+            found.difference.runs = _repeated_from_above(found, model)
         if not (found.difference.modules or found.difference.one_of) and passes_ahead(state.reference, path) == 0:
             found.difference = _by_the_values(found, model) or found.difference
         if state.has_recorded_order and found.difference.extra and not found.difference.skipped:
@@ -73,6 +75,18 @@ def _difference(state: Zero3Divergence, path: Path) -> Difference:
     if state.has_recorded_order:
         return from_recorded_order(tree, reference, path)
     return between_counters(tree, reference, path)
+
+
+def _repeated_from_above(found: Divergence, model: ModelCode) -> dict[int, tuple[int, int]]:
+    """A block's counter may move only when it returns. If it always calls a module once, it ran as often as that."""
+    runs, sides = found.difference.runs, Sides(found.odd, found.usual)
+    module, counts = next(iter(runs.items()))
+    while not find_branch(model, module, sides, by_count=True).candidates:
+        calls = {(route[-1].owner, route[-1].call) for route in model.routes(module)}
+        if len(calls) != 1 or not (block := calls.pop()[0]):
+            return runs
+        module = block
+    return {module: counts} | {each: runs[each] for each in runs if module not in model.tree.lineage(each)}
 
 
 def _by_the_values(found: Divergence, model: ModelCode) -> Difference | None:
