@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from hangdoc.evidence.redaction import is_secret_name
 
 _PLAIN_WORD = re.compile(r"(?:[a-z][a-z_-]{0,23}|[A-Z][A-Z_]{0,23})\d?|")
-_ANYWHERE = frozenset({"cpu", "cuda", "gloo", "nccl", "pt", "mean", "sum", "none", "__main__"})
+_ANYWHERE = frozenset({"cpu", "cuda", "gloo", "nccl", "pt", "mean", "sum", "none", "__main__", "out of memory"})
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _AXES = re.compile(r"[a-zA-Z1 (),.]{1,40}->[a-zA-Z1 (),.]{1,40}")  # as einops and einsum take them
 _SHORTEST_PIN = 1000

@@ -189,3 +189,22 @@ def test_idle_expert_of_the_model_itself_runs_on_no_tokens(body, lines):
         "edits"
     ]
     assert (edit["line"], edit["replaces"], edit["lines"]) == (4, 2, [f"        {line}" for line in lines])
+
+
+@pytest.mark.parametrize(
+    ("body", "helper"),
+    [
+        ("tower = self.eye if image is not None else self.embed  #\nh = tower(h)", ""),
+        ("if image is not None:  #\n    tower = self.eye\nelse:\n    tower = self.embed\nh = tower(h)", ""),
+        (
+            "tower, given = self.pick(image, h)\nh = tower(given)",
+            "def pick(self, image, h):\n    if image is not None:  #\n        return self.eye, image\n"
+            "    return self.embed, h\n",
+        ),
+    ],
+    ids=["expression", "statement", "helper"],
+)
+def test_a_module_that_a_condition_picks_is_blamed_on_that_condition(body, helper):
+    finding = finding_for(body, helper=helper)
+    assert values(finding) == [("image", "None"), ("image", "Tensor[2, 3]")]
+    assert code(finding) == []

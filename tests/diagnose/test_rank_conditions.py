@@ -265,3 +265,41 @@ def test_a_helper_that_also_picks_the_steps_is_mentioned():
     helper = "def due(step): return step % 3 == 0 and dist.get_rank() == 0"
     snapshot = Script(GUARDED.format(before=helper, setup="pass", test="due(step)")).snapshot(*one_inside())
     assert "also picks the steps" in report_of(snapshot)["findings"][0]["fixes"][0]["detail"]
+
+
+KEEPER = """
+    class Keeper:
+        def __init__(self, number):
+            self.writes = number == 0
+
+        def write(self, state):
+            dist.all_reduce(state)  # inside
+            torch.save(state, path)
+            {last}
+
+        def keep(self, state):
+            if self.writes:  # if
+                self.write(state)  # calls
+
+    def main(who):
+        keeper = Keeper({given})
+        for step in range(9):
+            keeper.keep(state)  # keeps
+            dist.barrier()  # after
+"""
+IN_THE_KEEPER = [at("keeps calls inside", "all_reduce", step=3), at("after", "barrier", step=3)]
+
+
+@pytest.mark.parametrize(("given", "cause"), [("dist.get_rank()", ID), ("count_files()", "collective-mismatch")])
+def test_the_rank_is_followed_into_the_object_that_was_given_it(given, cause):
+    assert Script(KEEPER.format(given=given, last="")).first(*IN_THE_KEEPER)[0] == cause
+
+
+def test_a_helper_that_gathers_and_writes_tests_the_rank_between_the_two():
+    fixed = Script(KEEPER.format(given="dist.get_rank()", last="")).fixed(*IN_THE_KEEPER)
+    assert "all_reduce(state)\n        if not self.writes:\n            return\n        torch.save" in fixed
+    assert "def keep(self, state):\n        self.write(state)\n" in fixed
+
+
+def test_no_rank_leaves_a_helper_before_it_has_switched_the_model_back():
+    assert "return" not in Script(KEEPER.format(given="dist.get_rank()", last="net.train()")).fixed(*IN_THE_KEEPER)

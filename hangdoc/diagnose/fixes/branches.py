@@ -43,8 +43,8 @@ def _is_random(branch: Branch) -> bool:
 def _feeds_itself(branch: Branch) -> bool:
     """Layers in a row, each taking the last one's output, and not experts side by side."""
     hop = branch.route[-1]
-    statement = hop.scope.statement_of(hop.call)
-    in_loop = any(isinstance(node, ast.For | ast.While) for node in hop.scope.above(hop.call))
+    statement = hop.scope.statement_of(hop.place)
+    in_loop = any(isinstance(node, ast.For | ast.While) for node in hop.scope.above(hop.place))
     stored = {name for target in getattr(statement, "targets", []) for name in names_in(target)}
     return in_loop and any(isinstance(argument, ast.Name) and argument.id in stored for argument in hop.call.args)
 
@@ -69,7 +69,8 @@ def for_a_skip(case: Case, skip: Skip, by_count: bool = False) -> list[Fix]:
 
 def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, by_count: bool = False) -> list[Fix]:
     """For batches that differ. In the user's own model a dummy comes first, and in a package's a change of the data."""
-    found = branch and (dummy_rounds(branch) if branch.guard.kind == "loop" else dummies(branch))
+    write = dummy_rounds if branch and branch.guard.kind == "loop" else dummies
+    found = write(branch) if branch and not branch.route[-1].named else None
     callee = ast.unparse(branch.hop.call.func) if branch else "module"
     in_the_model = same_count(name) if by_count else dummy_template(name, callee)
     if found and branch:
@@ -81,7 +82,7 @@ def for_the_inputs(case: Case, name: str, sides: Sides, branch: Branch | None, b
     is_theirs = branch is None or editable(case, branch.hop.scope.file)
     if found and is_theirs:
         return [in_the_model, data.same_batches(case)]
-    if branch and not is_theirs and (collator := data.collator(case, branch)):
+    if branch and not is_theirs and (collator := data.collator(case, branch) or data.borrowed(case, branch)):
         return [collator, data.same_batches(case)]
     sampler = data.sampler(case, sides)
     return [sampler, in_the_model] if sampler.edits or not is_theirs else [in_the_model, sampler]

@@ -11,12 +11,13 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import has_no_code
 from hangdoc.diagnose.fixes.dummy.site import parsed, written
-from hangdoc.diagnose.fixes.set_up import Loader, argument, find_loader
+from hangdoc.diagnose.fixes.set_up import Loader, argument, find_loader, find_model_call
 from hangdoc.diagnose.frameworks.batches import medium
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.index import Scope, called_name
+from hangdoc.diagnose.source.syncs import imported_names
 from hangdoc.evidence.values import MASK
 
 _COLLATOR = '''\
@@ -48,6 +49,30 @@ class WithEveryInput:
                 batch[name] = torch.cat([batch.get(name, value.new_zeros(rows, length)), tail], dim=1)
             else:
                 batch[name] = value if batch.get(name) is None else torch.cat([batch[name], value])'''
+
+_BORROWER = '''\
+def with_every_input(batch, keys):
+    """Every rank must run every encoder. A batch that lacks an input gets another rank's rows, outside the loss."""
+    dist, own, batch = torch.distributed, batch, dict(batch)
+    held = [None] * dist.get_world_size()
+    dist.all_gather_object(held, [key for key in keys if own.get(key) is not None])
+    for key in keys:
+        lenders = [rank for rank, each in enumerate(held) if key in each]
+        if not 0 < len(lenders) < len(held):
+            continue
+        lends = dist.get_rank() == lenders[0]
+        lent = [{name: value.cpu() for name, value in own.items() if lends and torch.is_tensor(value)}]
+        dist.broadcast_object_list(lent, src=lenders[0])
+        ours, theirs = batch["input_ids"], lent[0]["input_ids"]
+        for name, value in lent[0].items() if batch.get(key) is None else ():
+            parts = [batch.get(name), value.to(ours.device)]
+            if value.shape == theirs.shape:  # one value for each token
+                width, fill = max(ours.shape[1], theirs.shape[1]), -100 if name == "labels" else 0
+                parts[0] = parts[1].new_zeros(ours.shape) if parts[0] is None else parts[0]
+                parts[1] = torch.full_like(parts[1], fill) if name == "labels" else parts[1]
+                parts = [torch.nn.functional.pad(each, (0, width - each.shape[1]), value=fill) for each in parts]
+            batch[name] = torch.cat([each for each in parts if each is not None])
+    return batch'''
 
 _SAMPLER = '''\
 class OneKindPerStep(torch.utils.data.Sampler):
@@ -118,7 +143,7 @@ def _in_a_trainer(case: Case, loader: Loader) -> list[Edit]:
         return []
     subclass = [*_TRAINER.format(base=ast.unparse(call.func)).split("\n"), ""]
     return [
-        _defined(case, loader, _SAMPLER),
+        _defined(case, loader.scope, loader.call, _SAMPLER),
         edits.insert_before(case.code, scope, scope.statement_of(call), subclass),
         changed,
     ]
@@ -144,7 +169,7 @@ def _in_a_data_loader(case: Case, loader: Loader) -> list[Edit]:
             call.func, [ast.Name(dataset), *call.args[1:2]], [*kept, ast.keyword("sampler", parsed(made))]
         )
         changed = edits.replace(case.code, scope.file, call, written(with_it)[0])
-    return [_defined(case, loader, _SAMPLER), changed] if changed else []
+    return [_defined(case, loader.scope, loader.call, _SAMPLER), changed] if changed else []
 
 
 def _made_at(loader: Loader, sampler: ast.expr, new: str) -> ast.expr:
@@ -158,15 +183,36 @@ def _made_at(loader: Loader, sampler: ast.expr, new: str) -> ast.expr:
     return statement.value if is_ready else sampler
 
 
-def collator(case: Case, branch: Branch) -> Fix | None:
-    """For a language model that puts features where its text has placeholders, as all of transformers' do."""
-    batches, loader = differing_batches(branch.sides), find_loader(case.code)
+def _media_keys(branch: Branch) -> list[str]:
+    """Of a language model that puts features where its text has placeholders, as all of transformers' do."""
+    batches = differing_batches(branch.sides)
     has_placeholders = {"masked_scatter", "get_placeholder_mask"} & set(map(called_name, branch.hop.scope.calls))
-    if not (batches and loader and has_placeholders and all({"input_ids", "labels"} <= set(each) for each in batches)):
-        return None
+    if not (batches and has_placeholders and all({"input_ids", "labels"} <= set(each) for each in batches)):
+        return []
     media = (key for batch in batches for key, value in batch.items() if medium(key) and "float" in (value.dtype or ""))
-    keys = sorted(set(media))
-    if not keys or (loader.collate is None and argument(loader.call, "processing_class")):
+    return sorted(set(media))
+
+
+def borrowed(case: Case, branch: Branch) -> Fix | None:
+    """For a loop of the user's own, whose batches may come from a stream."""
+    keys, found = _media_keys(branch), find_model_call(branch.sides.ran, case.code)
+    if not (keys and found) or case.layout.is_divided:
+        return None
+    scope, call, batch = found
+    wrapped = f"with_every_input({batch.id}, {json.dumps(keys)})"
+    if (changed := edits.replace(case.code, scope.file, batch, wrapped, in_place=True)) is None:
+        return None
+    return Fix(
+        "Let a batch that lacks an input borrow another rank's rows, outside the loss.",
+        "It needs every rank to make this call equally often, and room for twice as many rows.",
+        "One tiny collective in each step, and a copy of a batch in those that differ. The loss does not change.",
+        edits=edits.merged([_defined(case, scope, call, _BORROWER), changed]),
+    )
+
+
+def collator(case: Case, branch: Branch) -> Fix | None:
+    keys, loader = _media_keys(branch), find_loader(case.code)
+    if not (keys and loader) or (loader.collate is None and argument(loader.call, "processing_class")):
         return None
     default = "default_data_collator" if loader.is_a_trainer else "torch.utils.data.default_collate"
     dataset = written(loader.dataset)[0]
@@ -187,17 +233,19 @@ def collator(case: Case, branch: Branch) -> Fix | None:
         "Have the collator add the inputs that a batch lacks, behind its text and outside the loss.",
         "It needs a data set that can be indexed, and reads it at the start until it has met each kind.",
         "Such a batch grows by one sample. The loss does not change.",
-        edits=edits.merged([_defined(case, loader, _COLLATOR, imports), made, changed]),
+        edits=edits.merged([_defined(case, loader.scope, loader.call, _COLLATOR, imports), made, changed]),
     )
 
 
-def _defined(case: Case, loader: Loader, source: str, imports: list[str] | None = None) -> Edit:
+def _defined(case: Case, scope: Scope, call: ast.Call, source: str, imports: list[str] | None = None) -> Edit:
     """At the top level of the file where that is in sight, so that the loader's workers can unpickle it."""
-    scope, node = loader.scope, loader.scope.node
-    has_torch = any("torch" in names_in(each.node) for each in case.code.scopes(scope.file))
+    node = scope.node
+    has_torch = "torch" in imported_names(case.code, scope) or any(
+        "torch" in names_in(each.node) for each in case.code.scopes(scope.file)
+    )
     heading = [*["import torch"] * (not has_torch), *(imports or [])]
     lines = [*heading, *["", ""] * bool(heading), *source.split("\n"), "", ""]
     if isinstance(node, ast.Module) or node.col_offset:
-        outermost = scope.statements_around(loader.call.lineno)[0]
+        outermost = scope.statements_around(call.lineno)[0]
         return edits.insert_before(case.code, scope, outermost, lines)
     return Edit(scope.file, min(each.lineno for each in (node, *node.decorator_list)), 0, lines)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from hangdoc.diagnose.frameworks.names import is_packaged, training_tool
 from hangdoc.diagnose.model.rank import RankState, Variables
 from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.source.bindings import is_the_model
+from hangdoc.diagnose.source.evaluate import evaluate
 from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
 from hangdoc.evidence.values import MASK, Value
 
@@ -67,6 +69,16 @@ def before_the_loop(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
         loops = [each for each in scope.statements_around(line) if isinstance(each, ast.For | ast.While)]
         if loops and (names := _roots(variables)):
             return SetUp(scope, loops[0], names[0])
+    return None
+
+
+def find_model_call(ranks: list[RankState], code: CodeIndex) -> tuple[Scope, ast.Call, ast.Name] | None:
+    """The one `model(**batch)` in a function of the user's that is running, and its batch."""
+    for _, scope, _, variables in _own_frames(ranks, code):
+        calls = [call for call in scope.calls if is_the_model(evaluate(call.func, variables.get))]
+        spread = [each.value for call in calls for each in call.keywords if each.arg is None]
+        if len(calls) == len(spread) == 1 and isinstance(spread[0], ast.Name):
+            return scope, calls[0], spread[0]
     return None
 
 

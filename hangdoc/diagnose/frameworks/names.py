@@ -61,7 +61,7 @@ STARTS_A_REQUEST = frozenset({"isend", "irecv", "batch_isend_irecv"})
 BACKWARD_CALLS = frozenset({"backward", "manual_backward"})
 WRITES_A_FILE = re.compile(r"save|open|dump|save_file|write\w*")
 REPORTS = re.compile(r"p?print|info|debug|warning|log\w*|add_scalars?|set_(postfix|description)\w*")
-RUNS_OUT_OF_MEMORY = re.compile(r"(?i)out_?of_?memory|(?<![a-z])oom|empty_cache")
+RUNS_OUT_OF_MEMORY = re.compile(r"(?i)out[_ ]?of[_ ]?memory|(?<![a-z])oom|empty_cache")
 # Types that stand for the model that they wrap.
 WRAPPERS = frozenset({"DistributedDataParallel", "FullyShardedDataParallel"})
 # These give as many items as their first argument has.

@@ -82,7 +82,10 @@ def _finding(case: Case, found: Divergence) -> Finding:
 
 def _of_fewer_gradients(case: Case, found: ShortReduce) -> Finding:
     skip, sides = found.skip, found.skip.sides
-    names = [re.sub(r"\b\d+\b", "*", name).removesuffix(".*") for name in skip.names]
+    tree = skip.replicas.tree
+    parents = ((module, tree.modules[module].parent or ROOT) for module in skip.modules)
+    lists = (parent if tree.is_container(parent) else module for module, parent in parents)
+    names = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", tree.name(module)) for module in lists))
     fewer = f"{sentence(named(sides.did_not))} made fewer gradients than {named(sides.ran)}"
     summary = f"{fewer}, by skipping some of {listed(names)}."
     is_seen = skip.search.branch and skip.search.branch.is_confirmed()

@@ -98,7 +98,7 @@ class Search:
 
 def find_branch(model: ModelCode, target: int, sides: Sides, by_count: bool = False) -> Search:
     """`by_count`: both sides ran the module, one more often."""
-    routes = model.routes(target)
+    routes = model.choices(target) or model.routes(target)
     if not routes:
         return Search(None, [])
     entry = way_into_model(sides.did_not[:1] + sides.ran[:1], model.code)
@@ -108,7 +108,7 @@ def find_branch(model: ModelCode, target: int, sides: Sides, by_count: bool = Fa
         route = [*entry, *inner] if inner[0].owner == ROOT else inner
         # The modules above were entered by both sides, so their guards let both through.
         for level in reversed([level for level, hop in enumerate(route) if hop.owner == route[-1].owner]):
-            for guard in guards_of(route[level].scope, route[level].call):
+            for guard in guards_of(route[level].scope, route[level].place):
                 known = candidates.setdefault(guard.test, Branch(model, target, sides, route, level, guard))
                 if known.guard.runs_when != guard.runs_when:
                     both_ways.add(guard.test)
@@ -157,4 +157,4 @@ def _is_behind(branch: Branch, earlier: Branch) -> bool:
         return False
     is_elif = isinstance(earlier.guard.node, ast.If) and earlier.guard.node.orelse == [branch.guard.node]
     is_later = branch.level > earlier.level or branch.guard.line > earlier.guard.line
-    return is_elif or (is_later and earlier.guard in guards_of(hop.scope, hop.call))
+    return is_elif or (is_later and earlier.guard in guards_of(hop.scope, hop.place))

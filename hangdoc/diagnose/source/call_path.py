@@ -37,6 +37,8 @@ class Level:
     def lookup(self, name: str) -> Value | None:
         if name in self.variables:
             return self.variables[name]
+        if name == "self" and self.caller and (receiver := self.argument(name)):  # of a call that has returned
+            return evaluate(receiver, self.caller.lookup)
         return None if name in self.scope.parameters or self.scope.stores(name) else self.globals.get(name)
 
     def steady(self, name: str) -> Value | None:

@@ -30,7 +30,7 @@ class Guard:
         return self.node.orelse if self.runs_when else self.node.body
 
 
-def guards_of(scope: Scope, call: ast.Call | ast.stmt) -> Iterator[Guard]:
+def guards_of(scope: Scope, call: ast.expr | ast.stmt) -> Iterator[Guard]:
     """Innermost first."""
     if isinstance(call, ast.Call) and (chooser := _chooser(scope, call)):
         yield Guard("choice", call, chooser)

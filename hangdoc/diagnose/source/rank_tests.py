@@ -138,7 +138,9 @@ class RankTests:
                 if value := only_value(scope, name):
                     yield value, level
             case ast.Attribute(attr=name):
-                yield from ((value, level) for value in self._attribute_values(name, level))
+                values = list(self._attribute_values(name, level))
+                yield from ((value, level) for value in values)
+                yield from self._as_constructed(values, level)
                 if returned := self._returned(ast.Call(node, [], []), level):
                     yield returned, level
             case ast.Call():
@@ -157,6 +159,24 @@ class RankTests:
                 if store.attr == name and value and value not in (given[each] for each in kept.values()):
                     meant = substituted(value, lambda used: kept.get(used.id) or only_value(scope, used.id) or used)  # noqa: B023
                     yield meant or value
+
+    def _as_constructed(self, values: list[ast.expr], level: Level) -> Iterator[tuple[ast.expr, Level]]:
+        """The same, with the arguments that a caller gave where it made the object."""
+        method = next((each for each in level.outwards() if not _is_self(each.argument("self"))), level)
+        receiver, maker = method.argument("self"), method.caller
+        made = maker.assigned(receiver.id) if maker and isinstance(receiver, ast.Name) else None
+        if not (maker and isinstance(made, ast.Call)):
+            return
+        as_a_method = ast.Call(ast.Attribute(made.func, "__init__"), made.args, made.keywords)
+        earlier = (each for each in self._code.scopes(level.scope.file) if each.name == "__init__")
+        given = next(
+            (arguments(each, as_a_method) for each in earlier if getattr(each.node, "lineno", 0) <= level.line), {}
+        )
+        for value in values:
+            if names_in(value) <= given.keys() - {"self"} and (
+                meant := substituted(value, lambda used: given[used.id])
+            ):
+                yield meant, maker
 
     def _returned(self, call: ast.Call, level: Level) -> ast.expr | None:
         """What a helper gives, with its arguments put in. An early return is for a job that is not distributed."""
@@ -179,6 +199,10 @@ def first_rank_decorators(scope: Scope) -> list[Guard]:
         for each in decorators
         if ast.unparse(each).rpartition(".")[2] in FIRST_RANK_DECORATORS
     ]
+
+
+def _is_self(node: ast.expr | None) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
 
 
 def _parts(test: ast.expr) -> list[ast.expr]:

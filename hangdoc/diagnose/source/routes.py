@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoc.diagnose.model.tree import Tree
+from hangdoc.diagnose.source.guards import guards_of
 from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
 from hangdoc.evidence.values import MASK
 from hangdoc.evidence.zero3 import INHERITED_FORWARD
@@ -25,6 +26,12 @@ class Hop:
     scope: Scope
     call: ast.Call
     owner: int | None  # the module that is `self` here; None outside the model
+    # Where the module is only named, and called later through a variable. `call` is then in no source.
+    named: ast.expr | None = None
+
+    @property
+    def place(self) -> ast.expr:
+        return self.named or self.call
 
 
 Route = list[Hop]
@@ -47,6 +54,29 @@ class ModelCode:
                 if found := [route for route, _ in zip(routes, range(_MAX_ROUTES), strict=False)]:
                     return found
         return []
+
+    def choices(self, target: int) -> list[Route]:
+        """To where it is picked, as in `tower = self.clip if clips else self.still`, or in a helper's `return`."""
+        lineage = self.tree.lineage(target)
+        owner = next((module for module in lineage[1:] if not self.tree.is_container(module)), None)
+        if owner is None or (forward := self.method(owner, "forward")) is None:
+            return []
+        routes = (route for route in self._choices(forward, owner, 0) if target in self.called(route[-1]))
+        return [route for route in routes if any(guards_of(route[-1].scope, route[-1].place))]
+
+    def _choices(self, scope: Scope, owner: int, depth: int) -> Iterator[Route]:
+        by_variable: dict[str, list[Hop]] = {}
+        for statement in scope.parents:
+            if isinstance(statement, ast.Assign | ast.Return) and statement.value:
+                variable = ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else ""
+                for position, named in _alternatives(statement.value):
+                    hop = Hop(scope, ast.copy_location(ast.Call(named, [], []), named), owner, named)
+                    by_variable.setdefault(f"{variable}:{position}", []).extend([hop] * bool(self.called(hop)))
+        for hops in by_variable.values():
+            yield from ([hop] for hop in hops if len({tuple(self.called(each)) for each in hops}) > 1)
+        for call in scope.calls if depth < 2 else ():
+            if helper := self.helper(call, owner):
+                yield from ([Hop(scope, call, owner), *rest] for rest in self._choices(helper, owner, depth + 1))
 
     def _routes(self, scope: Scope, owner: int, target: int, visited: frozenset[tuple[Scope, int]]) -> Iterator[Route]:
         if (scope, owner) in visited or len(visited) > _MAX_DEPTH:
@@ -160,6 +190,17 @@ class ModelCode:
 
 # Methods of a module that do not run it.
 _NOT_A_RUN = {"parameters", "named_parameters", "modules", "children", "to", "train", "eval", "requires_grad_"}
+
+
+def _alternatives(value: ast.expr, position: int = 0) -> Iterator[tuple[int, ast.expr]]:
+    """The attributes of `self` that an expression may give, each with its place in a tuple."""
+    match value:
+        case ast.IfExp(body=one, orelse=other):
+            yield from (*_alternatives(one, position), *_alternatives(other, position))
+        case ast.Tuple(elts=parts):
+            yield from (found for at, part in enumerate(parts) for found in _alternatives(part, at))
+        case ast.Attribute(value=ast.Name(id="self")):
+            yield position, value
 
 
 def _source_of(name: str, scope: Scope, line: int) -> tuple[ast.expr, int] | None:

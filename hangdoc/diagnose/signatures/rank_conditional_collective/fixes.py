@@ -68,7 +68,7 @@ def _edits(case: Case, gate: Gate) -> list[Edit]:
         return moving.undecorated(case, gate)
     if not isinstance(gate.guard.node, ast.If) or _is_beyond_the_others(case, gate):
         return []
-    for way in (moving.moved, _mirrored):
+    for way in (moving.moved, moving.into_the_helper, _mirrored):
         try:
             return way(case, gate, gate.guard.node, _rest_of_the_condition(case, gate))
         except CannotWriteError:

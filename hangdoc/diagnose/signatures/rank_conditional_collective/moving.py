@@ -23,7 +23,7 @@ from hangdoc.diagnose.source.bindings import is_the_model
 from hangdoc.diagnose.source.evaluate import evaluate
 from hangdoc.diagnose.source.guards import names_in, negated
 from hangdoc.diagnose.source.index import called_name, last_line
-from hangdoc.diagnose.source.syncs import calls_in
+from hangdoc.diagnose.source.syncs import calls_in, imported_names
 
 
 @dataclass
@@ -68,6 +68,32 @@ def moved(case: Case, gate: Gate, branch: ast.If, due: str | None) -> list[Edit]
     elif rest and parts[-1].is_shared:
         lines.append(own)
     return [Edit(scope.file, branch.lineno, above - branch.lineno + 1, [margin * bool(line) + line for line in lines])]
+
+
+def into_the_helper(case: Case, gate: Gate, branch: ast.If, due: str | None) -> list[Edit]:
+    """A helper that gathers and then writes is called by all, and tests the rank itself between the two."""
+    code, scope, helper = case.code, gate.level.scope, gate.level.entering(gate.call, case.code)
+    is_alone = [getattr(each, "value", None) for each in branch.body if isinstance(each, ast.Expr)] == [gate.call]
+    is_plain = is_alone and not (branch.body[1:] or branch.orelse or due) and gate.guard.runs_when
+    if not (helper and is_plain and (code.line(scope.file, branch.lineno) or "").lstrip().startswith("if")):
+        raise CannotWriteError
+    inner, body = helper.scope, helper.scope.node.body
+    known = {*imported_names(code, inner), *["self"] * ast.unparse(gate.call.func).startswith("self.")}
+    callers = [call for each in code.own_scopes() for call in each.calls if called_name(call) == inner.name]
+    last = max((at for at, each in enumerate(body) if case.syncs.of([each], helper)), default=len(body))
+    made = case.syncs.reached(calls_in(helper, body[: last + 1]), helper)
+    writes_early = any(
+        (WRITES_A_FILE.fullmatch(called_name(call)) or called_name(call) in SAVES_IF_TOLD)
+        and not case.syncs.direct(call, level)
+        for call, level in made
+    )
+    rest = {called_name(call) for call in calls_in(helper, body[last + 1 :])}
+    only_writes = rest and rest.isdisjoint(("train", "eval"))
+    if callers != [gate.call] or not names_in(branch.test) <= known or writes_early or not only_writes:
+        raise CannotWriteError
+    leaves = [f"if {as_written(code, scope, negated(branch.test))}:", "    return"]
+    freed = edits.replace_statement(code, scope, branch, lines_of(code, scope, branch.body[0]))
+    return edits.merged([freed, edits.insert_after(code, inner, body[last], leaves)])
 
 
 def _needs_all(case: Case, gate: Gate, statement: ast.stmt) -> list[ast.Call]:

@@ -57,8 +57,9 @@ def for_own_loop(case: Case, causes: list[Cause]) -> list[Fix]:
             "and the gradients are averaged once every rank has them. An error after that must not be caught."
         )
         cost += " The averaging no longer overlaps backward, and buffers are not copied from rank 0."
+    skips = any(cause.kind != "ran out" for cause in causes)
     agree = Fix(
-        f"Let the ranks agree: when one {'has no batch left, all stop' if ran_out else 'skips or stops, all do'}.",
+        f"Let the ranks agree: when one {'skips or stops, all do' if skips else 'has no batch left, all stop'}.",
         needs if written else "Ask this on every rank in each round, before its first collective:",
         cost,
         edits=written,
