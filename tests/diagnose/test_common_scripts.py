@@ -335,7 +335,7 @@ def test_a_buffer_is_not_changed_before_it_is_sent():
             dist.recv(theirs, 1 - who)
     """)
     fixed = script.fixed(*(at("sends", "send", {"dst": 1 - n}, who=n) for n in (0, 1)))
-    assert fixed is None or fixed.index("batch_isend_irecv") < fixed.index("mine.zero_()"), fixed
+    assert fixed is None
 
 
 # On GPUs

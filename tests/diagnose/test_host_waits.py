@@ -312,14 +312,14 @@ def test_idle_loader_workers_are_not_the_pool_that_a_future_waits_for(of_a_pool,
     assert finding_of(snapshot).id == found
 
 
-def test_a_block_with_hidden_text_is_left_in_place_by_the_new_order():
+def test_a_block_with_hidden_text_leaves_its_with_in_the_new_order():
     snapshot = recorded("host-order")
     blocks = snapshot.sources["/job/host_troubles.py"].blocks
     for first, block in blocks.items():
         blocks[first] = block.replace("pass", 'print("…")')
     outer, inner = (edit.lines for edit in finding_of(snapshot).fixes[0].edits)
     assert outer == ["        with self.file_lock, self.totals_lock:"]
-    assert inner == ["            if True:  # self.file_lock is taken above: unindent this block"]
+    assert inner == ['            print("…")']
 
 
 def test_no_new_order_is_pasted_around_a_wait_for_the_other_thread():

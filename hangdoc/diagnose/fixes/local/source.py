@@ -14,7 +14,7 @@ from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line, parse_blo
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import MASK
 
-_MAX_MOVED_LINES = 6
+_MAX_MOVED_LINES = 30
 
 
 def command(words: str, path: str | None) -> list[str]:
@@ -61,7 +61,7 @@ def unwrapped(code: CodeIndex, scope: Scope, block: ast.With) -> Edit | None:
     """The body of a short `with` block in place of the block."""
     first = block.body[0]
     lines = [code.line(scope.file, number) or "" for number in range(first.lineno, last_line(block) + 1)]
-    if first.lineno == block.lineno or len(lines) > _MAX_MOVED_LINES or any(MASK in text or not text for text in lines):
+    if first.lineno == block.lineno or len(lines) > _MAX_MOVED_LINES or any('"""' in text for text in lines):
         return None
     surplus = lines[0][: first.col_offset - block.col_offset]
     return Edit(

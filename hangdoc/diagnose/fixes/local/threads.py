@@ -151,14 +151,7 @@ def _without_its_with(case: Case, use: Use) -> Edit | None:
     block = use.statement
     if not isinstance(block, ast.With) or len(block.items) > 1 or block.items[0].optional_vars:
         return None
-    head_line = case.code.line(use.scope.file, block.lineno)
-    margin = (head_line or "")[: block.col_offset]
-    # A body that is long, or has strings that were not kept, cannot be printed again.
-    head = Edit(
-        use.scope.file, block.lineno, 1, [f"{margin}if True:  # {use.name} is taken above: unindent this block"]
-    )
-    is_one_line = block.body[0].lineno > block.lineno == use.line and (head_line or "").endswith(":")
-    return source.unwrapped(case.code, use.scope, block) or (head if is_one_line else None)
+    return source.unwrapped(case.code, use.scope, block)
 
 
 def _one_lock(case: Case, made: list[_Making]) -> list[Edit]:
