@@ -98,7 +98,7 @@ SCENARIOS = [
         imports="trainers",
         recorded=False,
         values={("pixel_values", 1): "None", ("pixel_values", 0): "Tensor[2, 3, 8, 8]"},
-        fix="dummy",
+        fix="collator",
         launchers=("deepspeed",),
     ),
     Scenario(
@@ -111,7 +111,7 @@ SCENARIOS = [
         marker=None,
         imports="trainers",
         recorded=False,
-        fix="dummy",
+        fix="collator",
     ),
     _router(
         "router-order-lost",
