@@ -57,6 +57,27 @@ def test_ranks_that_change_together_or_stop_short_have_not_parted(passes):
     assert crashed(passes) == []
 
 
+def fixes_after_a_swap(beside):
+    """Modules b and c lie in a, and `beside` more modules outside it."""
+    ranks = [Rank(str(number), number, source="agent") for number in range(2)]
+    snapshot = with_histories(Snapshot(ranks, 2, exit_status=1), ["abd abd", "abd acd"])
+    inside = [Module(f"a.{name}", "Linear", 1) for name in "bcd"]
+    outside = [Module(f"other{number}", "Linear", 0) for number in range(beside)]
+    snapshot.models = {"net": Model([Module("", "Net"), Module("a", "Block", 0), *inside, *outside])}
+    return [f"{fix['title']} {fix['detail']}" for fix in report_of(snapshot)["findings"][0]["fixes"]]
+
+
+@pytest.mark.parametrize(("beside", "leaves"), [(0, 0), (4, 1)])
+def test_without_weights_a_leaf_is_measured_in_modules(beside, leaves):
+    assert sum("leaf" in fix for fix in fixes_after_a_swap(beside)) == leaves
+
+
+def test_fixes_after_a_swap_cover_both_modules_and_call_none_frozen():
+    dummy, _, zero2 = fixes_after_a_swap(0)
+    assert dummy.startswith("Run a.b and a.c on every rank")
+    assert "It needs the skipped modules to be frozen." in zero2
+
+
 def test_ranks_that_gather_in_different_groups_may_differ():
     assert crashed(["abd", "abd", "ad", "ad"], groups="1122") == []
 

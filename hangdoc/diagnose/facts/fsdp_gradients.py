@@ -36,7 +36,9 @@ def short_reduce(case: Case) -> ShortReduce | None:
         tree, units = replicas.tree, set(replicas.first.units)
         above_a_unit = {module for unit in units for module in tree.lineage(unit)}
         inside = [index for index, module in enumerate(tree.modules) if module.weights and index not in units]
-        guarded = [each for each in skips.guarded(replicas, case.readable, inside) if each[0] not in above_a_unit]
+        guarded = [
+            each for each in skips.guarded(replicas, Sides(case.readable, []), inside) if each[0] not in above_a_unit
+        ]
         guarded = [each for each in guarded if _may_differ(each[1])]
         # A package's own conditions, such as peft's on its adapters, seldom depend on the batch.
         guarded = [each for each in guarded if not is_installed(each[1].hop.scope.file)] or guarded

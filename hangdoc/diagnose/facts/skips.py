@@ -88,7 +88,7 @@ def _guarded_whole(replicas: Replicas, module: int, sides: Sides) -> int:
 def from_source(replicas: Replicas, ranks: list[RankState], modules: Iterable[int]) -> Skip | None:
     """A condition above one of these modules that, by the values read, held on some ranks and not on others."""
     found: list[tuple[int, Branch]] = []
-    for module, branch in guarded(replicas, ranks, modules):
+    for module, branch in guarded(replicas, Sides(ranks, []), modules):
         through = {rank.id: branch.lets_through(rank) for rank in ranks}
         if {True, False} == set(through.values()) and (not found or found[0][1].guard == branch.guard):
             sides = Sides(*([rank for rank in ranks if through[rank.id] is side] for side in (True, False)))
@@ -120,7 +120,9 @@ def _only_ran_there(model: ModelCode, module: int, branch: Branch, sides: Sides)
     return not (forward and any(module in model.called(Hop(forward, call, parent)) for call in forward.calls))
 
 
-def guarded(replicas: Replicas, ranks: list[RankState], modules: Iterable[int]) -> list[tuple[int, Branch]]:
+def guarded(
+    replicas: Replicas, sides: Sides, modules: Iterable[int], by_count: bool = False
+) -> list[tuple[int, Branch]]:
     """Those of these modules, or of the ones above them, whose call is under a condition."""
     tree = replicas.tree
     wanted = {above for module in modules for above in tree.lineage(module)} - {ROOT}
@@ -128,7 +130,7 @@ def guarded(replicas: Replicas, ranks: list[RankState], modules: Iterable[int]) 
     kinds = {re.sub(r"\b\d+\b", "", tree.modules[module].path): module for module in sorted(wanted, reverse=True)}
     callable_ones = (module for module in kinds.values() if not tree.is_container(module))
     outer_first = sorted(callable_ones, key=lambda module: (len(tree.lineage(module)), module))[:_MAX_SEARCHED]
-    searches = ((module, find_branch(replicas.model, module, Sides(ranks, []))) for module in outer_first)
+    searches = ((module, find_branch(replicas.model, module, sides, by_count)) for module in outer_first)
     return [(module, branch) for module, search in searches for branch in search.candidates]
 
 

@@ -74,7 +74,7 @@ def _only_possible_skip(case: Case, replicas: Replicas, sides: Sides) -> Skip | 
     weighted = [module for module in weighted if module not in replicas.of(sides.did_not[0]).gradients]
     possible = [
         (module, branch)
-        for module, branch in skips.guarded(replicas, case.readable, weighted)
+        for module, branch in skips.guarded(replicas, Sides(case.readable, []), weighted)
         if not any(map(branch.lets_through, sides.did_not))
     ]
     if len({branch.guard for _, branch in possible}) != 1:

@@ -10,7 +10,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue, Location
 from hangdoc.diagnose.model.tree import ROOT
 from hangdoc.diagnose.source.bindings import Bindings, way_into_model
-from hangdoc.diagnose.source.evaluate import evaluate, operands, show, truth
+from hangdoc.diagnose.source.evaluate import evaluate, operands, rounds, show, truth
 from hangdoc.diagnose.source.guards import Guard, guards_of, names_in
 from hangdoc.diagnose.source.routes import Hop, ModelCode, Route
 from hangdoc.evidence.values import Value
@@ -50,6 +50,11 @@ class Branch:
 
     def outcome(self, rank: RankState) -> bool | None:
         return truth(self.guard.test, self.bindings(rank).at(self.level, self.guard.line))
+
+    def rounds(self, rank: RankState) -> int | None:
+        if self.guard.kind != "loop" or isinstance(self.guard.node, ast.While):
+            return None
+        return rounds(self.guard.test, self.bindings(rank).at(self.level, self.guard.line))
 
     def lets_through(self, rank: RankState) -> bool | None:
         outcome = self.outcome(rank) if self.guard.runs_when is not None else None
@@ -146,9 +151,7 @@ def _narrowed(branches: list[Branch], by_count: bool) -> list[Branch]:
 
 
 def _goes_round_alike(branch: Branch) -> bool:
-    ranks = [*branch.sides.ran[:1], *branch.sides.did_not[:1]] if branch.guard.kind == "loop" else []
-    values = [branch.value(branch.guard.test, rank) for rank in ranks]
-    lengths = [value and (value.shape[0] if value.shape else value.length) for value in values]
+    lengths = [branch.rounds(rank) for rank in (*branch.sides.ran[:1], *branch.sides.did_not[:1])]
     return len(lengths) == 2 and lengths[0] == lengths[1] is not None
 
 

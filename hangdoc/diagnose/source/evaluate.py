@@ -64,6 +64,23 @@ def integer(value: Value | None) -> int | None:
     return int(value.scalar) if value and isinstance(value.scalar, int) else None
 
 
+def rounds(iterated: ast.expr, lookup: Lookup) -> int | None:
+    """How often a `for` loop over this goes round."""
+    match iterated:
+        case ast.Call(func=ast.Name(id="range"), args=[stop]):
+            return integer(evaluate(stop, lookup))
+        case ast.Call(func=ast.Name(id="enumerate" | "reversed"), args=[inner, *_]):
+            return rounds(inner, lookup)
+        case ast.Call(func=ast.Name(id="zip"), args=inners):
+            known = [count for inner in inners if (count := rounds(inner, lookup)) is not None]
+            return min(known) if known and len(known) == len(inners) else None
+    return _length(evaluate(iterated, lookup))
+
+
+def _length(value: Value | None) -> int | None:
+    return None if value is None else value.shape[0] if value.shape else value.length
+
+
 def _calculated(op: ast.operator, left: int | None, right: int | None) -> Value | None:
     function: Callable[[int, int], int] | None = (_ARITHMETIC | (_DIVISIONS if right else {})).get(type(op))
     return None if function is None or left is None or right is None else literal(function(left, right))
@@ -137,9 +154,8 @@ def _attribute(base: Value | None, name: str) -> Value | None:
 
 def _call(call: ast.Call, lookup: Lookup) -> Value | None:
     arguments = [evaluate(argument, lookup) for argument in call.args]
-    if isinstance(call.func, ast.Name) and call.func.id == "len" and arguments and (sized := arguments[0]):
-        length = sized.shape[0] if sized.shape else sized.length
-        return None if length is None else literal(length)
+    if isinstance(call.func, ast.Name) and call.func.id == "len" and arguments:
+        return None if (length := _length(arguments[0])) is None else literal(length)
     if isinstance(call.func, ast.Name) and call.func.id == "isinstance" and len(arguments) == 2:
         return _is_instance(arguments[0], call.args[1])
     if not isinstance(call.func, ast.Attribute) or (base := evaluate(call.func.value, lookup)) is None:

@@ -4,6 +4,7 @@ from tests.support.scenarios.scenario import Scenario
 
 DIVERGENT, GENERATE = "zero3-divergent-module", "zero3-unsynced-generate"
 AUDIO = ["trunk.ears", "trunk.bridge"]
+LOOPED = ["reader", "merger"]
 WAVEFORM = "sample.get('waveform')"
 NO_PREFETCH = "--prefetch 0 --reuse 0"
 # A rank that has run through backward has cleared its counters, so the report lists candidates.
@@ -27,6 +28,16 @@ def _speech(name, options, ranks, suspects, **more):
 def _router(name, options, ranks, suspects, idle, **more):
     modules = [f"sparse.specialists.{number}" for number in idle]
     return Scenario(name, f"router_script.py {options}", ranks, DIVERGENT, suspects, modules, fix="leaf", **more)
+
+
+def _tiles(name, here, there, kept=1, **more):
+    """With no prefetching, the odd rank stops only when backward has taken its counters back."""
+    times = {1: "once"}
+    said = (
+        f"Rank 1 ran reader {times.get(here, f'{here} times')}, and rank 0 ran it {times.get(there, f'{there} times')}"
+    )
+    command = f"tiles.py --tiles {here} --usual {there} --kept {kept} {NO_PREFETCH}"
+    return Scenario(name, command, 2, DIVERGENT, [1], says=(said,), **{"modules": LOOPED, **more})
 
 
 SCENARIOS = [
@@ -86,6 +97,19 @@ SCENARIOS = [
         values={("tiles", 1): "list of 3", ("tiles", 0): "list of 2"},
         fix="leaf",
     ),
+    Scenario(
+        "count-no-prefetch",
+        f"other_paths.py --way count {NO_PREFETCH}",
+        2,
+        DIVERGENT,
+        [1],
+        ["tiled.reader"],
+        marker="parts by count",
+        fix="leaf",
+    ),
+    _tiles("tiles-more", 3, 2, fix="dummy rounds"),
+    _tiles("tiles-second", 2, 1, modules=LOOPED[:1], on_nccl={"modules": LOOPED}),
+    _tiles("tiles-fewer-unseen", 2, 5, kept=0, confidence="medium"),
     Scenario("gradient", "other_paths.py --way gradient", 2, DIVERGENT, [1], ["critic"], marker="parts by gradient"),
     Scenario(
         "trainer",

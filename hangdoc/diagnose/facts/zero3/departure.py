@@ -13,6 +13,14 @@ def from_recorded_order(tree: Tree, reference: Path, odd: Path) -> Difference:
     return _Departure(tree, reference, odd).difference()
 
 
+def runs_that_fit(tree: Tree, reference: Path, odd: Path, looped: list[int]) -> dict[int, tuple[int, int]] | None:
+    """How often the modules of one loop ran, if that loop alone changed the number of entries.
+
+    Empty if no number of rounds fits. None if the odd rank's place in the order is not known.
+    """
+    return _Departure(tree, reference, odd).runs_that_fit(looped)
+
+
 class _Departure:
     def __init__(self, tree: Tree, reference: Path, odd: Path) -> None:
         self.tree, self.reference, self.odd = tree, reference, odd
@@ -43,7 +51,7 @@ class _Departure:
         found = Difference()
         found.extra = self._widened(extra, {tip for tip in tips if self.forward[tip]}, None)
         found.skipped = self._widened(skipped, ran | extra, None if extra else self._shortfall())
-        if not found.modules:
+        if not found.modules and (self._shortfall() or 0) >= 0:  # else a counter is left for a further round
             found.no_gradient = self._widened({tip for tip in ran if self._left_pending(tip)}, self.gradients, None)
         if not found.modules:
             found.runs = self._begun_again() or self._other_counts(runs, passed)
@@ -52,6 +60,27 @@ class _Departure:
             found.reordered = [entering, early[0]] if early and self.tree.weights(early[0]) else []
         if not found.modules:
             found.skipped, found.tentative = self._fitting_the_shortfall(ran), True
+        return found
+
+    def runs_that_fit(self, looped: list[int]) -> dict[int, tuple[int, int]] | None:
+        inner, entering = [each for module in looped for each in self.tree.subtree(module)], self.odd.state.entering
+        shortfall, entries, found = self._shortfall(), sum(map(self._entries, looped)), {}
+        if entering is not None and entering in inner:
+            if self.odd.stage != "backward" or not self.backward[entering] or self._left_over(entering) != 0:
+                return None
+            # Amid the loop's backward, it stands where the order has as many rounds to go as its counter shows.
+            places, back = self.backward[entering], sum(len(self.backward[each]) for each in inner)
+            done = (len(places) - self.odd.state.pending[entering]) * back // len(places)
+            shortfall = places[0] + done - self.odd.state.entered
+            entries = back + sum(len(self.forward[each]) for each in inner)
+        if shortfall is None:
+            return None
+        for module in looped if entries and shortfall else ():
+            there = len(self.forward[module])
+            fewer, rest = divmod(shortfall * there, entries)
+            if rest or not 0 < there > fewer:
+                return {}
+            found[module] = (there - fewer, there)
         return found
 
     def _on_the_stack(self) -> list[int]:

@@ -48,10 +48,14 @@ def _rounds(branch: Branch) -> Dummies:
     # Where no element was read, the rank runs its own first one again.
     again = [f"{name} = {written(source)[0]}[0]" for name, source in sources.items() if source and name not in given]
     statements = [*ast.parse("\n".join(again)).body, *flattened(fork, arm, {})]
-    run, name = dummy_run(fork, Slice([], []).of(statements, set()), None, set(), given), sum_name(site, fork.line)
+    try:
+        placed, anchor = on_the_device(site, fork.line, None)[0], None
+    except CannotWrite:
+        placed = anchor = f"{first}[0]"
+    run, name = dummy_run(fork, Slice([], []).of(statements, set()), anchor, set(), given), sum_name(site, fork.line)
     before = [
         "# Every rank must run the same modules equally often.",
-        f"most_rounds = torch.tensor(len({first}), device={_on_the_device(site, fork.line, first)}.device)",
+        f"most_rounds = torch.tensor(len({first}), device={placed}.device)",
         "if torch.distributed.is_initialized():",
         "    torch.distributed.all_reduce(most_rounds, torch.distributed.ReduceOp.MAX)",
     ]
@@ -66,13 +70,6 @@ def _rounds(branch: Branch) -> Dummies:
     found = Dummies(edits.merged(made), list(modules), run.made_up, run.guessed)
     found.not_empty = first if any("[0]" in line or "[-1]" in line for edit in made for line in edit.lines) else None
     return found
-
-
-def _on_the_device(site: Site, line: int, inputs: str) -> str:
-    try:
-        return on_the_device(site, line, None)[0]
-    except CannotWrite:
-        return f"{inputs}[0]"
 
 
 def _join(site: Site, statement: ast.stmt, name: str) -> Edit:

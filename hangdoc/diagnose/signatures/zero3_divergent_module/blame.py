@@ -11,6 +11,7 @@ from hangdoc.diagnose.facts.zero3.difference import Difference, between_counters
 from hangdoc.diagnose.facts.zero3.divergence import Zero3Divergence
 from hangdoc.diagnose.facts.zero3.path import Path, passes_ahead
 from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.signatures.zero3_divergent_module.loops import by_the_loops
 from hangdoc.diagnose.source.branch import Search, Sides, find_branch
 from hangdoc.diagnose.source.guards import guards_of
 from hangdoc.diagnose.source.routes import ModelCode
@@ -44,7 +45,9 @@ def divergences(state: Zero3Divergence, model: ModelCode) -> list[Divergence]:
         if found.difference.runs:
             found.difference.runs = _repeated_from_above(found, model)
         if not (found.difference.modules or found.difference.one_of) and passes_ahead(state.reference, path) == 0:
-            found.difference = _by_the_values(found, model) or found.difference
+            found.difference = (
+                _by_the_values(found, model) or by_the_loops(model, state.reference, path) or found.difference
+            )
         if state.has_recorded_order and found.difference.extra and not found.difference.skipped:
             found.difference.skipped = _alternatives(found, model, state.reference.state.order)
         if _is_only_put_off(found, path, model):
@@ -81,11 +84,13 @@ def _repeated_from_above(found: Divergence, model: ModelCode) -> dict[int, tuple
     """A block's counter may move only when it returns. If it always calls a module once, it ran as often as that."""
     runs, sides = found.difference.runs, Sides(found.odd, found.usual)
     module, counts = next(iter(runs.items()))
-    while not find_branch(model, module, sides, by_count=True).candidates:
+    while not (branches := find_branch(model, module, sides, by_count=True).candidates):
         calls = {(route[-1].owner, route[-1].call) for route in model.routes(module)}
         if len(calls) != 1 or not (block := calls.pop()[0]):
             return runs
         module = block
+    # The line may call a block whose own source is torch's, such as a Sequential.
+    module = next((each for each in model.called(branches[0].route[-1]) if each in model.tree.lineage(module)), module)
     return {module: counts} | {each: runs[each] for each in runs if module not in model.tree.lineage(each)}
 
 

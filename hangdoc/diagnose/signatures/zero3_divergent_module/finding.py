@@ -76,9 +76,10 @@ def _from_state(case: Case, state: Zero3Divergence) -> Finding:
     if others := [rank.id for divergence in found[_MAX_TOLD:] for rank in divergence.odd]:
         told.append(f"{sentence(name_ranks(others))} left the path elsewhere.")
     modules = dict.fromkeys(module for divergence in found for module in divergence.difference.modules)
+    is_inferred = first.difference.tentative and (first.difference.runs or not state.has_recorded_order)
     finding = Finding(
         ID,
-        "medium" if first.undecided or (first.difference.tentative and not state.has_recorded_order) else "high",
+        "medium" if first.undecided or is_inferred else "high",
         " ".join(told),
         _WHY,
         suspect_ids=[rank.id for rank in case.ranks if rank.id in suspects],

@@ -6,13 +6,14 @@ import ast
 from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.facts.describe import listed
 from hangdoc.diagnose.facts.zero3.difference import Difference
 from hangdoc.diagnose.fixes import branches, edits
 from hangdoc.diagnose.fixes.config import deepspeed
 from hangdoc.diagnose.fixes.config.packages import editable
 from hangdoc.diagnose.fixes.set_up import before_deepspeed
 from hangdoc.diagnose.model.result import Edit, Fix
-from hangdoc.diagnose.model.tree import ROOT
+from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.routes import Hop, ModelCode
 
@@ -47,6 +48,8 @@ def for_divergence(
         return [*leaf, branches.agree(case, branch, name)] if branch else leaf or in_general()[1:2]
     if in_a_list and not lacks_an_input and not difference.runs:
         return [*leaf, branches.run_all(case, tree, target, branch), *zero2]
+    if difference.skipped and difference.extra:  # each side lacks a module
+        name = listed([tree.name(module) for module in (*difference.skipped, *difference.extra)])
     by_inputs = branches.for_the_inputs(case, name, sides, branch, by_count=bool(difference.runs))
     fixes = [*leaf, *by_inputs, *zero2] if difference.runs and not lacks_an_input else [*by_inputs, *leaf, *zero2]
     is_theirs = branch is None or editable(case, branch.hop.scope.file)
@@ -61,7 +64,7 @@ def _whole_block(case: Case, model: ModelCode, target: int) -> list[Fix]:
     is_called_from_outside = any(block not in tree.lineage(route[-1].owner or ROOT) for route in routes)
     if block == ROOT or is_called_from_outside or any(tree.modules[each].leaf for each in tree.lineage(block)):
         return []
-    if tree.weights(block) > _LARGEST_LEAF * tree.weights(ROOT):
+    if _share(tree, block) > _LARGEST_LEAF:
         return []
     path, kind = tree.modules[block].path, tree.modules[block].type.partition("#")[0]
     set_up = before_deepspeed(case.readable, case.code)
@@ -74,6 +77,12 @@ def _whole_block(case: Case, model: ModelCode, target: int) -> list[Fix]:
     fix = _leaf(edit, lines, kind, branches.size(tree, block))
     leaves = [module.type.partition("#")[0] for module in tree.modules if module.leaf]
     return [fix if edit else deepspeed.as_leaf(case, fix, kind, leaves) or fix]
+
+
+def _share(tree: Tree, block: int) -> float:
+    """Of the model's weights, or of its modules where only a recorder saw it."""
+    whole = tree.weights(ROOT)
+    return tree.weights(block) / whole if whole else len(tree.subtree(block)) / len(tree.modules)
 
 
 def _leaf(edit: Edit | None, lines: list[str], block: str, size: str) -> Fix:
@@ -94,6 +103,8 @@ def _zero2(case: Case, model: ModelCode, difference: Difference, branch: Branch 
         one_sided |= _in_one_arm(model, branch)
     if difference.no_gradient or difference.reordered or any(map(tree.trains, one_sided)):
         return []
+    if one_sided and not tree.weights(ROOT):  # a recorder does not see what is frozen
+        return [_ZERO2]
     why = "The modules that differ are frozen" if one_sided else "Every rank runs that module at least once"
     detail = f"{why}, so all ranks make the same gradients. It needs that to hold for every batch."
     cost = f"Every GPU holds the whole model{branches.size(tree, ROOT)}."
