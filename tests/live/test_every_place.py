@@ -71,5 +71,5 @@ def test_the_founding_shape_is_decided(places, setting):
 
     diagnosis = diagnose(paired(entering("all", "eye.0"), entering("no-picture", "experts.members.0")))
     assert diagnosis.verdict == "hung"
-    assert diagnosis.findings[0].summary == "Rank 1 skipped eye, which rank 0 ran."
+    assert diagnosis.findings[0].summary == "Rank 1 skipped eye, which rank 0 ran. Rank 1's batch has no image."
     assert diagnosis.findings[0].values[0].values == [(["1"], "None"), (["0"], "Tensor[2, 4]")]
