@@ -35,7 +35,7 @@ def short_reduce(case: Case) -> ShortReduce | None:
     for replicas in skips.replicas_of(case, ["fsdp2"]):
         tree, units = replicas.tree, set(replicas.first.units)
         above_a_unit = {module for unit in units for module in tree.lineage(unit)}
-        inside = [index for index, module in enumerate(tree.modules) if module.weights and index not in units]
+        inside = [module for module in tree.weighted() if module not in units]
         guarded = [
             each for each in skips.guarded(replicas, Sides(case.readable, []), inside) if each[0] not in above_a_unit
         ]

@@ -43,6 +43,10 @@ class Tree:
     def weights(self, index: int) -> int:
         return sum(self.modules[module].weights for module in self.subtree(index))
 
+    def weighted(self) -> list[int]:
+        """The modules that have weights of their own."""
+        return [index for index, module in enumerate(self.modules) if module.weights]
+
     def trains(self, index: int) -> bool:
         """Or may: only DeepSpeed shows that a module is frozen."""
         return any(self.modules[each].weights and not self.modules[each].frozen for each in self.subtree(index))

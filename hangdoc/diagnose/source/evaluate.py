@@ -73,7 +73,7 @@ def rounds(iterated: ast.expr, lookup: Lookup) -> int | None:
             return rounds(inner, lookup)
         case ast.Call(func=ast.Name(id="zip"), args=inners):
             known = [count for inner in inners if (count := rounds(inner, lookup)) is not None]
-            return min(known) if known and len(known) == len(inners) else None
+            return min(known, default=None) if len(known) == len(inners) else None
     return _length(evaluate(iterated, lookup))
 
 

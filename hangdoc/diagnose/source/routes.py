@@ -73,7 +73,8 @@ class ModelCode:
                     hop = Hop(scope, ast.copy_location(ast.Call(named, [], []), named), owner, named)
                     by_variable.setdefault(f"{variable}:{position}", []).extend([hop] * bool(self.called(hop)))
         for hops in by_variable.values():
-            yield from ([hop] for hop in hops if len({tuple(self.called(each)) for each in hops}) > 1)
+            if len({tuple(self.called(hop)) for hop in hops}) > 1:
+                yield from ([hop] for hop in hops)
         for call in scope.calls if depth < 2 else ():
             if helper := self.helper(call, owner):
                 yield from ([Hop(scope, call, owner), *rest] for rest in self._choices(helper, owner, depth + 1))

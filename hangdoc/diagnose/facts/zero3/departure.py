@@ -63,25 +63,31 @@ class _Departure:
         return found
 
     def runs_that_fit(self, looped: list[int]) -> dict[int, tuple[int, int]] | None:
-        inner, entering = [each for module in looped for each in self.tree.subtree(module)], self.odd.state.entering
-        shortfall, entries, found = self._shortfall(), sum(map(self._entries, looped)), {}
-        if entering is not None and entering in inner:
-            if self.odd.stage != "backward" or not self.backward[entering] or self._left_over(entering) != 0:
-                return None
-            # Amid the loop's backward, it stands where the order has as many rounds to go as its counter shows.
-            places, back = self.backward[entering], sum(len(self.backward[each]) for each in inner)
-            done = (len(places) - self.odd.state.pending[entering]) * back // len(places)
-            shortfall = places[0] + done - self.odd.state.entered
-            entries = back + sum(len(self.forward[each]) for each in inner)
+        shortfall, entries = self._against_the_loop(looped)
         if shortfall is None:
             return None
-        for module in looped if entries and shortfall else ():
+        if not (entries and shortfall):
+            return {}
+        found = {}
+        for module in looped:
             there = len(self.forward[module])
             fewer, rest = divmod(shortfall * there, entries)
             if rest or not 0 < there > fewer:
                 return {}
             found[module] = (there - fewer, there)
         return found
+
+    def _against_the_loop(self, looped: list[int]) -> tuple[int | None, int]:
+        """The shortfall, and the loop's entries of the order that it is to be shared among."""
+        inner, entering = [each for module in looped for each in self.tree.subtree(module)], self.odd.state.entering
+        if entering is None or entering not in inner:
+            return self._shortfall(), sum(map(self._entries, looped))
+        if self.odd.stage != "backward" or not self.backward[entering] or self._left_over(entering) != 0:
+            return None, 0
+        # Amid the loop's backward, it stands where the order has as many rounds to go as its counter shows.
+        places, back = self.backward[entering], sum(len(self.backward[each]) for each in inner)
+        done = (len(places) - self.odd.state.pending[entering]) * back // len(places)
+        return places[0] + done - self.odd.state.entered, back + sum(len(self.forward[each]) for each in inner)
 
     def _on_the_stack(self) -> list[int]:
         """Innermost first. A GPU rank can rest inside a module, before any of its counters has moved."""

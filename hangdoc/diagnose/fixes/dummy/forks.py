@@ -201,15 +201,11 @@ def at_the_caller(fork: Fork, arm: Arm, flat: list[ast.stmt]) -> tuple[Fork, lis
         if not (isinstance(earlier, ast.Assign) and isinstance(name := earlier.targets[0], ast.Name)):
             raise CannotWrite
         given[name.id] = replaced(earlier.value, in_its_names)
-    if fork.statement not in body or stored(*flat) & {*given, *loaded(*given.values())} - _steady(given):
+    same_name = {name for name, value in given.items() if ast.unparse(value) == name}
+    if fork.statement not in body or stored(*flat) & {*given, *loaded(*given.values())} - same_name:
         raise CannotWrite
-    given = {name: value for name, value in given.items() if ast.unparse(value) != name}
+    given = {name: value for name, value in given.items() if name not in same_name}
     terms = [replaced(term, in_its_names) for term in arm.terms]
     arms = [Arm(terms, []), Arm([negated(all_of(terms))], [])]
     made = Fork(caller, caller.scope.statement_of(call), [], arms, decided_it=fork.decided_it)
     return made, [replaced(each, in_its_names) for each in flat]
-
-
-def _steady(given: dict[str, ast.expr]) -> set[str]:
-    """The parameters that have the same name in the caller."""
-    return {name for name, value in given.items() if ast.unparse(value) == name}

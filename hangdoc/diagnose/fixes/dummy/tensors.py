@@ -52,10 +52,9 @@ def is_a_tensor(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
 def _is_passed_through_a_module(site: Site, name: str, depth: int) -> bool:
     """As in `hidden = layer(hidden)`."""
     call = assigned(site, name, _THE_END)
-    is_fed_back = isinstance(call, ast.Call) and name in map(ast.unparse, call.args[:1])
-    return (
-        isinstance(call, ast.Call) and is_fed_back and bool(site.modules(call)) and _returns_a_tensor(site, call, depth)
-    )
+    if not isinstance(call, ast.Call) or name not in map(ast.unparse, call.args[:1]):
+        return False
+    return bool(site.modules(call)) and _returns_a_tensor(site, call, depth)
 
 
 def assigned(site: Site, name: str, line: int) -> ast.expr | None:

@@ -279,6 +279,6 @@ def join_after(site: Site, statement: ast.stmt, name: str) -> Edit:
 
 
 def with_torch(site: Site, lines: list[str]) -> list[str]:
-    """A snapshot holds functions, and not the imports of their file."""
+    """A snapshot need not hold the imports of a file, so this goes by whether its code uses torch."""
     is_imported = any("torch" in names_in(scope.node) for scope in site.model.code.scopes(site.scope.file))
     return lines if is_imported or not any("torch." in line for line in lines) else ["import torch", *lines]

@@ -96,8 +96,7 @@ def _repeated_from_above(found: Divergence, model: ModelCode) -> dict[int, tuple
 
 def _by_the_values(found: Divergence, model: ModelCode) -> Difference | None:
     """Once a GPU rank is through backward its counters are clear, but it still holds that step's batch."""
-    weighted = [index for index, module in enumerate(model.tree.modules) if module.weights]
-    skip = skips.from_source(Replicas(model, {}), [*found.odd, *found.usual], weighted)
+    skip = skips.from_source(Replicas(model, {}), [*found.odd, *found.usual], model.tree.weighted())
     if skip and found.odd in (skip.sides.did_not, skip.sides.ran):
         return Difference(skipped=skip.modules) if found.odd == skip.sides.did_not else Difference(extra=skip.modules)
     return None

@@ -17,9 +17,8 @@ from hangdoc.diagnose.source.routes import ModelCode
 def by_the_loops(model: ModelCode, reference: Path, odd: Path) -> Difference | None:
     """By the lengths of what it goes through, or by the number of entries. It is tentative unless both agree."""
     tree = model.tree
-    weighted = [index for index, module in enumerate(tree.modules) if module.weights]
     loops: dict[ast.expr, list[Branch]] = defaultdict(list)
-    for _, branch in guarded(Replicas(model, {}), Sides(odd.ranks, reference.ranks), weighted, by_count=True):
+    for _, branch in guarded(Replicas(model, {}), Sides(odd.ranks, reference.ranks), tree.weighted(), by_count=True):
         if branch.guard.kind == "loop":
             loops[branch.guard.test].append(branch)
     seen, possible = [], []
