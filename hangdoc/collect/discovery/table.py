@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -84,7 +84,8 @@ def scan() -> Table:
 
     # Reading a command line can block for ever on a stuck process. That costs one reader, and that process's details.
     deadline.each(read_on, range(_READERS), _SECONDS)
-    return Table(processes)
+    # Copies: an abandoned reader may yet write, and a rank that changes amid discovery would be lost.
+    return Table([replace(process) for process in processes])
 
 
 def lineage(pid: int) -> list[Process]:
