@@ -30,6 +30,7 @@ USUAL_SCENARIOS = {
     "stages-short",
     "engine-eval",
     "server-stuck",
+    "sync-stuck",
 }
 # Few, since their ranks spin and starve the jobs beside them.
 USUAL_ON_NCCL = {"speech-one-of-two", "uneven-nan-ddp", "head-fsdp2", "ahead-spin", "hook-grpo-gather"}

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from hangdoc.collect import procfs, pyspy, stacks
 from hangdoc.collect.agent import sessions
+from hangdoc.collect.discovery.table import title_of
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.pyspy import SpyFrame, SpyThread
 
@@ -89,11 +90,15 @@ def runs_python(pid: int) -> bool:
 
 
 def own_stacks(pid: int) -> pyspy.Dump | None:
-    """Of a child, without the frames that a fork has copied from its parent."""
+    """Of a child."""
     try:
-        dump = stacks.dump(pid)
+        return without_its_parents_frames((stacks.whole if title_of(pid) else stacks.dump)(pid))
     except pyspy.SpyFailed:
         return None
+
+
+def without_its_parents_frames(dump: pyspy.Dump) -> pyspy.Dump:
+    """A fork has copied those."""
     for thread in dump.threads:
         for index, frame in enumerate(thread.frames):
             if frame.function == "_bootstrap" and _PROCESS.match(frame.filename):

@@ -21,6 +21,7 @@ from hangdoc.collect.lifecycle import departures, look, tcp
 from hangdoc.collect.outside.ras_watch import RasWatch
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
+from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.lifecycle import ExitedRank, Place
 from hangdoc.evidence.snapshot import Frame, MissingRanks, MissingReason, Rank, Sample, Snapshot
 from hangdoc.evidence.zero3 import Model
@@ -31,12 +32,14 @@ _THREADS_FOR_A_CORE = 12
 
 
 class Capture:
-    def __init__(self, job: Job, is_user_code: Callable[[Frame], bool]) -> None:
+    def __init__(
+        self, job: Job, is_user_code: Callable[[Frame], bool], turns_to_an_engine: Callable[[Frame], bool]
+    ) -> None:
         pyspy.executable()  # fail now, and once, if there is none
         self.job = job
         self.ras = RasWatch(job)
         self._library = SourceLibrary(is_user_code)
-        finder = Finder(job)
+        finder = Finder(job, turns_to_an_engine)
         self._readers = [RankReader(member, self._library, finder) for member in job.members]
         self._histories = Histories(self._library)
         self._models: dict[str, Model] = {}
@@ -197,6 +200,7 @@ class Capture:
             thread.native = names[:_NATIVE_FRAMES]
 
     def _missing(self, readers: list[RankReader]) -> list[MissingRanks]:
+        readers = [reader for reader in readers if not reader.rank.id.startswith(CORE)]
         present = {reader.rank.rank for reader in readers}
         ended = {reader.rank.rank for reader in self._readers if reader.ended}
         ended |= {gone.rank for gone in self._departures}

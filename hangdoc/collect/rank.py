@@ -15,10 +15,11 @@ from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.host import serving
 from hangdoc.collect.host.finder import Finder
 from hangdoc.collect.host.look import HostLook
-from hangdoc.collect.memory import zero3
+from hangdoc.collect.memory import engines, zero3
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
 from hangdoc.collect.source import SourceLibrary
+from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import HostWaits, Sleeper
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, as_places, stack_key
@@ -45,6 +46,9 @@ class RankReader:
         self.groups = groups.GroupReader(self.pid)
         self._start_ticks = member.process.stat.start_ticks
         self._apart = member.apart
+        self._title = member.process.title
+        self._engine: EngineState | None = None
+        self._step_began = 0.0
         self._main_module: int | None = None
         self._sys_dict: int | None = None
         self._devices: set[str] = set()
@@ -76,18 +80,19 @@ class RankReader:
         with open_heap(self.pid, dump.python) as heap:
             self._add_threads(counted, heap, dump, routine)
             self._add_groups(sample, heap, dump)
+            self._add_engine(sample, heap, dump)
             children = awaited.children(heap, dump.main, counted.descendants)
         activity.add_children_and_sockets(sample, self.pid, own, children)
         threads = [thread.usage.id for thread in sample.threads if thread.usage]
         sample.output_blocked = activity.output_is_blocked(self.pid, threads)
         self._add_gpu(sample)
         sample.sleepers = [*filter(None, map(self._sleeper, awaited.asleep(dump.main, children)[:_MAX_SLEEPERS]))]
-        self._waits.add_companions(sample, dump, children, self._asleep)
+        self._waits.add_companions(sample, dump, children, self._asleep, self._leaves(sample))
         return sample
 
     def _dump(self) -> pyspy.Dump | None:
         try:
-            dump = stacks.dump(self.pid)
+            dump = (stacks.whole if self._title else stacks.dump)(self.pid)  # an idle engine may spin
         except pyspy.SpyFailed as error:
             self.rank.problem, self.rank.remedy = access.explain(self.pid, error.failure)
             self.is_refused = error.failure in ("refused", "unsupported") and self.is_alive()
@@ -95,7 +100,21 @@ class RankReader:
         self.rank.python, self.is_refused, self.by_agent = dump.python, False, dump.by_agent
         self.rank.problem = self.rank.remedy = None
         ray_threads.put_the_task_first(dump, self.pid)
-        return dump
+        return awaited.without_its_parents_frames(dump) if self._title else dump
+
+    def _add_engine(self, sample: Sample, heap: Heap | None, dump: pyspy.Dump) -> None:
+        if self._title:
+            before, now = self._engine, engines.read(heap, dump, self._title, self._engine)
+            if before is None or now.step is None or (before.step, before.in_hand) != (now.step, now.in_hand):
+                self._step_began = sample.time
+            now.step_seconds = round(sample.time - self._step_began, 1)
+            sample.engine = self._engine = now
+
+    def _leaves(self, sample: Sample) -> bool:
+        """Whether its call may leave the job: for an engine, or through a process group made by hand."""
+        frames = [frame for thread in sample.threads if thread.main for frame in self.stacks[thread.stack]]
+        by_hand = any(group.is_foreign and group.has_an_open_call for group in self.rank.process_groups)
+        return not self._title and (by_hand or any(map(self._waits.finder.turns_to_an_engine, frames)))
 
     def _add_threads(self, counted: activity.Activity, heap: Heap | None, dump: pyspy.Dump, routine: bool) -> None:
         variables = [self.variables(heap, thread) for thread in dump.threads]
@@ -194,7 +213,7 @@ class RankReader:
         """The close look at what the rank waits for on its host."""
         look = HostLook(self._library, self._frame, self.started, self._waits.finder)
         began = round(time.monotonic(), 3)
-        processes = look.processes(self.pid, self.dump)
+        processes = look.processes(self.pid, self.dump, self._waits.receivers)
         self.stacks = self.stacks | look.stacks  # not in place: this may have been abandoned, and be late
         self.rank.host_waits = HostWaits(began, processes) if processes else None
 

@@ -13,12 +13,22 @@ from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.pyspy import Dump, SpyFailed
 
 _ATTEMPTS = 12
+_ATTEMPTS_FOR_A_WHOLE_ONE = 3
 _AGENT = re.compile(r".*/hangdoc[/_]agent/\w+\.py")
 
 
 def dump(pid: int) -> Dump:
     """All threads with their locals. The process is not paused."""
     return pyspy.with_our_thread_ids(_dump(pid), pid)
+
+
+def whole(pid: int) -> Dump:
+    """A read of a running process can end early, before the frames at the bottom that say what it is."""
+    for _ in range(_ATTEMPTS_FOR_A_WHOLE_ONE):
+        found = dump(pid)
+        if found.main and any(frame.function in ("_bootstrap", "<module>") for frame in found.main.frames):
+            break
+    return found
 
 
 def _dump(pid: int) -> Dump:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.values import Value
 
 Action = Literal["read", "write", "open", "inspect", "connect", "accept", "lock", "child", "futex", "sleep"]
@@ -116,6 +117,7 @@ class Process(Struct, omit_defaults=True):
     server: int | None = None  # the PID of the companion that it is, or is beneath
     script: str | None = None  # a companion's
     named: bool = False  # with --also
+    title: str = ""  # of an inference engine's core or worker
 
 
 class HostWaits(Struct):
@@ -133,6 +135,8 @@ class Sleeper(Struct, omit_defaults=True):
     has_the_request: bool = False  # it has the rank's connection in hand
     cpu_seconds: float = 0.0  # of a companion's thread
     runs: bool = False
+    main: bool = False  # of an engine's process or another receiver, which is read whatever it does
+    engine: EngineState | None = None
 
 
 class Companion(Struct, omit_defaults=True):
@@ -148,3 +152,4 @@ class Companion(Struct, omit_defaults=True):
     gpu_kernel_percent: int = 0
     waiters: list[int] = []  # the ids of the threads whose wait leads to it
     named: bool = False  # with --also, or asked by one that is
+    receives: bool = False  # it is connected to a rank that syncs weights or generates, or is beneath one that is

@@ -11,6 +11,7 @@ from msgspec import Struct
 from hangdoc.evidence.config import Config
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.device import Device
+from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
 from hangdoc.evidence.hosts import EquivalenceClass, Gap, JobMark, Reach
@@ -89,6 +90,7 @@ class Sample(Struct, omit_defaults=True):
     sleepers: list[Sleeper] = []
     companions: list[Companion] = []
     calls: dict[str, tuple[int, int]] = {}  # issued and completed, by ProcessGroup.key
+    engine: EngineState | None = None
 
 
 class Rank(Struct, omit_defaults=True):

@@ -18,6 +18,7 @@ from hangdoc.readers.traces import SCRIPT_TOPS, Trace
 _LAUNCHER = re.compile(
     r"torch/distributed/(launcher/|elastic/agent/)|deepspeed/launcher/|accelerate/commands/launch\.py"
     r"|torch/_inductor/compile_worker/__main__|(.*/)?multiprocessing/resource_tracker\.py"
+    r"|ray/(_private/(log_monitor|ray_process_reaper|runtime_env/agent/)|autoscaler/.*monitor\.py|dashboard/)"
 )
 _FRONT_END = re.compile(
     r"vllm/(entrypoints/(openai/api_server|cli/serve)|v1/engine/(core_client|async_llm|coordinator))\.py"
@@ -26,6 +27,7 @@ _FRONT_END = re.compile(
 # py-spy shortens SGLang's paths to the last folder or two.
 _FRONT_ENDS = ("run_detokenizer_process", "run_data_parallel_controller_process", "launch_server")
 _HAS_WORKERS = re.compile(r"vllm/(v1/)?executor/(multiproc|ray\w*)_executor\.py")
+_TRAINS_OR_RUNS_IT = re.compile(r"transformers/trainer\.py|vllm/(v1/)?executor/uniproc_executor\.py")
 # A forked process also has the frames of its parent, so these outweigh them.
 _ENGINE_RANKS = ("worker_main", "worker_busy_loop", "run_worker_process", "run_scheduler_process")
 _OF_RANKS = re.compile(r"torch/(distributed|nn|autograd|optim|utils/data)/|deepspeed/|megatron/|vllm/.*worker")
@@ -79,6 +81,8 @@ class Process:
             return False
         if any(map(_HAS_WORKERS.match, files)):
             return True
+        if any(map(_TRAINS_OR_RUNS_IT.match, files)):
+            return False
         is_a_core = role == "core" or self.main.has("run_engine_core")
         return not is_a_core and (
             role == "front end" or self.main.has(*_FRONT_ENDS) or any(map(_FRONT_END.match, files))

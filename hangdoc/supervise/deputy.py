@@ -15,14 +15,21 @@ from hangdoc.collect import procfs
 from hangdoc.collect.agent import deputies, plain_job, rights
 from hangdoc.collect.agent.relay import Seen
 from hangdoc.collect.capture import Capture
-from hangdoc.collect.discovery import ray, retitled, spawn, strays
+from hangdoc.collect.discovery import engines, ray, retitled, spawn, strays
 from hangdoc.collect.host import companions
 from hangdoc.diagnose import frameworks
 from hangdoc.supervise.look import add_details
 
 _PROBES = {
     deputies.name_of(probe): probe
-    for probe in (ray.probe, retitled.rank_variables, spawn.probe_child, spawn.started_by, strays.is_joining)
+    for probe in (
+        engines.probe,
+        ray.probe,
+        retitled.rank_variables,
+        spawn.probe_child,
+        spawn.started_by,
+        strays.is_joining,
+    )
 }
 
 
@@ -57,7 +64,9 @@ class _Deputy:
 
     def _follow(self, number: int, job: plain_job.PlainJob, ids: list[str]) -> None:
         if number not in self._captures:
-            self._captures[number] = Capture(plain_job.restored(job), frameworks.is_user_code)
+            self._captures[number] = Capture(
+                plain_job.restored(job), frameworks.is_user_code, frameworks.turns_to_an_engine
+            )
         ours = procfs.descendants([self._run])
         for reader in self._captures[number].readers:
             reader.reads_stacks = reader.rank.id in ids and reader.pid in ours

@@ -13,6 +13,7 @@ from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, Case
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.pipeline import claims, ending
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
+from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
 from hangdoc.supervise.look import look, look_closely
@@ -63,7 +64,8 @@ class JobWatch:
         if self._clock() >= self._retry_at:
             self._retry_at = self._clock() + _RETRY_SECONDS
             self.capture.retry_unresponsive()
-        chosen = self._pace.one_rank(self._clock(), ids)
+        # An engine's core that only waits is sampled in rounds alone.
+        chosen = self._pace.one_rank(self._clock(), [id for id in ids if not id.startswith(CORE)] or ids)
         self.capture.sample(None if chosen is None else [chosen])
         case = Case(self._with_limits(self.capture.snapshot()))
         if not case.ranks:

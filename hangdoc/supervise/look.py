@@ -25,7 +25,7 @@ _MOST_SAMPLES = 7
 
 
 def start_capture(job: Job) -> Capture:
-    return RelayedCapture(job, frameworks.is_user_code)
+    return RelayedCapture(job, frameworks.is_user_code, frameworks.turns_to_an_engine)
 
 
 def dump(job: Job, for_a_reader_outside: bool = False) -> Snapshot:

@@ -31,7 +31,9 @@ class Stall:
         self._resting = {rank.id for rank in case.ranks if rank.quiet_seconds >= SETTLED_SECONDS}
         self._began = now - max((rank.still_seconds for rank in case.ranks if rank.id in self._resting), default=0)
         self._is_quiet = case.quiet_seconds >= SETTLED_SECONDS
-        self.timeout, self._times_out_at = timeouts.in_force(case), now + timeouts.seconds_left(case)
+        collective, engines = timeouts.in_force(case), timeouts.of_the_engine(case, only_of_a_step=True)
+        self.timeout, self._times_out_at = min(collective, engines), now + timeouts.seconds_left(case)
+        self._limit = "the engine's limit" if engines < collective else "its collective timeout"
         self._left_at = math.inf  # when one of those at rest moved or ended
         self.has_stirred = self.is_over = not self._resting
 
@@ -62,7 +64,7 @@ class Stall:
         diagnosis = diagnose(self.snapshot, job_runs_on=False)
         ended = "The job ended" if status is None else f"The job ended with exit status {status}"
         if self.has_timed_out:
-            reason = f"{ended} once a wait had reached its collective timeout of {duration(self.timeout)}."
+            reason = f"{ended} once a wait had reached {self._limit} of {duration(self.timeout)}."
             return replace(diagnosis, verdict="hung", reason=reason, notes=[reason, *diagnosis.notes])
         reason = f"{ended} after a wait of {duration(lasted)}. This is how it stood then."
         if status is None:

@@ -131,8 +131,14 @@ class Watcher:
         samples = (rank.last for case in cases for rank in case.ranks if rank.last)
         servers = {each.pid for sample in samples for each in sample.companions}
         self._siblings.count({*servers, *(pid for each in self.watches for pid in _pids(each.capture.job))})
-        others = (each for each in self.watches if each is not watch and not each.capture.job.ray)
-        found = [Sibling(each.capture.job.handle, each.case.quiet_seconds, True) for each in others if each.case]
+        # Ray's jobs know of each other's progress, but an engine beneath them does not.
+        counts_rays = watch.capture.job.engine is not None
+        others = (each for each in self.watches if each is not watch and (counts_rays or not each.capture.job.ray))
+        found = [
+            Sibling(each.capture.job.handle, each.case.quiet_seconds, not each.capture.job.engine)
+            for each in others
+            if each.case
+        ]
         if last := self._siblings.last_at_work:
             found.append(Sibling(last[0], round(time.monotonic() - last[1], 1), False))
         return found
@@ -182,7 +188,7 @@ class Watcher:
             self._start_watching(job)
             return
         members = _members(job)
-        above = {process.pid for member in job.members for process in member.process.ancestors()}
+        above = {process.pid for member in job.members for process in member.process.ancestors() if not job.engine}
         for watch in self.watches:
             known = watch.capture.job
             if members.items() <= _members(known).items() and job.world_size in (None, known.world_size):
@@ -193,12 +199,18 @@ class Watcher:
 
     def _start_watching(self, job: Job) -> None:
         self.watches.append(watch := JobWatch(start_capture(job), self._stall, self._tell, self._for_a_table))
-        if not (job.is_a_driver and self.latest and self.latest.capture.job.ranks):
+        if not (
+            (job.is_a_driver or job.engine)
+            and self.latest
+            and not self.latest.capture.job.engine
+            and self.latest.capture.job.ranks
+        ):
             self.latest = watch
 
     def _announce(self, job: Job) -> None:
         if not self._announced or self.announces_each_job:
             whom = "the Ray driver" if job.is_a_driver else name_ranks(member.id for member in job.members)
+            whom = "the inference engine" if job.engine else whom
             self._tell(f"Watching {whom} of {job.program}.")
         if not self._announced:
             self._tell(limit_told(self._stall))

@@ -13,10 +13,13 @@ KEPT = Path(os.environ.get("HANGDOC_ENVIRONMENTS", ROOT / ".ci" / ".cache" / "fr
 
 
 def environment(name):
-    """Its folder of programs."""
-    wanted, installed, programs = HERE / name / "requirements.txt", KEPT / name / "installed.txt", KEPT / name / "bin"
-    if not installed.exists() or installed.read_text() != wanted.read_text():
+    """Its folder of programs. A package that asks for gigabytes of CUDA is in without-dependencies.txt."""
+    lists, installed, programs = sorted((HERE / name).glob("*.txt")), KEPT / name / "installed.txt", KEPT / name / "bin"
+    wanted = "".join(file.read_text() for file in lists)
+    if not installed.exists() or installed.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", KEPT / name], check=True)
-        subprocess.run([programs / "pip", "install", "-q", "--no-compile", "-r", wanted], check=True)
-        installed.write_text(wanted.read_text())
+        for file in lists:
+            alone = ["--no-deps"] * (file.name == "without-dependencies.txt")
+            subprocess.run([programs / "pip", "install", "-q", "--no-compile", *alone, "-r", file], check=True)
+        installed.write_text(wanted)
     return programs

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests import testbed
-from tests.gpu import tools
+from tests.gpu import engines, tools
 from tests.gpu.cases import CASES, grade
 from tests.support import machine
 from tests.support.jobs import HANGDOC, free_port, hangdoc, started
@@ -38,7 +38,7 @@ def command(case):
     run = [*HANGDOC, "run", "--report", "report.json", "--save", "snapshot.json", "--"] * watched
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", scenario.ranks, *meeting]
-    return [*run, *launcher, *scenario.command.split()]
+    return [*run, *(launcher if scenario.ranks else [sys.executable]), *scenario.command.split()]
 
 
 def look(job, folder, name, prefix=()):
@@ -60,7 +60,7 @@ def observe(case, job, folder, device):
             neighbour = started([sys.executable, "neighbour.py"], folder, environment(device, folder))
             beside.enter_context(neighbour).wait_for("computing")
         (folder / "gate").touch()
-        job.wait_for(scenario.last_logged, scenario.ranks, 60)
+        job.wait_for(scenario.last_logged, scenario.ranks or 1, 90)
         report, complaint = look(job, folder, "snapshot.json")
         assert report, complaint
         if case.with_tools:
@@ -93,8 +93,13 @@ def keep(files, folder, destination):
 def run(case, options):
     with tempfile.TemporaryDirectory() as name, ExitStack() as held:
         copy_jobs(folder := Path(name))
-        with started(command(case), folder, environment(options.device, folder)) as job:
-            held.enter_context(_THE_CARD)  # until the job's processes are gone
+        given = environment(options.device, folder)
+        if case.has_an_engine:  # which has no gate to wait at
+            given |= case.scenario.prepare(folder)
+            held.enter_context(_THE_CARD)
+        with started(command(case), folder, given) as job:
+            if not case.has_an_engine:
+                held.enter_context(_THE_CARD)  # until the job's processes are gone
             try:
                 if case.run_status is None:
                     report, files = observe(case, job, folder, options.device)
@@ -115,10 +120,13 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device", choices=["cuda", "testbed", "cpu"], default="cuda", help="the last two rehearse")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := set(options.names) - {case.name for case in CASES}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     cases = [case for case in CASES if case.name in options.names or not options.names]
+    if not engines.IS_INSTALLED and any(case.has_an_engine for case in cases):
+        print("vLLM is not installed, so its cases are left out.")
+        cases = [case for case in cases if not case.has_an_engine]
     with ThreadPoolExecutor(min(3, max(1, os.cpu_count() // 4))) as pool:
         results = list(pool.map(lambda case: run(case, options), cases))
     print(", ".join(f"{results.count(result)} {result}" for result in ("right", "weaker", "wrong", "broken")))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tests.gpu import engines
 from tests.support.scenarios import BY_NAME
 from tests.support.scenarios.run_ahead import ahead, beside_neighbours
 from tests.support.scenarios.scenario import Scenario
@@ -17,6 +18,10 @@ class Case:
     @property
     def name(self):
         return self.scenario.name
+
+    @property
+    def has_an_engine(self):
+        return isinstance(self.scenario, engines.EngineScenario)
 
     @property
     def with_a_neighbour(self):
@@ -47,6 +52,7 @@ CASES = [
     _under_run("run-kernel", ahead("kernel", None, [], options="--seconds 12", verdict="finished"), 0),
     _under_run("run-timeout", ahead("absent", "busy-rank", [1], "sleeps", options="--timeout 25"), 1),
     *(Case(BY_NAME[name]) for name in _OTHERS.split()),
+    *map(Case, engines.SCENARIOS),
 ]
 
 

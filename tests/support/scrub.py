@@ -12,7 +12,7 @@ _PATH = r"(?<![\w.])/[\w./+-]*?"
 
 def _without_paths(text, folder):
     text = text.replace(str(folder), "/job")
-    text = re.sub(rf"{_PATH}/(lib/python3\.\d+/|bin/(?:python|torchrun))", r"/env/\1", text)
+    text = re.sub(rf"{_PATH}/(lib/python3\.\d+/|bin/(?:python|torchrun|vllm))", r"/env/\1", text)
     text = re.sub(rf"{_PATH}/site-packages/warm_server", "/env/site-packages/warm_server", text)
     return text.replace(f"{ROOT}/", "/env/site-packages/")
 

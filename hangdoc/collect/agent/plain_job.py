@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from hangdoc.collect import procfs
-from hangdoc.collect.discovery.job import Job, Member, RayPart
+from hangdoc.collect.discovery.job import EnginePart, Job, Member, RayPart
 from hangdoc.collect.discovery.table import Process, scan
 from hangdoc.evidence.ray import RayView
 
@@ -38,6 +38,7 @@ class PlainJob(Struct):
     expected_here: list[int]
     only_rank_asked_for: bool
     ray: _Ray | None
+    engine: tuple[int, bool, bool] | None
 
 
 def of(job: Job) -> PlainJob:
@@ -49,7 +50,9 @@ def of(job: Job) -> PlainJob:
     if part := job.ray:
         driver = part.driver.pid if part.driver else None
         ray = _Ray(part.application, driver, _pids(part.processes), _pids(part.raylets), part.view, part.is_idle)
-    return PlainJob(members, job.world_size, _pids(job.launchers), [*job.expected_here], job.only_rank_asked_for, ray)
+    engine = (job.engine.front.pid, job.engine.serves, job.engine.is_idle) if job.engine else None
+    here = [*job.expected_here]
+    return PlainJob(members, job.world_size, _pids(job.launchers), here, job.only_rank_asked_for, ray, engine)
 
 
 def _pids(processes: list[Process]) -> list[int]:
@@ -68,6 +71,8 @@ def restored(plain: PlainJob) -> Job:
         process.stat, process.environment = procfs.Stat(*each.stat), each.environment
         members.append(Member(each.rank, process, each.name, frozenset(each.apart)))
     job = Job(members, plain.world_size, processes(plain.launchers), {*plain.expected_here}, plain.only_rank_asked_for)
+    if plain.engine and (front := table.get(plain.engine[0])):
+        job.engine = EnginePart(front, *plain.engine[1:])
     if ray := plain.ray:
         driver = table.get(ray.driver or 0)
         job.ray = RayPart(

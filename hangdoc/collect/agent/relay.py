@@ -30,8 +30,10 @@ class Seen(Struct):
 
 
 class RelayedCapture(Capture):
-    def __init__(self, job: Job, is_user_code: Callable[[Frame], bool]) -> None:
-        super().__init__(job, is_user_code)
+    def __init__(
+        self, job: Job, is_user_code: Callable[[Frame], bool], turns_to_an_engine: Callable[[Frame], bool]
+    ) -> None:
+        super().__init__(job, is_user_code, turns_to_an_engine)
         self._number = next(_numbers)
         self._shares: dict[Deputy, set[str]] = {}  # the ids of the ranks that each reads
         weakref.finalize(self, _abandoned.append, self._number)

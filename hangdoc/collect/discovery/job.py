@@ -37,6 +37,13 @@ class RayPart:
 
 
 @dataclass
+class EnginePart:
+    front: Process  # it takes the requests
+    serves: bool  # that is the engine's own server, and no script of the user's
+    is_idle: bool  # when it was found
+
+
+@dataclass
 class Job:
     members: list[Member]
     world_size: int | None
@@ -44,6 +51,7 @@ class Job:
     expected_here: set[int] = field(default_factory=set)  # ranks that a launcher says it started on this machine
     only_rank_asked_for: bool = False
     ray: RayPart | None = None
+    engine: EnginePart | None = None
 
     @property
     def is_a_driver(self) -> bool:
@@ -62,6 +70,8 @@ class Job:
         """A rank that multiprocessing spawned runs `python -c`, so its parent's script names the job."""
         if self.ray:
             return self.ray.driver.program if self.ray.driver else "a Ray job"
+        if self.engine:
+            return self.engine.front.program
         first = self.members[0].process
         return self.launchers[0].program if first.is_spawned and self.launchers else first.program
 
@@ -97,6 +107,8 @@ class Job:
     @property
     def own_launchers(self) -> list[Process]:
         """Those that exist for this job alone, outermost first. A shell or a test runner above the ranks does not."""
+        if self.engine:
+            return [self.engine.front] * self.engine.serves
         chains = (takewhile(lambda each: each.is_launcher, (first, *first.ancestors())) for first in self.launchers)
         return [process for chain in chains for process in reversed(list(chain))]
 
@@ -104,7 +116,7 @@ class Job:
     def is_known_by_variables_alone(self) -> bool:
         first = self.members[0]
         by_its_stack = first.rank is None or first.process.is_spawned or first.process.stat.forked
-        return not self.own_launchers and not by_its_stack and not self.ray
+        return not self.own_launchers and not by_its_stack and not (self.ray or self.engine)
 
     @property
     def handle(self) -> int:

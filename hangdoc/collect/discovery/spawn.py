@@ -14,7 +14,6 @@ from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 
-_ATTEMPTS = 3
 _PARENT_SECONDS = 3 * pyspy.SECONDS
 
 
@@ -92,18 +91,9 @@ def _index_at_exit(heap: Heap, dump: pyspy.Dump) -> int | None:
     return None
 
 
-def _whole_stack(pid: int) -> pyspy.Dump:
-    """A read of a running process can end early, before the frames at the bottom that say what it is."""
-    for _ in range(_ATTEMPTS):
-        dump = stacks.dump(pid)
-        if dump.main and any(frame.function in ("_bootstrap", "<module>") for frame in dump.main.frames):
-            break
-    return dump
-
-
 def probe_child(pid: int) -> _Spawned | None:
     try:
-        dump = _whole_stack(pid)
+        dump = stacks.whole(pid)
     except pyspy.SpyFailed as error:
         # It cannot be told from a worker. Counting it lets the user hear of the refusal.
         is_spawned = error.failure == "refused" and "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")

@@ -12,6 +12,7 @@ import psutil
 
 from hangdoc.collect import deadline, procfs
 from hangdoc.collect.discovery.markers import VARIABLES
+from hangdoc.evidence.engine import TITLE
 
 _READERS = 8
 _SECONDS = 2.0
@@ -29,6 +30,7 @@ _LAUNCHERS = {
     "accelerate.commands.launch",
     "accelerate.commands.accelerate_cli",
 }
+_SGLANGS_CONTROLLER = "sglang::data_pa"  # as the kernel cuts it
 _NATIVE_LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun|hydra_pmi_proxy")
 
 
@@ -40,12 +42,18 @@ class Process:
     is_python: bool = False
     is_spawned: bool = False  # by multiprocessing, in a fresh interpreter
     environment: dict[str, str] | None = None  # None where it could not be read
+    title: str = ""  # of an inference engine's core or worker
     children: list[Process] = field(default_factory=list, repr=False)
     parent: Process | None = field(default=None, repr=False)
 
     @property
     def is_launcher(self) -> bool:
         return self.program in _LAUNCHERS if self.is_python else bool(_NATIVE_LAUNCHERS.fullmatch(self.program))
+
+    @property
+    def is_a_front(self) -> bool:
+        """If an engine runs beneath it: it takes the requests, and is none of the engine's inner processes."""
+        return not (self.title or self.stat.name.startswith(_SGLANGS_CONTROLLER))
 
     def ancestors(self) -> Iterator[Process]:
         if self.parent:
@@ -110,11 +118,22 @@ def _describe(process: Process) -> None:
         is_title = " " in os.path.basename(arguments[0]) or "python" not in arguments[0]
         process.program = "python" if is_title else _python_program(arguments[1:])
         process.is_spawned = "--multiprocessing-fork" in arguments
+        process.title = _engines_title(arguments[0])
     if process.program == "hangdoc":
         # `srun hangdoc run -- python ...` gives it a rank's variables. It is that rank's wrapper, as a script would be.
         process.is_python = False
     if (given := procfs.environment(process.pid)) is not None:
         process.environment = {name: value for name, value in given.items() if name in VARIABLES}
+
+
+def title_of(pid: int) -> str:
+    """As `Process.title`. The kernel's name shows for most processes that there is none, and cannot block."""
+    stat = procfs.read_stat(pid)
+    return _engines_title((procfs.read(pid, "cmdline") or "").partition("\0")[0]) if stat and "::" in stat.name else ""
+
+
+def _engines_title(text: str) -> str:
+    return text.strip() if TITLE.fullmatch(text.strip()) else ""
 
 
 def _python_program(arguments: list[str]) -> str:

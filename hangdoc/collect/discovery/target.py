@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from hangdoc.collect import access, procfs
-from hangdoc.collect.discovery import environment, lightning, ray, retitled, spawn, strays
+from hangdoc.collect.discovery import engines, environment, lightning, ray, retitled, spawn, strays
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import SRUN_PORT, markers
 from hangdoc.collect.discovery.table import Process, Table, scan
@@ -24,6 +24,7 @@ _FRONT_ENDS = re.compile(r"swift(\.cli\.main)?|accelerate(-launch|\.commands\.\w
 
 def find_job(pid: int | None, all_ranks: bool) -> Job:
     found = _worth_a_look(_candidates(scan(), pid, all_ranks))
+    found = found[:1] if _are_replicas(found) and all(map(_is_idle_or_a_driver, found)) else found
     if len(found) > 1:
         raise _several(found, pid)
     active = ray.without_idle_members(found[0]) if found[0].is_a_driver else found[0]
@@ -34,9 +35,18 @@ def find_jobs_to_watch(pid: int | None) -> list[Job]:
     """One job, or the worker groups of one Ray driver and that driver."""
     jobs = _candidates(scan(), pid, all_ranks=True)
     first, *others = found = _worth_a_look(jobs)
-    if not all(map(first.shares_a_driver, others)):
+    if first.engine and (driver := next((job for job in jobs if job.is_a_driver), None)):
+        first = driver  # whose search finds its engines again
+    elif _are_replicas(found):
+        return [job for job in jobs if _are_replicas([first, job])]
+    elif not all(first.shares_a_driver(job) or job.engine for job in others):
         raise _several(found, pid)
     return [job for job in jobs if job is first or job.shares_a_driver(first)]
+
+
+def _are_replicas(jobs: list[Job]) -> bool:
+    fronts = {job.engine.front if job.engine else None for job in jobs}
+    return len(fronts) == 1 and None not in fronts
 
 
 def _candidates(table: Table, pid: int | None, all_ranks: bool) -> list[Job]:
@@ -47,14 +57,18 @@ def _candidates(table: Table, pid: int | None, all_ranks: bool) -> list[Job]:
         raise why_no_job(table)
     target = _process(table, pid)
     relatives = [*target.ancestors(), target, *target.descendants()]
-    jobs = _jobs(table, relatives)
+    if (jobs := engines.around(target)) and not any(_member_at(job, target) for job in jobs):
+        return jobs
+    jobs = jobs or _jobs(table, relatives)
+    if not all_ranks:  # a script that has an engine may be stuck in code of its own
+        jobs = [job for job in jobs if not _idles_beneath_a_script(job, target)]
     for job in jobs:
         if job.is_a_driver or not (member := _member_at(job, target)):
             continue
         if all_ranks or len(job.members) == 1 or target in job.launchers:  # Lightning's first rank is both
             siblings = [other for other in jobs if other.shares_a_driver(job)]
             return siblings if siblings and all(map(_is_idle_or_a_driver, siblings)) else [job]
-        return [Job([member], job.world_size, only_rank_asked_for=True, ray=job.ray)]
+        return [Job([member], job.world_size, only_rank_asked_for=True, ray=job.ray, engine=job.engine)]
     family = relatives[relatives.index(target) :]
     if not all_ranks and any(job.ray and target in job.ray.processes and target is not job.ray.driver for job in jobs):
         jobs = [job for job in jobs if job.ray is None]  # a worker that is no rank stands for itself
@@ -62,18 +76,27 @@ def _candidates(table: Table, pid: int | None, all_ranks: bool) -> list[Job]:
     return found or _entered_beside(table, target) or [_single_process(target)]
 
 
+def _idles_beneath_a_script(job: Job, script: Process) -> bool:
+    return job.engine is not None and job.engine.is_idle and job.engine.front is script and not job.engine.serves
+
+
 def _is_idle_or_a_driver(job: Job) -> bool:
-    return job.is_a_driver or (job.ray is not None and job.ray.is_idle)
+    return job.is_a_driver or any(part.is_idle for part in (job.ray, job.engine) if part)
 
 
 def _worth_a_look(jobs: list[Job]) -> list[Job]:
     """Idle worker groups are normal. Their driver counts only if nothing else is at work."""
     active = [job for job in jobs if not _is_idle_or_a_driver(job)]
-    drivers = [job for job in jobs if job.is_a_driver and not any(map(job.shares_a_driver, active))]
+    active = [job for job in active if not job.engine] or active  # a trainer's wait is followed into its engine
+    drivers = [job for job in jobs if job.is_a_driver and not any(_works_for(each, job) for each in active)]
     # Tools such as SkyPilot run any command in a Ray task. Their driver has no group, and is of no interest.
     leaders = [job for job in drivers if job.ray and job.ray.view.other_groups]
     found = active + leaders or drivers or jobs
     return (companions.without_companions(found) or found) if len(found) > 1 else found
+
+
+def _works_for(job: Job, driver: Job) -> bool:
+    return driver.shares_a_driver(job) or job.members[0].process in engines.beneath_its_actors(driver)
 
 
 def find_process(pid: int) -> Process:
@@ -106,6 +129,7 @@ def _jobs(table: Table, possible_parents: list[Process]) -> list[Job]:
     retitled.restore_environments(possible_parents)
     jobs = lightning.with_lightnings_jobs(environment.find(table), table)
     jobs = ray.with_rays_jobs(strays.reunited(jobs), table, possible_parents)
+    jobs = engines.with_engines(jobs, possible_parents)
     # Ranks of a real job fork workers, and need no probing. A lone "rank" per host may be a script that spawns.
     settled = {
         process.pid
@@ -126,7 +150,7 @@ def _jobs(table: Table, possible_parents: list[Process]) -> list[Job]:
 
 def _gives_way(other: Job, job: Job, parent: Process) -> bool:
     """A spawned rank sets RANK for itself, and the programs that it then runs look like ranks of another job."""
-    if other.is_a_driver:
+    if other.is_a_driver or other.engine:
         return False
     if other.members[0].process is parent:
         return True
@@ -136,15 +160,17 @@ def _gives_way(other: Job, job: Job, parent: Process) -> bool:
 
 
 def all_jobs(table: Table) -> list[Job]:
-    """Those that have ranks."""
-    return [job for job in _jobs_of_the_user(table) if not job.is_a_driver]
+    """Those that have ranks. An engine counts only where nothing trains."""
+    jobs = [job for job in _jobs_of_the_user(table) if not job.is_a_driver]
+    return [job for job in jobs if not job.engine] or jobs
 
 
 def _jobs_of_the_user(table: Table) -> list[Job]:
     ours = [process for process in table.by_pid.values() if process.environment is not None]
     jobs = _jobs(table, ours)
     # Every process in an interactive Slurm step is rank 0 of 1.
-    return [job for job in jobs if job.world_size != 1 or job.ray] or jobs
+    real = [job for job in jobs if job.world_size != 1 or job.ray or job.engine]
+    return real if any(not job.engine for job in real) else jobs
 
 
 def why_no_job(table: Table) -> CannotLook:
@@ -177,7 +203,7 @@ def _described(job: Job) -> str:
 def _member_at(job: Job, target: Process) -> Member | None:
     """The rank that `target` is, or is a worker of, or is the wrapper script of."""
     launchers = {launcher.pid for launcher in job.launchers}
-    downwards = target.descendants() if target.stat.parent in launchers else ()
+    downwards = target.descendants() if target.stat.parent in launchers and not job.engine else ()
     by_pid = {member.process.pid: member for member in job.members}
     return next((by_pid[each.pid] for each in (target, *downwards, *target.ancestors()) if each.pid in by_pid), None)
 
@@ -186,6 +212,7 @@ def _beneath(jobs: list[Job], processes: list[Process]) -> list[Job]:
     """Ray's jobs go with their driver, wherever their workers are. Another driver may be using the same raylet."""
     family = set(processes)
     has_a_driver = any(job.ray and job.ray.driver in family for job in jobs)
+    family.update(*(engines.beneath_its_actors(job) for job in jobs if job.ray and job.ray.driver in family))
 
     def is_beneath(job: Job) -> bool:
         if job.ray is None:

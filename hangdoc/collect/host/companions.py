@@ -102,9 +102,10 @@ def _living(known: dict[int, int]) -> dict[int, int]:
 def is_a_companion(job: Job) -> bool:
     """A server can look like a job: it may have a launcher, a rank's variables, or workers that have those.
 
-    One of Ray's actors may serve another, and its driver's job is a job all the same.
+    One of Ray's actors may serve another, and its driver's job is a job all the same. So is the engine of a script or
+    an actor, which may be awaited where no rank shows it.
     """
-    if job.ray:
+    if job.ray or (job.engine and not job.engine.serves):
         return False
     serving, own = _living(_serving), [*job.own_launchers, *(member.process for member in job.members)]
     is_named = any(_named.get(each.pid) == each.stat.start_ticks for each in own)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from hangdoc.collect import access, procfs
+from hangdoc.collect import access, procfs, sockets
 from hangdoc.collect.agent import threads as agents
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.table import lineage
-from hangdoc.collect.host import calls, companions, peers
+from hangdoc.collect.host import calls, companions, peers, receivers
 from hangdoc.evidence.host import Peer
+from hangdoc.evidence.snapshot import Frame
 
 _MAX_SERVERS = 8
 _MAX_PROCESSES = 64
@@ -30,12 +32,14 @@ class Server:
     above_the_job: bool
     named: bool = False
     waiters: list[int] = field(default_factory=list)  # the threads whose wait leads here
+    receives: bool = False
 
 
 class Finder:
     """Shared by a job's ranks. It remembers who has which socket, since a search reads every process's descriptors."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, turns_to_an_engine: Callable[[Frame], bool]) -> None:
+        self.turns_to_an_engine = turns_to_an_engine
         ranks = [member.process for member in job.members]
         if job.only_rank_asked_for and (parent := ranks[0].parent) and parent.is_launcher:
             ranks += [parent, *parent.children]
@@ -55,15 +59,23 @@ class Finder:
 
     def peers_of(self, call: calls.Syscall) -> list[Peer]:
         """The companions at the other ends of the sockets that this call waits on."""
-        inodes = calls.awaited_sockets(call)
+        return self._peers(call.pid, calls.awaited_sockets(call))
+
+    def receivers_of(self, pid: int) -> list[int]:
+        """Of a rank's weights or prompts. A group's sockets stay open, so all that the rank has are followed."""
+        connected = dict.fromkeys(peer.pid for peer in self._peers(pid, list(sockets.inodes(pid))))
+        apart = self._of_the_job | self._above
+        return receivers.among([each for each in connected if each not in apart], apart)
+
+    def _peers(self, pid: int, inodes: list[int]) -> list[Peer]:
         if not inodes:
             return []
         with self._searching:
             if time.monotonic() > self._forgets_at:
                 self._far_ends, self._holders, self._met = {}, {}, set()
                 self._forgets_at = time.monotonic() + _REMEMBERS_SECONDS
-            tables = peers.FarEnds(call.pid)
-            return [peer for inode in inodes if (peer := self._peer(inode, tables)) and peer.pid != call.pid]
+            tables = peers.FarEnds(pid)
+            return [peer for inode in inodes if (peer := self._peer(inode, tables)) and peer.pid != pid]
 
     def _peer(self, inode: int, tables: peers.FarEnds) -> Peer | None:
         end = self._far_ends[inode] if inode in self._far_ends else tables.of(inode)
@@ -82,19 +94,21 @@ class Finder:
         self._known = dict.fromkeys([pid, *self._known][:_MAX_SERVERS])
         return Peer(pid, end.address, end.inode if end.accepted else None, end.serves)
 
-    def servers(self, awaited: dict[int, list[Peer]]) -> list[Server]:
+    def servers(self, awaited: dict[int, list[Peer]], receiving: Collection[int] = ()) -> list[Server]:
         """Those that these threads wait for, those that they in turn have asked, and those named by hand."""
         waiters: dict[int, list[int]] = {}
         for thread, found in awaited.items():
             for pid in {peer.pid for peer in found}:
                 waiters.setdefault(pid, []).append(thread)
-        clients = waiters.keys() - {peer.pid for found in awaited.values() for peer in found if peer.serves}
+        clients = {*receiving, *waiters} - {peer.pid for found in awaited.values() for peer in found if peer.serves}
         by_hand = companions.named()
-        pids = list(dict.fromkeys([*by_hand, *waiters]))
+        pids = list(dict.fromkeys([*by_hand, *receiving, *waiters]))
         servers: list[Server] = []
         for pid in pids:
             if len(servers) < _MAX_SERVERS and pid not in self._of_the_job and (family := self._family(pid)):
-                servers.append(Server(pid, family, pid in self._above, pid in by_hand, waiters.get(pid, [])))
+                servers.append(
+                    Server(pid, family, pid in self._above, pid in by_hand, waiters.get(pid, []), pid in receiving)
+                )
                 self._remember(pid, family[pid], serves=pid not in clients)
                 for further in self._asked_by(pid):
                     if further not in pids and further not in family:
@@ -105,7 +119,8 @@ class Finder:
 
     def _remember(self, pid: int, stat: procfs.Stat, serves: bool) -> None:
         # Of two jobs that serve each other, one stays watched.
-        if (pid, serves) not in self._met and pid not in self._above and not companions.is_a_companion(self._job):
+        is_a_server = self._job.engine or companions.is_a_companion(self._job)
+        if (pid, serves) not in self._met and pid not in self._above and not is_a_server:
             self._met.add((pid, serves))
             companions.keep(pid, stat, self._of_the_job, self._above | {each.pid for each in lineage(os.getpid())})
             if serves:

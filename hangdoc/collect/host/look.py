@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hangdoc.collect import awaited, procfs, pyspy, ray_threads, redact
-from hangdoc.collect.discovery.table import lineage
+from hangdoc.collect.discovery.table import lineage, title_of
 from hangdoc.collect.host import calls, channels, companions, lock_files, openers, tasks
 from hangdoc.collect.host.finder import Finder, Server
 from hangdoc.collect.host.objects import LockFinder, path_in
@@ -45,31 +45,32 @@ class HostLook:
     stacks: dict[str, list[Frame]] = field(default_factory=dict)
     _end: float = field(default_factory=lambda: time.monotonic() + _SECONDS)
 
-    def processes(self, pid: int, dump: pyspy.Dump | None) -> list[Process]:
+    def processes(self, pid: int, dump: pyspy.Dump | None, receivers: list[int]) -> list[Process]:
         """Nothing for a rank that plainly waits for other ranks."""
         own = procfs.read_stat(pid)
-        if own is None or (own.state != "D" and dump and waits_for_ranks(dump)):
+        if own is None or (own.state != "D" and dump and waits_for_ranks(dump) and not receivers):
             return []
         rank = self._process(pid, own, dump, is_child=False)
         rank.build_settings = [name for name in procfs.environment(pid) or () if _BUILD_SETTING.fullmatch(name)]
         found = {each.pid: each for each in (rank, *(self._children(pid) if self._may_wait_for_a_child(rank) else []))}
         awaited_peers = {each.id or 0: each.peers for process in found.values() for each in process.threads}
-        for server in self.finder.servers(awaited_peers) if dump else ():
+        for server in self.finder.servers(awaited_peers, receivers) if dump else ():
             read = {key for key, process in found.items() if process.server}
             found |= {each.pid: each for each in self._companion(server, read)}
         return list(found.values())
 
     def _companion(self, server: Server, read: set[int]) -> list[Process]:
-        """Those that are on a core come first, since not all may be read."""
+        """Those that are on a core come first, since not all may be read. Any worker of an engine may be the one."""
         processes, stacks_left = {}, _MAX_STACKS
         for pid, found in sorted(server.family.items(), key=lambda pair: (pair[0] != server.pid, pair[1].state != "R")):
             if pid in read or found.ended:
                 continue
-            reads = stacks_left > 0 and time.monotonic() < self._end and awaited.runs_python(pid)
+            title = title_of(pid)
+            reads = (stacks_left > 0 or bool(title)) and time.monotonic() < self._end and awaited.runs_python(pid)
             dump = awaited.own_stacks(pid) if reads else None
-            stacks_left -= reads
+            stacks_left -= reads and not title
             process = processes[pid] = self._process(pid, found, dump, is_child=False, server=server.pid)
-            process.idle = dump is not None and awaited.is_idle(dump)
+            process.idle, process.title = dump is not None and awaited.is_idle(dump), title
         if top := processes.get(server.pid):
             top.script = next((redact.path(each.program) for each in lineage(top.pid)[:1] if each.is_python), None)
             top.named = server.pid in companions.named()

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from hangdoc.collect import activity, awaited, deadline, gpu, procfs, pyspy, sockets
+from hangdoc.collect.discovery.table import title_of
 from hangdoc.collect.host import calls, tasks
 from hangdoc.collect.host.finder import Finder, Server
 from hangdoc.collect.host.look import waits_for_ranks
+from hangdoc.collect.memory import engines
 from hangdoc.collect.memory.heap import Heap, open_heap
+from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import Companion, Peer, Sleeper
 from hangdoc.evidence.snapshot import Sample
 
@@ -39,14 +42,17 @@ class Waits:
         self._pid = pid
         self._peers: dict[int, list[Peer]] = {}  # by thread
         self._place: object = None
+        self._engines: dict[int, EngineState] = {}  # by PID, as last read
+        self.receivers: list[int] = []  # as of the last sample
 
     def add_companions(
-        self, sample: Sample, dump: pyspy.Dump, children: dict[int, procfs.Stat], read: ReadSleeper
+        self, sample: Sample, dump: pyspy.Dump, children: dict[int, procfs.Stat], read: ReadSleeper, leaves: bool
     ) -> None:
-        """Only for a rank that is where it last was, and not in a collective. A healthy job seldom pays for it."""
+        """Only for a rank that is where it last was, and not with the other ranks. A healthy job seldom pays for it."""
         frames = [each for each in dump.main.frames if not _STANDARD.match(each.filename)] if dump.main else []
         before, self._place = self._place, [(each.filename, each.line) for each in frames]
-        if before != self._place or waits_for_ranks(dump):
+        self.receivers = []
+        if before != self._place or (waits_for_ranks(dump) and not leaves):
             self._peers = {}
             return
         asking = (
@@ -55,18 +61,18 @@ class Waits:
         threads = [(self._pid, thread.usage.id) for thread in asking if thread.usage]
         threads += [(child, child) for child in children] if awaited.waits_for_children(dump.main) else []
         end = time.monotonic() + _SECONDS
-        sample.companions = deadline.within(_SECONDS, lambda: _counted(self._servers(threads))) or []
+        sample.companions = deadline.within(_SECONDS, lambda: _counted(self._servers(threads, leaves))) or []
         if not sample.companions or max(each.gpu_memory_percent for each in sample.companions) >= (
             _SURELY_BUSY_GPU_MEMORY_PERCENT
         ):
             return
         pids = list(dict.fromkeys(each.pid for each in sorted(sample.companions, key=lambda each: not each.runs)))
         stirring: list[tuple[int, pyspy.Dump, dict[int, procfs.Stat]]] = []
-        deadline.within(end - time.monotonic(), partial(_add_stirring, pids, stirring, end))
+        deadline.within(end - time.monotonic(), partial(_add_stirring, pids, self.receivers, stirring, end))
         for process in list(stirring):
             sample.sleepers = sample.sleepers + self._sleepers(*process, read)
 
-    def _servers(self, threads: list[tuple[int, int]]) -> list[Server]:
+    def _servers(self, threads: list[tuple[int, int]], leaves: bool) -> list[Server]:
         """Each thread is a PID and an id. One that is between two calls, or was interrupted, waits as it did."""
         found = {}
         for pid, id in threads[:_MAX_THREADS]:
@@ -74,11 +80,12 @@ class Waits:
             if peers := self.finder.peers_of(call) if call else self._peers.get(id):
                 found[id] = peers
         self._peers = found
-        return self.finder.servers(found)
+        self.receivers = self.finder.receivers_of(self._pid) if leaves else []
+        return self.finder.servers(found, self.receivers)
 
     def _sleepers(self, pid: int, dump: pyspy.Dump, stats: dict[int, procfs.Stat], read: ReadSleeper) -> list[Sleeper]:
         ours = {peer.connection for peers in self._peers.values() for peer in peers}
-        found = []
+        found, title = [], title_of(pid)
         with open_heap(pid, dump.python) as heap:
             own = ((each, stats.get(pid if each is dump.main else each.os_thread_id or 0)) for each in dump.threads)
             # Before Python 3.11 only the main thread has an id, so any other may be one of these.
@@ -90,6 +97,9 @@ class Waits:
                 sleeper.thread = thread.thread_id or 0
                 sleeper.has_the_request = bool(heap and ours.intersection(tasks.connections(pid, heap, thread)))
                 sleeper.cpu_seconds, sleeper.runs = (stat.cpu_seconds, stat.state == "R") if stat else (0.0, False)
+                sleeper.main = thread is dump.main and (pid in self.receivers or bool(title))
+                if sleeper.main and title:
+                    sleeper.engine = self._engines[pid] = engines.read(heap, dump, title, self._engines.get(pid))
         return found
 
 
@@ -111,6 +121,7 @@ def _counted(servers: list[Server]) -> list[Companion]:
                 gpu_kernel_percent=load.least_kernel_percent if load else 0,
                 waiters=server.waiters,
                 named=server.named,
+                receives=server.receives,
             )
             found.append(companion)
     return found
@@ -121,7 +132,9 @@ def _devices(pid: int, _moment: int) -> set[str]:
     return gpu.mapped_devices(pid)
 
 
-def _add_stirring(pids: list[int], found: list[tuple[int, pyspy.Dump, dict[int, procfs.Stat]]], end: float) -> None:
+def _add_stirring(
+    pids: list[int], receivers: list[int], found: list[tuple[int, pyspy.Dump, dict[int, procfs.Stat]]], end: float
+) -> None:
     """The Python processes that run or sleep somewhere, with those threads. An event loop may be timing a sleep."""
     for pid in pids:
         if len(found) == _MAX_DUMPS or time.monotonic() > end:
@@ -133,6 +146,8 @@ def _add_stirring(pids: list[int], found: list[tuple[int, pyspy.Dump, dict[int, 
             for id, stat in threads.items()
             if stat.state == "R" or (id in blocked and calls.is_a_sleep(blocked[id]))
         }
+        if pid in threads and (pid in receivers or title_of(pid)):
+            chosen[pid] = threads[pid]
         has_a_timer = any(call.name == "epoll" and call.signed(3) >= 0 for call in blocked.values())
         is_readable = awaited.runs_python(pid) and all(thread.state != "D" for thread in threads.values())
         if (chosen or has_a_timer) and is_readable:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 
 from hangdoc.diagnose import frameworks
-from hangdoc.diagnose.facts import motion
+from hangdoc.diagnose.facts import engines, motion
+from hangdoc.diagnose.facts.pauses import only_polls
 from hangdoc.diagnose.facts.records import is_on_a_device, queue_of, record_of
 from hangdoc.diagnose.facts.work import BUSY_SHARE, Interval
+from hangdoc.diagnose.frameworks.engines import idle_loop
 from hangdoc.diagnose.frameworks.names import (
     DEVICE_WAIT_IN_SOURCE,
     PROMPT_IN_SOURCE,
@@ -15,6 +18,7 @@ from hangdoc.diagnose.frameworks.names import (
     SLEEP_IN_SOURCE,
 )
 from hangdoc.diagnose.frameworks.pytorch import NATIVE_WAITS
+from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import RankState, State, Variables, Work
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.index import CodeIndex
@@ -54,8 +58,25 @@ def rank_state(snapshot: Snapshot, code: CodeIndex, rank: Rank, unwound: dict[st
     found.state, found.operation = _activity(found, last, code, window.computes)
     if found.state != "stopped" and motion.ray_tasks(snapshot, last) == []:
         found.state, found.operation = "idle", None
-    _add_work(found, snapshot, still, window)
+    leaves_the_job = engines.leaves_the_job(found)
+    _add_engines_state(found, snapshot, last)
+    _add_work(found, snapshot, still, replace(window, leaves_the_job=leaves_the_job))
+    if engines.is_overdue(found) and (own := engines.state_of(found)):
+        found.work, found.quiet_since, found.quiet_samples = None, rank.samples[0].time, len(rank.samples)
+        found.still_seconds, found.still_samples = own.step_seconds, len(rank.samples)
+        found.quiet_seconds = own.step_seconds
     return found
+
+
+def _add_engines_state(rank: RankState, snapshot: Snapshot, last: Sample) -> None:
+    if rank.state in ("stopped", "prompt"):
+        return
+    if motion.is_idle_in_an_engine(last, rank.frames):
+        rank.state, rank.operation = "idle", None
+    elif engines.is_a_worker(rank) and engines.stance_of(rank) is Stance.AWAITS_WEIGHTS:
+        rank.state = "weights"
+    elif engines.awaits_an_engine(snapshot, rank):
+        rank.state = "engine"
 
 
 def put_at(rank: RankState, frames: list[Frame], variables: list[Variables]) -> None:
@@ -64,7 +85,7 @@ def put_at(rank: RankState, frames: list[Frame], variables: list[Variables]) -> 
 
 
 def _add_work(rank: RankState, snapshot: Snapshot, still: list[Sample], window: Interval) -> None:
-    done = [_work(rank, Interval(snapshot, *pair)) for pair in pairwise(still)]
+    done = [_work(rank, Interval(snapshot, *pair, window.leaves_the_job)) for pair in pairwise(still)]
     quiet_from = max((index + 1 for index, work in enumerate(done) if work), default=0)
     rank.quiet_samples, rank.quiet_since = len(still) - quiet_from, still[quiet_from].time
     rank.quiet_seconds = still[-1].time - rank.quiet_since
@@ -75,6 +96,11 @@ def _add_work(rank: RankState, snapshot: Snapshot, still: list[Sample], window: 
 
 def _work(rank: RankState, interval: Interval) -> Work | None:
     """Ray's own threads send and log all the time. Any thread may be at work for an actor that has no call."""
+    if rank.state == "idle" and idle_loop(rank.frames) is not None:  # it may spin, and its ranks talk
+        return "gpu" if interval.work(waits_for_ranks=True) == "gpu" else None
+    if rank.state in ("engine", "weights"):  # its children may be the engine, which spins when idle
+        computes = interval.computes and not rank.rank.uses_cuda and not only_polls(interval.snapshot, rank.frames)
+        return interval.work(waits_for_ranks=True) or ("cpu" if computes else None)
     work = interval.work(rank.waits)
     if rank.state not in ("idle", "ray") or work in ("cpu", "gpu", "child"):
         return work

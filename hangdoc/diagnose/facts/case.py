@@ -7,7 +7,7 @@ from functools import cached_property, wraps
 from typing import TypeVar, cast
 
 from hangdoc.diagnose.core.divergence import split
-from hangdoc.diagnose.facts import pasted
+from hangdoc.diagnose.facts import engines, pasted
 from hangdoc.diagnose.facts.activity import mark_those_behind_their_device, rank_state
 from hangdoc.diagnose.facts.layout import Layout, mesh_of, stage_of
 from hangdoc.diagnose.facts.logs import Logs
@@ -40,10 +40,11 @@ class Case:
         threads = (thread for rank in snapshot.ranks for sample in rank.samples[-1:] for thread in sample.threads)
         unwound = {thread.stack: thread for thread in threads if thread.native or thread.awaits}
         placed = with_places(snapshot.ranks, snapshot.world_size)
-        self.ranks = [rank_state(snapshot, self.code, rank, unwound) for rank in placed]
+        self.ranks = engines.taking_part([rank_state(snapshot, self.code, rank, unwound) for rank in placed])
         self.logs = Logs(snapshot.outside.files if snapshot.outside else None)
         if self.is_of_files:
             pasted.add_states(self.ranks, self.logs, snapshot, self.code)
+            self.ranks = engines.without_its_clients(self.ranks)
         else:
             mark_those_behind_their_device(self.ranks)
         self.readable = [rank for rank in self.ranks if rank.readable]
@@ -106,6 +107,14 @@ class Case:
     @property
     def has_ended(self) -> bool:
         return self.snapshot.exit_status is not None
+
+    @cached_property
+    def is_an_engine(self) -> bool:
+        return any(map(engines.is_a_worker, self.ranks))
+
+    @cached_property
+    def is_an_idle_engine(self) -> bool:
+        return self.is_an_engine and not self.dead and all(rank.state == "idle" for rank in self.ranks)
 
     @cached_property
     def on_gpus(self) -> bool:

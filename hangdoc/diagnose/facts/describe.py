@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks import host_tasks, role
+from hangdoc.diagnose.frameworks.engines import at_the_link
+from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Location
 from hangdoc.diagnose.model.roles import Role
@@ -24,6 +26,7 @@ _PLAIN = {
     "stopped": "stopped",
     "idle": "idle",
     "ray": "waiting for a Ray task",
+    "weights": "waiting for a trainer's weights",
     "unknown": "not readable",
 }
 _WORK = {
@@ -44,6 +47,10 @@ _BLOCKED = {
 def doing(snapshot: Snapshot, rank: RankState, names_the_peer: bool = True) -> str:
     if rank.behind_its_device:
         return _WORK["gpu"] if rank.busy else "waiting for a kernel on the GPU"
+    if rank.state == "engine":
+        asks = at_the_link(rank.frames) is Duty.ASKS
+        waits = "waiting for an engine's reply" if asks else "in a weight sync"
+        return "waiting for an engine that works" if rank.work == "server" else waits
     if rank.waits and rank.roles & {Role.ZERO3_FETCH, Role.FSDP_GATHER}:
         return f"gathering {_module_entered(snapshot, rank) or 'weights'}" + (f" in {rank.phase}" if rank.phase else "")
     if rank.waits and Role.ZERO3_REDUCE in rank.roles:

@@ -15,6 +15,8 @@ from hangdoc.diagnose.model.roles import OF_THE_GROUP, Role
 
 
 def unrecognised_wait(case: Case, rank: RankState) -> str | None:
+    if rank.state == "weights" and case.is_settled(rank):
+        return "in the weight sync"
     if rank.waits or rank.state != "blocked" or not rank.frames or not case.is_settled(rank):
         return None
     frame = frameworks.innermost(rank.frames)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from itertools import takewhile
 
 from hangdoc.diagnose.facts.records import is_on_a_device
-from hangdoc.diagnose.frameworks import innermost, is_user_code, origin, role
-from hangdoc.diagnose.frameworks.frames import batch_wait, is_inside_ray, rays_collective, worker_poll
+from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, origin, role
+from hangdoc.diagnose.frameworks.frames import batch_wait, duty, is_inside_ray, rays_collective, worker_poll
+from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.roles import HOST_WAITS, TRAINING, WAITS_FOR_THREADS, Role
 from hangdoc.diagnose.source.polling import PollingLoop, polling_loop
 from hangdoc.evidence import ray
+from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import FREEZER_WAITS, STOPPED_STATES, Sleeper
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, Thread
 
@@ -45,6 +47,9 @@ def working_threads(snapshot: Snapshot, sample: Sample) -> list[Thread]:
     """The thread that trains, not heartbeats and loggers. On a GPU, backward's own thread comes before it."""
     main = next((thread for thread in sample.threads if thread.main), None)
     others = [thread for thread in sample.threads if thread is not main and snapshot.stacks[thread.stack]]
+    if main and (sample.engine or Duty.LOOP in engines.duties(snapshot.stacks[main.stack])):
+        finishing = (each for each in others if Duty.STEP in engines.duties(snapshot.stacks[each.stack]))
+        return [main if engines.idle_loop(snapshot.stacks[main.stack]) is None else next(finishing, main)]
     if (tasks := ray_tasks(snapshot, sample)) and not any(thread.main for thread in tasks):
         main = tasks[0]
     elif main is None or _leaves_the_work_to_others(snapshot, snapshot.stacks[main.stack]):
@@ -113,7 +118,7 @@ def polling(snapshot: Snapshot, frames: list[Frame]) -> tuple[int, PollingLoop] 
 def _place(snapshot: Snapshot, thread: Thread) -> object:
     """Without what changes as it waits: a polling loop's counter, the timeouts inside a queue's get()."""
     frames = snapshot.stacks[thread.stack]
-    if _is_rays_loop(frames) and not _runs_a_task(frames, thread):
+    if (_is_rays_loop(frames) and not _runs_a_task(frames, thread)) or engines.idle_loop(frames) is not None:
         return "idle"
     if len(thread.frame_digests) != len(frames):
         return thread.stack, thread.locals_digest
@@ -124,7 +129,10 @@ def _place(snapshot: Snapshot, thread: Thread) -> object:
         # Each try for a lock file goes through other parts of the standard library.
         start = max([start, *(index + 1 for index, frame in enumerate(frames) if role(frame) is Role.FILE_LOCK)])
         start = max(start, rays_collective(frames) or 0, ray_wait(frames) or 0)
-        start = max([start, *(poll + 1 for poll in (worker_poll(frames), batch_wait(frames)) if poll is not None)])
+        polls = worker_poll(frames), batch_wait(frames), engines.queue_poll(frames)
+        start = max([start, *(poll + 1 for poll in polls if poll is not None)])
+        # A wait for workers counts down what is left of its timeout.
+        start += start < len(frames) and duty(frames[start]) is Duty.AWAITS_WORKERS
     return inside, frames[start:], thread.frame_digests[start:]
 
 
@@ -149,7 +157,7 @@ def _came_round(snapshot: Snapshot, rank: Rank, before: Sample, after: Sample) -
     then, now = working_threads(snapshot, before)[:1], working_threads(snapshot, after)[:1]
     if not (now and then[0].usage and now[0].usage and (frames := snapshot.stacks[now[0].stack])):
         return False
-    if rays_collective(frames) is not None:  # it wakes to look for signals
+    if rays_collective(frames) is not None or is_idle_in_an_engine(after, frames):  # it wakes only to look
         return False
     in_a_collective = role(innermost(frames)) in (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.AUTOGRAD)
     return in_a_collective and then[0].usage.wakeups != now[0].usage.wakeups
@@ -165,7 +173,18 @@ def _device_got_on(before: Sample, after: Sample) -> bool:
     return drains or (not is_stuck and any(then != now for then, now in counts))
 
 
+def has_stepped(before: EngineState | None, after: EngineState | None) -> bool:
+    return before is not None and after is not None and before.step != after.step
+
+
+def is_idle_in_an_engine(sample: Sample, frames: list[Frame]) -> bool:
+    """With a batch in hand, SGLang's ranks do wait for each other in the broadcast of the next requests."""
+    return engines.idle_loop(frames) is not None and not (sample.engine and sample.engine.in_hand)
+
+
 def _moved(snapshot: Snapshot, rank: Rank, before: Sample, after: Sample) -> bool:
+    if has_stepped(before.engine, after.engine):
+        return True
     if before.counters != after.counters or is_stopped(before) != is_stopped(after) or _device_got_on(before, after):
         return True
     return _places(snapshot, before) != _places(snapshot, after) or _came_round(snapshot, rank, before, after)

@@ -9,7 +9,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.activity import put_at
 from hangdoc.diagnose.facts.logged_ops import LAUNCHES, not_started, records_of
 from hangdoc.diagnose.facts.logs import Logs
-from hangdoc.diagnose.frameworks import pasted
+from hangdoc.diagnose.frameworks import engines, pasted
 from hangdoc.diagnose.frameworks.frames import awaits_batch
 from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
@@ -30,7 +30,7 @@ def add_states(ranks: list[RankState], logs: Logs, snapshot: Snapshot, code: Cod
     for rank in ranks:
         rank.record, rank.behind_its_device = records.get(rank.id, Record()), rank.id in behind
         rank.work = None  # one that waits for its GPU is on the CPU too
-        if rank.state == "idle":
+        if rank.state == "idle" and engines.idle_loop(rank.frames) is None:
             _at_its_task(rank, snapshot)
         if rank.readable and rank.state in ("running", "sleeping"):
             _by_its_stack(rank, code, rank.id in gave_up)
@@ -61,7 +61,7 @@ def _by_its_stack(rank: RankState, code: CodeIndex, gave_up: bool) -> None:
     on_the_device = any(map(pasted.NATIVE_DEVICE.match, rank.native)) or DEVICE_WAIT_IN_SOURCE.search(line)
     in_backward = frameworks.role(rank.frames[0]) is Role.AUTOGRAD or Role.GRADIENT_EPILOGUE in rank.roles
     on_the_host = rank.roles & {Role.FILE_LOCK, Role.DATA_LOADING} or frameworks.role(innermost) in HOST_WAITS
-    if any(pasted.AWAITS_A_COMMAND.fullmatch(f"{frame.short_file} {frame.function}") for frame in rank.frames[:8]):
+    if engines.queue_poll(rank.frames) is not None:  # a paste may lack the loop
         rank.state = "idle"
     elif on_the_host or rank.state == "sleeping":
         rank.state = "sleeping" if rank.state == "sleeping" and not on_the_host else "blocked"

@@ -7,9 +7,8 @@ import re
 from functools import lru_cache
 
 from hangdoc.diagnose.facts import motion
-from hangdoc.diagnose.frameworks import innermost, is_user_code, role
+from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, role
 from hangdoc.diagnose.frameworks.names import LOOKS_FOR_A_REQUEST
-from hangdoc.diagnose.frameworks.python import SERVER_SPINS
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.index import called_name, holds, parse_block
 from hangdoc.evidence.host import Sleeper
@@ -48,19 +47,11 @@ def only_polls(snapshot: Snapshot, frames: list[Frame]) -> bool:
 
 
 def looks_for_requests(snapshot: Snapshot, frames: list[Frame]) -> bool:
-    if _spins_in_an_engine(frames):
+    if engines.idle_loop(frames) is not None or engines.queue_poll(frames) is not None:
         return True
     own = next(filter(is_user_code, frames), None)
     loop = _loop_around(snapshot, own) if own else None
     return bool(own and loop and _is_endless(loop) and own.line in _idle_lines(loop))
-
-
-def _spins_in_an_engine(frames: list[Frame]) -> bool:
-    return any(
-        file.match(frame.file) and name.fullmatch(frame.function) and not any(f.function in work for f in frames)
-        for file, name, work in SERVER_SPINS
-        for frame in frames
-    )
 
 
 def _loop_around(snapshot: Snapshot, frame: Frame) -> _Loop | None:

@@ -40,6 +40,8 @@ def awaited_by_the_driver(case: Case) -> list[RankState]:
 
 def forbids_hung_by_time(case: Case, stall_seconds: float) -> bool:
     """The wait may be for any other process of the driver, and that may be on another host."""
+    if case.is_an_engine:
+        return False
     view, left_to_ray = case.snapshot.ray, [leaves_it_to_ray(case, rank) for rank in case.ranks]
     if view is None:
         return any(left_to_ray)
@@ -61,7 +63,7 @@ def may_await_outsiders(case: Case) -> bool:
 
 
 def claims(case: Case) -> Iterator[Claim]:
-    if not case.settled:
+    if not case.settled or case.is_an_engine:
         return
     if all_idle(case):
         yield Claim(

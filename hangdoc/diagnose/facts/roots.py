@@ -25,6 +25,7 @@ from hangdoc.diagnose.model.roles import TRAINING, Role
 from hangdoc.evidence.snapshot import Frame, as_frames
 
 _QUIET_WORK_SECONDS = 7200
+_NOT_HELD = ("prompt", "idle", "engine", "weights")
 
 
 class Held(Enum):
@@ -157,7 +158,7 @@ def held(case: Case, root: Root, by: Held) -> list[RankState]:
 def _held(case: Case) -> dict[Held | None, list[RankState]]:
     found: dict[Held | None, list[RankState]] = {}
     for rank in case.readable:
-        if not (rank.waits or rank.behind_its_device or rank.state in ("prompt", "idle") or teardown_of(case, rank)):
+        if not (rank.waits or rank.behind_its_device or rank.state in _NOT_HELD or teardown_of(case, rank)):
             found.setdefault(_held_by(case, rank), []).append(rank)
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from hangdoc.diagnose.facts import engines
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.evidence.snapshot import Snapshot
@@ -27,11 +28,16 @@ def in_force(case: Case) -> float:
 
 def seconds_left(case: Case) -> float:
     """At most: a wait begins before hangdoc sees it."""
-    return min((_of(rank) - rank.still_seconds for rank in case.ranks if case.is_settled(rank)), default=math.inf)
+    limits = ((rank, min(_of(rank), engines.limit_of(rank, only_of_a_step=True))) for rank in case.ranks)
+    return min((limit - rank.still_seconds for rank, limit in limits if case.is_settled(rank)), default=math.inf)
+
+
+def of_the_engine(case: Case, only_of_a_step: bool = False) -> float:
+    return min((engines.limit_of(rank, only_of_a_step) for rank in case.ranks), default=math.inf)
 
 
 def stall_seconds(case: Case) -> float:
-    return stall_seconds_before(in_force(case.whole), case.snapshot)
+    return stall_seconds_before(min(in_force(case.whole), of_the_engine(case.whole)), case.snapshot)
 
 
 def stall_seconds_before(timeout: float, snapshot: Snapshot) -> float:

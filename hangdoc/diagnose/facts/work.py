@@ -9,12 +9,13 @@ from typing import Literal
 from hangdoc.diagnose.facts import motion
 from hangdoc.diagnose.facts.pauses import is_between_pieces_of_work, only_polls
 from hangdoc.diagnose.facts.records import is_on_a_device
-from hangdoc.diagnose.frameworks import role
+from hangdoc.diagnose.frameworks import engines, role
 from hangdoc.diagnose.frameworks.frames import worker_poll
+from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import Work
 from hangdoc.diagnose.model.roles import HOST_WAITS, TRAINING, WAITS_FOR_CHILDREN, WAITS_FOR_THREADS, Role
 from hangdoc.evidence.host import Companion, Sleeper
-from hangdoc.evidence.snapshot import Frame, Sample, Snapshot, Thread, Usage
+from hangdoc.evidence.snapshot import Frame, GpuLoad, Sample, Snapshot, Thread, Usage
 
 # Of one core. A blocked gloo rank stays below 1%: its socket thread only wakes on a timer.
 BUSY_SHARE = 0.1
@@ -36,9 +37,18 @@ def _growth(before: float | None, after: float | None) -> float:
     return max(0.0, after - before) if before is not None and after is not None else 0.0
 
 
+def _main_thread(sample: Sample, pid: int) -> Sleeper | None:
+    """Of an engine's process, or of another that a rank sends to."""
+    return next((each for each in sample.sleepers if each.main and each.pid == pid), None)
+
+
 def kernel_spins(process: Companion) -> bool:
-    is_endless = process.gpu_kernel_percent >= _ENDLESS_KERNEL_PERCENT
-    return is_endless and process.gpu_memory_percent < _BUSY_GPU_MEMORY_PERCENT
+    return gpu_spins(GpuLoad(process.gpu_kernel_percent, process.gpu_memory_percent, process.gpu_kernel_percent))
+
+
+def gpu_spins(load: GpuLoad | None) -> bool:
+    is_endless = load is not None and load.least_kernel_percent >= _ENDLESS_KERNEL_PERCENT
+    return load is not None and is_endless and load.memory_percent < _BUSY_GPU_MEMORY_PERCENT
 
 
 @dataclass
@@ -48,6 +58,7 @@ class Interval:
     snapshot: Snapshot
     before: Sample
     after: Sample
+    leaves_the_job: bool = False  # for an engine, or through a group made by hand
 
     def __post_init__(self) -> None:
         self._seconds = max(self.after.time - self.before.time, _SHORTEST_SECONDS)
@@ -115,6 +126,8 @@ class Interval:
     def work(self, waits_for_ranks: bool) -> Work | None:
         if self.after.gpu and self.after.gpu.memory_percent >= _BUSY_GPU_MEMORY_PERCENT:
             return "gpu"
+        if self.leaves_the_job and self.working_companions:
+            return "server"
         if waits_for_ranks:  # it may spin meanwhile
             return "receiving" if self._rate("received_bytes") > _BUSY_IO_RATE else None
         if self._polls_workers:  # its own CPU time and bytes are those of asking
@@ -132,7 +145,11 @@ class Interval:
         """Not the one that only a heartbeat or a logger talks to, nor the keeper of a polled pool's queue."""
         threads = self._bystanders + self._working * self._polls_workers if self.after.companions else []
         bystanders = {thread.usage.id for thread in threads if thread.usage}
-        return [each for each in self.after.companions if each.named or set(each.waiters) - bystanders]
+        return [
+            each
+            for each in self.after.companions
+            if each.named or set(each.waiters) - bystanders or (each.receives and self.leaves_the_job)
+        ]
 
     @property
     def working_companions(self) -> list[Companion]:
@@ -141,6 +158,15 @@ class Interval:
         return [now for now in self.awaited_companions if now.pid in earlier and self._works(earlier[now.pid], now)]
 
     def _works(self, then: Companion, now: Companion) -> bool:
+        first, last = (_main_thread(sample, now.pid) for sample in (self.before, self.after))
+        if self._only_feeds_an_engine(now, last):
+            return False
+        if first and last:
+            if motion.has_stepped(first.engine, last.engine) or last in self.stirring:
+                return True
+            stance = engines.stance(self.snapshot.stacks.get(last.stack, []), last.runs and kernel_spins(now))
+            if stance is not Stance.OWN:  # any of its threads may spin meanwhile, and an idle engine's talk
+                return now.gpu_memory_percent >= _BUSY_GPU_MEMORY_PERCENT
         share = (_growth(then.cpu_seconds, now.cpu_seconds) - _SKEW * self._spent_on_polling(now)) / self._seconds
         return (
             share > (_READY_SHARE if then.runs and now.runs else BUSY_SHARE)
@@ -149,6 +175,12 @@ class Interval:
             or _growth(then.received_bytes, now.received_bytes) > _DOWNLOAD_RATE * self._seconds
             or any(each.pid == now.pid and is_between_pieces_of_work(self.snapshot, each) for each in self.stirring)
         )
+
+    def _only_feeds_an_engine(self, process: Companion, main: Sleeper | None) -> bool:
+        """A server takes requests and answers health checks, whether or not its engine gets on with what it has."""
+        beneath = {each.pid for each in self.after.companions if each.server == process.pid}
+        has_work = any(each.pid in beneath and each.engine and each.engine.in_hand for each in self.after.sleepers)
+        return has_work and not (main and main.engine)
 
     def _spent_on_polling(self, process: Companion) -> float:
         """By its threads that only poll at both ends. One that stays on a line while a kernel spins waits for that."""

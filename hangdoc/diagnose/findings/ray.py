@@ -22,7 +22,7 @@ def explain(case: Case, decided: Verdict, id: str) -> Finding | None:
         summary = f"{ranks_are(stuck)} {activities(case, stuck)}, and no worker has anything to do."
         return draft.new_finding(id, "low", summary, "", case, stuck) if decided == "hung" else None
     idle = [rank for rank in case.ranks if rank.state == "idle" and case.is_settled(rank)]
-    if not idle or not (waiting := held_up(case, ids := draft.ids(idle))):
+    if not idle or case.is_an_engine or not (waiting := held_up(case, ids := draft.ids(idle))):
         return None
     returned = all(has_returned(case, rank) for rank in idle)
     finding = draft.new_finding(

@@ -3,6 +3,7 @@
 Each framework has one module, which frames.py lists. names.py has what their names mean in the user's code.
 """
 
+from hangdoc.diagnose.frameworks.engines import turns_to_an_engine
 from hangdoc.diagnose.frameworks.frames import (
     HOOKS,
     host_tasks,
@@ -29,4 +30,5 @@ __all__ = [
     "package",
     "role",
     "runs_a_trainer",
+    "turns_to_an_engine",
 ]

@@ -7,14 +7,29 @@ import sys
 from functools import lru_cache
 from itertools import takewhile
 
-from hangdoc.diagnose.frameworks import deepspeed, hugging_face, lightning, megatron, python, pytorch, ray
+from hangdoc.diagnose.frameworks import (
+    deepspeed,
+    hugging_face,
+    lightning,
+    megatron,
+    openrlhf,
+    python,
+    pytorch,
+    ray,
+    sglang,
+    trl,
+    verl,
+    vllm,
+)
 from hangdoc.diagnose.frameworks.names import training_tool
+from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.result import Origin
 from hangdoc.diagnose.model.roles import Framework, Meaning, Role
 from hangdoc.evidence.snapshot import Frame
 
 _FRAMEWORKS: tuple[Framework, ...] = tuple(
-    each.FRAMEWORK for each in (pytorch, deepspeed, hugging_face, lightning, megatron, ray, python)
+    each.FRAMEWORK
+    for each in (pytorch, deepspeed, hugging_face, lightning, megatron, ray, vllm, sglang, trl, verl, openrlhf, python)
 )
 HOOKS = {"lightning": lightning.HOOKS, "transformers": hugging_face.HOOKS}
 _PACKAGES = {name for each in _FRAMEWORKS for name in each.packages}
@@ -23,7 +38,7 @@ _SCHEDULES = re.compile("|".join(each.schedules for each in _FRAMEWORKS if each.
 _LIBRARIES = {
     *("filelock", "fasteners", "tqdm", "datasets", "huggingface_hub", "safetensors", "triton", "requests", "urllib3"),
     *("wandb", "ray", "numpy", "fsspec", "botocore", "torchmetrics", "lightning_fabric", "lightning_utilities"),
-    *("pudb", "ipdb", "debugpy", "IPython", "typing_extensions", "hydra"),
+    *("pudb", "ipdb", "debugpy", "IPython", "typing_extensions", "hydra", "zmq"),
 }
 _COPIES = re.compile(r"_?to|_?cuda|to_py_obj|(default_)?restore_location|_deserialize|load_file")
 _MODEL_CODE = re.compile(r"transformers/models/|.*transformers_modules/")
@@ -42,9 +57,25 @@ def meaning(frame: Frame) -> Meaning | None:
 
 def _module_path(frame: Frame) -> str:
     """py-spy shortens the path of a standard module only if it can see the folder."""
+    if in_a_checkout := _in_a_checkout(frame):
+        return in_a_checkout
     found = _STANDARD_LIBRARY.match(frame.file)
     is_standard = found and frame.file.startswith("/") and not is_installed(frame.file)
     return frame.file[found.end() :] if found and is_standard else frame.short_file or frame.file
+
+
+def _in_a_checkout(frame: Frame) -> str | None:
+    found = (each.checkout.search(frame.file) for each in _FRAMEWORKS if each.checkout)
+    return next((each[1] for each in found if each), None)
+
+
+@lru_cache(maxsize=4096)
+def duty(frame: Frame) -> Duty | None:
+    rows = (row for each in _FRAMEWORKS for row in each.duties)
+    return next(
+        (found for file, name, found in rows if re.fullmatch(name, frame.function) and re.search(file, frame.file)),
+        None,
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -124,7 +155,7 @@ def innermost(frames: list[Frame]) -> Frame:
 
 
 def package(frame: Frame) -> str:
-    return (frame.short_file or frame.file).partition("/")[0].removesuffix(".py")
+    return (_in_a_checkout(frame) or frame.short_file or frame.file).partition("/")[0].removesuffix(".py")
 
 
 @lru_cache(maxsize=4096)
@@ -132,7 +163,8 @@ def origin(frame: Frame) -> Origin:
     """Model code is the user's wherever it is installed: their branch may be in it."""
     if _MODEL_CODE.match(frame.short_file) or "/transformers_modules/" in frame.file or training_tool(frame):
         return "user"
-    if (package(frame) in _PACKAGES and "/" in frame.short_file) or megatron.FILES.search(frame.file):
+    is_cloned = _in_a_checkout(frame) or megatron.FILES.search(frame.file)
+    if (package(frame) in _PACKAGES and "/" in frame.short_file) or is_cloned:
         return "framework"
     if is_installed(frame.file) or re.search(r"/bin/[^/.]+$", frame.file):
         return "library"

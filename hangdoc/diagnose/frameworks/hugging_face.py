@@ -1,4 +1,4 @@
-"""transformers, with accelerate, peft, TRL and datasets."""
+"""transformers, with accelerate, peft and datasets."""
 
 import re
 
@@ -19,7 +19,7 @@ _TABLE: Table = (
     (r"datasets/utils/py_utils\.py", "iflatmap_unordered", Meaning(Role.WORKER_POLL)),
     (_TOKENIZERS, ".*", Meaning(Role.HOST_WORK, "preparing data")),
 )  # fmt: skip
-FRAMEWORK = Framework(_TABLE, ("transformers", "accelerate", "peft", "trl"))
+FRAMEWORK = Framework(_TABLE, ("transformers", "accelerate", "peft"))
 HOOKS = Hooks(
     runs_in=re.compile(_TRAINER),
     # A callback's events, what a subclass overrides, and an object that serves as a reward.

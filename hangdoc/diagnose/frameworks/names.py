@@ -124,3 +124,13 @@ def is_packaged(file: str) -> bool:
 def path_in_package(file: str) -> str:
     """The end of the path, which is the same on every host."""
     return found[1] or found[2] if (found := _PACKAGED.match(file)) else file
+
+
+# The names of functions on either side of a weight sync, the engines' own and the user's.
+MOVES_WEIGHTS = re.compile(
+    r"_?(\w+_)?(update|sync|receive|recv|send|push|pull|broadcast|transfer)_(\w+_)?(weight|param)s?(_\w+)?"
+    r"|_?(\w+_)?weights?_(update|sync|transfer)(_\w+)?|_?(init_communicator|broadcast_to_(vllm|sglang|engine)s?)"
+)
+LOADS_WEIGHTS = re.compile(r"\w*load_weights?\w*|weight_loader\w*")
+# A wrapper of a group's call, where that shows no frame.
+CALLS_A_GROUP = re.compile(r"_?(broadcast|all_?reduce|all_?gather|barrier|send|recv)")

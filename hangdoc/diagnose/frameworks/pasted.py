@@ -37,8 +37,6 @@ COMMUNICATES = re.compile(
     r"|\S*(device_communicators|pynccl|custom_all_reduce|parallel_state)\S* "
     r"\w*(?i:all_?reduce|all_?gather|reduce_?scatter)\w*"
 )
-# An inference engine's worker between two steps.
-AWAITS_A_COMMAND = re.compile(r"\S*shm_broadcast\.py (acquire_read|dequeue)")
 # Native symbols.
 NATIVE_MUTEX = re.compile(r"\w*(lll_lock_wait|pthread_mutex_lock|pthread_rwlock_\w+lock|PyThread_acquire_lock)\w*")
 NATIVE_CONNECTING = re.compile(

@@ -44,8 +44,3 @@ COMPILER_PROGRAM = re.compile(
 SHARED_FILE_SYSTEM = re.compile(r"nfs\d?|lustre|gpfs|ceph|cifs|smb\d?|beegfs|wekafs|panfs|9p|virtiofs|fuse(\..*)?")
 # A server's thread or task has nothing to do while one of these is the innermost frame of a package's.
 AWAITS_REQUESTS = re.compile(r"serve_forever|_run_once|run_forever|accept|_worker|main_loop|wait_closed")
-# Where inference servers spin on a whole core while they wait: the file, the function, and the calls that are work.
-SERVER_SPINS = (
-    (re.compile(r".*/vllm/.*/shm_broadcast\.py"), re.compile(r"acquire_(read|write)"), ()),
-    (re.compile(r".*/sglang/srt/"), re.compile(r"event_loop_\w+"), ("run_batch", "process_batch_result")),
-)

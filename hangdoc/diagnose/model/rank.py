@@ -13,7 +13,9 @@ from hangdoc.evidence.values import Value
 Work = Literal["cpu", "gpu", "child", "files", "receiving", "sending", "server"]
 State = Literal[
     "collective", "device", "rendezvous", "running", "sleeping", "blocked", "prompt", "stopped", "unknown",
-    "idle",  # a Ray worker without a call
+    "idle",  # a Ray worker without a call, or an engine's without a request
+    "engine",  # in a weight sync or a generation, for an engine or another process that is no rank
+    "weights",  # an engine's worker, for a trainer
     "ray",  # in ray.get() or the like
 ]  # fmt: skip
 Variables = dict[str, Value]

@@ -160,7 +160,7 @@ class Diagnosis:
     reason: str
     stall_seconds: float
     still_seconds: float | None = None  # for how long nothing was seen to move
-    working: bool = False  # a rank works, whether or not it moves
+    working: bool = False  # a rank works, whether or not it moves, or an engine has nothing to do
     output_age_seconds: float | None = None
     step: int | None = None
     world_size: int | None = None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from hangdoc.diagnose.model.engines import Duties
+
 
 class Role(Enum):
     WRAPPER = auto()  # says nothing itself: the next frame out does
@@ -86,6 +88,8 @@ class Framework:
     builds: tuple[
         tuple[str, str, str], ...
     ] = ()  # frames that exist only while something is compiled, and what that is
+    duties: Duties = ()
+    checkout: re.Pattern[str] | None = None  # gives a file's path from the top of its package, where py-spy cannot
 
 
 @dataclass(frozen=True)

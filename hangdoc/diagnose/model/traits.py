@@ -17,6 +17,7 @@ class Tier(IntEnum):
     EXIT = auto()
     LOCAL_WAIT = auto()
     KERNEL = auto()
+    ENGINE = auto()
     WORK = auto()
     START = auto()
     LINK = auto()

@@ -21,6 +21,7 @@ from hangdoc.diagnose.facts.local.lock_holders import behind_a_working_holder, b
 from hangdoc.diagnose.facts.local.servers import all_await_servers
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import stackless
+from hangdoc.diagnose.findings.engines import awaited_senders
 from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
@@ -34,6 +35,9 @@ _DIFFERENCES = {"group": "groups", "elements": "sizes", "dtype": "dtypes", "root
 
 def decide(case: Case) -> Claim:
     claims = [*apart.claims(case), *_proofs(case), *_by_time(case), *stackless.claims(case), *ray.claims(case)]
+    if case.is_an_idle_engine:
+        idle = Claim(Ground.AWAITED, "The engine is idle, which is healthy: it has no request in hand.")
+        claims = [idle] if case.settled or not any(rank.moved for rank in case.ranks) else []
     if case.suspended:
         claims.append(Claim(Ground.NOT_OF_NOW, "Every rank is stopped: the job is suspended, not hung."))
     if case.readable:
@@ -121,6 +125,8 @@ def _by_time(case: Case) -> Iterator[Claim]:
     seconds, timeout = timeouts.stall_seconds(case), timeouts.in_force(case)
     if case.quiet_seconds >= seconds and all(map(case.is_settled, case.ranks)):
         its_own = f" The job's own collective timeout is {timeout:g} s." if timeout < math.inf else ""
+        if (limit := timeouts.of_the_engine(case)) < timeout:
+            its_own = f" The engine's own limit for a step is {limit:g} s."
         yield Claim(Ground.STALL, f"Nothing has moved for the stall time of {seconds:g} s.{its_own}")
 
 
@@ -174,6 +180,12 @@ def _waits(case: Case) -> Iterator[Claim]:
         yield Claim(
             Ground.AWAITED, "Every rank in sight waits for a lock file. That counts as a hang after the stall time."
         )
+    if case.settled and all(rank.state == "engine" for rank in ranks):
+        yield Claim(Ground.AWAITED, "Every rank in sight waits for an engine, which may yet answer.")
+    if case.settled and (senders := awaited_senders(case)):
+        yield Claim(Ground.AWAITED, f"An engine waits for weights from {named(senders)}, which may yet come.")
+    if case.settled and case.is_an_engine and not case.is_an_idle_engine:
+        yield Claim(Ground.AWAITED, "The engine has work in hand, and finished no step while hangdoc looked.")
     if all_await_servers(case):
         yield Claim(Ground.AWAITED, "Every rank in sight waits for a server on its host, which may yet answer.")
     if compiling := [rank for rank in ranks if rank.busy and case.is_settled(rank) and build_in(rank.frames)]:

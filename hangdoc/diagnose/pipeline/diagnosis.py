@@ -16,6 +16,7 @@ from hangdoc.diagnose.facts.held_up import all_held
 from hangdoc.diagnose.facts.leaving import has_returned
 from hangdoc.diagnose.facts.rewinding import at_their_calls
 from hangdoc.diagnose.findings import chain, ray, stackless
+from hangdoc.diagnose.findings.engines import add_the_waiting_engine
 from hangdoc.diagnose.model.result import Diagnosis, Ending, Finding, RankSummary, Verdict
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier
@@ -64,7 +65,7 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
         reason=_reason(claim, findings),
         stall_seconds=timeouts.stall_seconds(case),
         still_seconds=round(min(rank.still_seconds for rank in case.readable), 1) if case.settled else None,
-        working=any(rank.busy for rank in case.ranks),
+        working=any(rank.busy for rank in case.ranks) or case.is_an_idle_engine,
         test=snapshot.test,
         output_age_seconds=min(ages, default=None),
         # GPU ranks count on past the step that holds them up.
@@ -160,6 +161,7 @@ def _by_signatures(case: Case, asked: Iterable[Signature], notes: list[str]) -> 
             seen = at_their_calls(case) if traits.reads_calls else case
             if finding := peers.check(seen, signature):
                 chain.add_where_they_rest(seen, finding)
+                add_the_waiting_engine(case, finding)
                 adapt(case, finding)
                 # One that has seen the ranks part outside the model is no default.
                 is_default = traits.is_default and not (finding.tier is Tier.BRANCH and finding.confidence == "high")
@@ -211,7 +213,7 @@ def _next_steps(case: Case, decided: Verdict, findings: list[Finding], job_runs_
         steps.append(_widen_the_view(snapshot, job_runs_on))
     if decided in ("waiting", "inconclusive") and job_runs_on:
         steps += _from_inside_the_container(case)
-    if decided == "progressing" or any(finding.confidence == "high" for finding in findings):
+    if case.is_an_idle_engine or decided == "progressing" or any(finding.confidence == "high" for finding in findings):
         return steps
     the_job, whole = commands.target(snapshot), commands.target(snapshot, whole_job=True)
     if snapshot.only_rank_asked_for:

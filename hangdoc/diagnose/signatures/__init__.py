@@ -58,6 +58,7 @@ SIGNATURES: tuple[Signature, ...] = (
     dataloader_stall,
     debugger_prompt,
     device_fault,
+    engine_stall,
     fsdp_divergent_module,
     p2p_deadlock,
     rank_conditional_collective,
@@ -74,7 +75,7 @@ SIGNATURES: tuple[Signature, ...] = (
     zero3_divergent_module,
     zero3_unsynced_generate,
 )
-FOR_FILES: tuple[Explainer, ...] = (*SIGNATURES, engine_stall, unknown)
+FOR_FILES: tuple[Explainer, ...] = (*SIGNATURES, unknown)
 
 
 def failure(signature: Explainer, error: Exception) -> str:

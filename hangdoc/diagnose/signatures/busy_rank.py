@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -24,16 +23,14 @@ from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
 from hangdoc.diagnose.findings.hints import HOLDS_UP, Hints
 from hangdoc.diagnose.findings.local_waits import links
-from hangdoc.diagnose.fixes import edits
+from hangdoc.diagnose.fixes.local.sleeps import end_the_wait
 from hangdoc.diagnose.fixes.timeouts import longer_timeout, longer_timeout_by
 from hangdoc.diagnose.frameworks import pasted
-from hangdoc.diagnose.frameworks.names import SLEEP_IN_SOURCE
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.rank import RankState, Work
-from hangdoc.diagnose.model.result import Confidence, Edit, Finding, Fix, Hint, Link, Support
+from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Link, Support
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.files import Bar
 from hangdoc.evidence.ranges import name_ranks
 
@@ -82,7 +79,9 @@ def check(case: Case) -> Finding | None:
     if chain and chain.last.own_frame and not any(step.wait is Wait.CHILD for step in chain.steps):
         draft.locate(finding, case, [actor.own_frame for actor in reversed(chain.actors) if actor.own_frame])
     finding.evidence = [_evidence(ranks[0]) for ranks in shown]
-    finding.fixes = [_end_the_wait(case, busy[0]) if idle else _move_the_work(case, busy[0])]
+    finding.fixes = [
+        end_the_wait(case.code, busy[0].frames[0], busy[0].polls) if idle else _move_the_work(case, busy[0])
+    ]
     finding.fixes += [longer_timeout(case, waiting[0])] if waiting else []
     return finding
 
@@ -111,7 +110,7 @@ def _links(case: Case, ranks: list[RankState]) -> list[Link]:
 
 
 def _is_busy(case: Case, rank: RankState) -> bool:
-    if rank.behind_its_device:
+    if rank.behind_its_device or rank.state == "engine":
         return rank.busy
     gets_on = rank.state == "blocked" and (_gets_on(rank) or _handed_on(case, rank))
     if rank.state not in ("running", "sleeping") and not gets_on:
@@ -183,41 +182,6 @@ def _evidence(rank: RankState) -> str:
     if rank.work:
         return f"{who} has been in one place for {rank.still_seconds:.0f} s or more, and {_SIGN_OF[rank.work]}."
     return f"{who} has done no work for {rank.quiet_seconds:.0f} s or more."
-
-
-def _end_the_wait(case: Case, rank: RankState) -> Fix:
-    if rank.polls:
-        return Fix(
-            "Make sure that what the loop waits for can happen, and give the loop a deadline.",
-            "A rank that waits in a collective cannot provide it, and a file on another host's own disk never appears.",
-            "The job fails at the deadline instead of hanging.",
-            example=[
-                "deadline = time.monotonic() + 600  # before the loop",
-                "if time.monotonic() > deadline: raise TimeoutError  # inside it",
-            ],
-        )
-    edit = _without_the_sleep(case, rank)
-    title = (
-        "Remove the sleep, or shorten it." if frameworks.is_user_code(rank.frames[0]) else "Fix what it is retrying."
-    )
-    return Fix(title, "", "Whatever the pause was meant to wait for.", edits=[edit] if edit else [])
-
-
-def _without_the_sleep(case: Case, rank: RankState) -> Edit | None:
-    """Not in a `while` loop, which would then spin."""
-    frame = rank.frames[0]
-    scope = (
-        case.code.scope_of(frame)
-        if frameworks.is_user_code(frame) and not frameworks.is_installed(frame.file)
-        else None
-    )
-    around = scope.statements_around(frame.line) if scope else []
-    if not around or any(isinstance(statement, ast.While) for statement in around[-2:]):
-        return None
-    call = around[-1].value if isinstance(around[-1], ast.Expr) else None
-    if isinstance(call, ast.Call) and SLEEP_IN_SOURCE.search(f"{ast.unparse(call.func)}("):
-        return edits.replace(case.code, frame.file, call, "pass") if last_line(call) >= frame.line else None
-    return None
 
 
 def _move_the_work(case: Case, rank: RankState) -> Fix:

@@ -138,7 +138,7 @@ def _line(chain: WaitChain) -> str:
 
 
 def _held_by_a_rank(case: Case, found: list[WaitChain], chain: WaitChain, holder: RankState) -> Finding:
-    if holder is chain.rank:
+    if holder is chain.rank and not chain.to_an_engine:
         why = "Two lock objects on one path exclude each other even within one process."
         finding = chain_finding(ID, "medium", "waits for a lock file that its own process holds", why, case, found)
         detail = "A FileLock object may be entered again by the thread that holds it."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoc.readers.messages.rows import NUMBER, Row, table
+from hangdoc.readers.messages.rows import NUMBER, RANK, Row, table
 
 _NO_MESSAGE = "vLLM's processes waited for each other's messages"
 
@@ -22,7 +22,7 @@ TABLES = (
             r"timed out waiting for engine(?:s to send|core processes)",
             "vLLM gave up waiting for its engine to start",
         ),
-        Row("killed", r"worker proc [\w-]{1,60}? died unexpectedly", "a vLLM worker died"),
+        Row("killed", rf"worker proc (?:vllmworker-{RANK}|[\w-]{{1,60}}?) died unexpectedly", "a vLLM worker died"),
         Row("requests", rf"running: {NUMBER} reqs"),
         Row(None, r"enginecore encountered an issue"),
     ),

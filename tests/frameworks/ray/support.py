@@ -34,6 +34,7 @@ class Sandbox:
     folder: Path
     programs: Path
     init: psutil.Process
+    recordings: str  # how their names begin
 
     @property
     def inside(self):
@@ -56,7 +57,7 @@ class Sandbox:
         return dump_json(*arguments, prefix=self.inside)
 
     def dump_at_rest(self, name, *arguments):
-        """With HANGDOC_RECORD=1 this also writes the snapshot that tests/diagnose/test_ray.py checks."""
+        """With HANGDOC_RECORD=1 this also writes the snapshot that CI checks."""
 
         def at_rest():
             report = self.dump(*arguments, "--save", self.folder / f"{name}.json")
@@ -69,7 +70,7 @@ class Sandbox:
     def record(self, name):
         if os.environ.get("HANGDOC_RECORD"):
             saved = (self.folder / f"{name}.json").read_bytes()
-            (SNAPSHOTS / f"ray-{name}.json").write_bytes(scrubbed_snapshot(saved, str(self.folder)))
+            (SNAPSHOTS / f"{self.recordings}-{name}.json").write_bytes(scrubbed_snapshot(saved, str(self.folder)))
 
     def runs(self, pid):
         stat = Path(f"/proc/{self.init.pid}/root/proc/{pid}/stat")
@@ -90,11 +91,11 @@ class Sandbox:
 
 
 @contextmanager
-def sandbox(framework="ray"):
+def sandbox(framework="ray", recordings="ray"):
     if os.geteuid() != 0:
         pytest.skip("needs root")
     own = [program("unshare"), "--net", "--pid", "--mount-proc", "--kill-child"]
-    boot = f"{program('ip')} link set lo up && echo booted && sleep infinity & wait"
+    boot = f"{program('ip')} link set lo up && mount -t tmpfs tmpfs /dev/shm && echo booted && sleep infinity & wait"
     # Not pytest's folder: the paths of Ray's sockets would be too long.
     with tempfile.TemporaryDirectory() as folder, started([*own, "sh", "-c", boot], folder) as host:
         host.wait_for("booted")
@@ -103,7 +104,7 @@ def sandbox(framework="ray"):
         for script in JOBS.glob("ray_*.py"):
             shutil.copy(script, folder)
         os.mkfifo(Path(folder, "gate"))
-        yield Sandbox(Path(folder), environment(framework), init)
+        yield Sandbox(Path(folder), environment(framework), init, recordings)
 
 
 def pid_of(job, name):

@@ -1,4 +1,4 @@
-"""A rank that waits for a server on its host."""
+"""A rank that waits for a server or an engine on its host."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +32,11 @@ def _asks(name, how, finding, **more):
     return Scenario(name, f"rewarded.py --how {how}", 3, finding, [1], marker=None, verdict="waiting", **more)
 
 
+def _syncs(way, finding, suspects, marker, says, **more):
+    alike = {"marker": marker, "verdict": "waiting", "imports": "torch", "says": (says,)}
+    return Scenario(f"sync-{way}", f"weight_sync.py --way {way}", 2, finding, suspects, **alike, **more)
+
+
 _SERVER = r"server \d+ \(reward_server\.py\)"
 SCENARIOS = [
     _asks(
@@ -51,4 +56,7 @@ SCENARIOS = [
         fix="RLock",
         unlike=("thread-deadlock",),
     ),
+    _syncs("stuck", "engine-stall", [], "loads", r"rank 0 waits for process \d+ .*, to take the weights", fix="sleep"),
+    _syncs("order", "engine-stall", [0], "asks", "without having sent the weights"),
+    _syncs("slow", "busy-rank", [0], None, "is at work", unlike=("engine-stall",)),
 ]

@@ -91,7 +91,9 @@ class Host:
         self.start = self._working_actor(case, rank)
         # Of the companions: the processes that work, and the threads that get on between pauses.
         recent = rank.rank.samples[-min(rank.still_samples, _RECENT_SAMPLES) :] if rank.busy else []
-        intervals = [Interval(case.snapshot, *pair) for pair in pairwise(recent) if pair[1].companions]
+        intervals = [
+            Interval(case.snapshot, *pair, rank.state == "engine") for pair in pairwise(recent) if pair[1].companions
+        ]
         self.working = {each.pid for interval in intervals for each in interval.working_companions}
         self.behind_a_kernel = {each.pid for each in rank.last.companions if kernel_spins(each)} if rank.last else set()
         self.stirring = {

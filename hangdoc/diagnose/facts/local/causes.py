@@ -18,6 +18,7 @@ class Cause(Enum):
     LOADER = auto()
     COMPILER = auto()
     IO = auto()
+    ENGINE = auto()
 
 
 def chains_to(case: Case, cause: Cause) -> list[WaitChain]:
@@ -28,10 +29,15 @@ def cause_of(chain: WaitChain) -> Cause | None:
     if chain.to_a_server:
         if chain.rank.busy or chain.end is End.RUNS:
             return None
+        if chain.to_an_engine:
+            narrower = {End.LOCK_FILE: Cause.LOCK_FILE, End.CYCLE: Cause.THREADS}
+            return narrower.get(chain.end, Cause.COMPILER if _compiles(chain) else Cause.ENGINE)
         return Cause.LOADER if awaits_a_batch(chain.host.start) else Cause.IO
+    if not chain.asks:
+        return None
     if chain.end is End.LOCK_FILE:
         return Cause.LOCK_FILE
-    if compilers(chain) or any(build_in(actor.frames) for actor in chain.actors):
+    if _compiles(chain):
         return Cause.COMPILER
     if chain.worker and chain.rank.work == "child" and retries(chain):
         return Cause.LOADER
@@ -46,6 +52,10 @@ def cause_of(chain: WaitChain) -> Cause | None:
     if chain.end is End.CYCLE or (chain.end is End.ABANDONED and not chain.left_the_rank):
         return Cause.THREADS
     return Cause.IO if _is_io(chain) else None
+
+
+def _compiles(chain: WaitChain) -> bool:
+    return bool(compilers(chain)) or any(build_in(actor.frames) for actor in chain.actors)
 
 
 def retries(chain: WaitChain) -> bool:

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.facts import engines
 from hangdoc.diagnose.facts.case import Case, once_per_case
-from hangdoc.diagnose.facts.local import holding, servers
+from hangdoc.diagnose.facts.local import holding, into_engines, servers
 from hangdoc.diagnose.facts.local.actors import Actor, Host
+from hangdoc.diagnose.facts.local.into_engines import Part
+from hangdoc.diagnose.frameworks.engines import moves_weights
 from hangdoc.diagnose.frameworks.frames import awaits_batch, worker_poll
 from hangdoc.diagnose.frameworks.python import BETWEEN_PROCESSES, SERVES_A_QUEUE
 from hangdoc.diagnose.frameworks.pytorch import REBUILDS_A_TENSOR
+from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import TRAINING, Role
 from hangdoc.evidence.host import STOPPED_STATES, Lock, Process
@@ -31,6 +35,7 @@ class Wait(Enum):
     SIGNAL = auto()  # a queue, event or future that the next one serves
     SERVER = auto()  # a companion, behind a socket
     NAMED = auto()  # a companion that only --also leads to
+    ENGINE = auto()  # the process of an engine that its others wait for
 
 
 class End(Enum):
@@ -46,8 +51,10 @@ class End(Enum):
     ABANDONED = auto()  # waits on a lock, queue or event that no thread is seen to hold or serve
     NATIVE_LOCK = auto()
     SPINS = auto()  # a companion's thread that only polls, or waits for its GPU or for other processes
+    AWAITS_WEIGHTS = auto()
     AWAITS = auto()  # a companion's coroutine
     IDLE_CHILDREN = auto()
+    IDLE_WORKER = auto()  # of an engine, which has not come to the call
     IDLE_SERVER = auto()
     UNSEEN = auto()
 
@@ -70,6 +77,8 @@ class WaitChain:
     steps: tuple[Step, ...] = ()  # in a cycle, the last one is that of `last`, and leads back
     end: End = End.UNSEEN
     guessed: bool = False  # at some step, nothing said which of several is the awaited one
+    engine: tuple[Part, ...] = ()  # all the processes of one that it leads into
+    asks: bool = True  # or else the rank sends weights there
 
     @property
     def actors(self) -> list[Actor]:
@@ -81,7 +90,11 @@ class WaitChain:
 
     @property
     def to_a_server(self) -> Step | None:
-        return next((step for step in self.steps if step.wait in (Wait.SERVER, Wait.NAMED)), None)
+        return next((step for step in self.steps if step.wait in (Wait.SERVER, Wait.NAMED, Wait.ENGINE)), None)
+
+    @property
+    def to_an_engine(self) -> Step | None:
+        return next((step for step in self.steps if step.wait is Wait.ENGINE), None)
 
     @property
     def awaits_a_batch(self) -> bool:
@@ -98,7 +111,7 @@ class WaitChain:
 @once_per_case
 def wait_chains(case: Case) -> list[WaitChain]:
     """Of the ranks that rest, and wait for no other rank."""
-    apart = ("stopped", "prompt", "idle", "ray")
+    apart = ("stopped", "prompt", "idle", "ray", "weights")
     resting = (rank for rank in case.awaited if case.is_settled(rank) and rank.state not in apart)
     return [follow(case, rank) for rank in resting]
 
@@ -106,7 +119,18 @@ def wait_chains(case: Case) -> list[WaitChain]:
 def follow(case: Case, rank: RankState) -> WaitChain:
     host = Host(case, rank)
     follower = _Follower()
-    return follower.to_a_named_server(follower.on(WaitChain(rank, host, host.start)))
+    start = WaitChain(rank, host, host.start)
+    if rank.state == "engine" and rank.last:
+        receivers = [
+            host.processes[each.pid] for each in rank.last.companions if each.receives and each.pid in host.processes
+        ]
+        sends = engines.sends(case.snapshot, rank)
+        parts = into_engines.parts(host, receivers, any_may_receive=sends)
+        if parts and (sends or not into_engines.is_idle(parts)):
+            return follower.into_an_engine(replace(start, asks=not sends), parts)
+        if sends:
+            return follower.to_a_named_server(replace(start, asks=False))
+    return follower.to_a_named_server(follower.on(start))
 
 
 def lock_of(actor: Actor) -> Lock | None:
@@ -240,16 +264,35 @@ class _Follower:
         """A server hands a request to its child through a queue or a socket that shows no other side."""
         host, channel = chain.host, chain.last.channel
         beneath = host.beneath(server)
+        parts = into_engines.parts(host, [server, *beneath])
+        if parts and not (into_engines.is_idle(parts) or chain.to_an_engine or wants_to_enter(chain.last)):
+            into = next(index for index, step in enumerate(chain.steps) if step.awaited.process is server)
+            asked = replace(chain, steps=chain.steps[:into], last=chain.steps[into].actor, guessed=False)
+            return self.into_an_engine(replace(asked, end=End.UNSEEN), parts)
         if chain.end is End.RUNS or chain.last.process is not server:
             return chain
         if working := [each for each in beneath if each.pid in host.working]:
             return self._to_one_of(chain, Wait.CHILD, servers.handlers(host, working[0], [])[0])
         is_open = chain.end in _MAY_AWAIT_AN_ENGINE and not wants_to_enter(chain.last)
         is_open |= chain.end is End.IO and channel is not None and channel.kind == "socket"
-        engines = [actor for each in beneath for actor in servers.handlers(host, each, [])[0]]
-        if not (is_open and engines):
+        handlers = [actor for each in beneath for actor in servers.handlers(host, each, [])[0]]
+        if not (is_open and handlers):
             return chain
-        return self._to_one_of(replace(chain, guessed=True, end=End.UNSEEN), Wait.CHILD, engines)
+        return self._to_one_of(replace(chain, guessed=True, end=End.UNSEEN), Wait.CHILD, handlers)
+
+    def into_an_engine(self, chain: WaitChain, parts: list[Part]) -> WaitChain:
+        awaited = into_engines.awaited(parts)
+        is_known = all(each.actor.process.title or moves_weights(each.actor.frames) for each in awaited)
+        chain = replace(chain, engine=tuple(parts), guessed=not is_known)
+        at_work = [each for each in (*awaited, *parts) if each.actor.process.pid in chain.host.working]
+        if not at_work and awaited[0].stance is Stance.OWN:
+            return self._to_one_of(chain, Wait.ENGINE, [each.actor for each in awaited])
+        first = (at_work or awaited)[0]
+        ends = {Stance.IDLE: End.IDLE_WORKER, Stance.AWAITS_WEIGHTS: End.AWAITS_WEIGHTS}
+        end = End.RUNS if at_work else ends.get(first.stance, End.SPINS)
+        return replace(
+            chain, steps=(*chain.steps, Step(chain.last, Wait.ENGINE, first.actor)), last=first.actor, end=end
+        )
 
     def _from_a_task(self, chain: WaitChain) -> WaitChain:
         """Its loop watches the sockets of all its tasks, and its pool's threads work for any of them."""

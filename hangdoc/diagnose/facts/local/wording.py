@@ -37,7 +37,17 @@ def server_name(process: Process) -> str:
     return f"server {process.pid} ({process.script or program(process.name)})"
 
 
+def engines_name(process: Process) -> str:
+    return (
+        f"{process.title} (pid {process.pid})"
+        if process.title
+        else f"process {process.pid} ({process.script or program(process.name)})"
+    )
+
+
 def name_of(chain: WaitChain, actor: Actor) -> str:
+    if any(each.actor is actor for each in chain.engine):
+        return engines_name(actor.process)
     enters = any(step.awaited is actor and step.actor.process is not actor.process for step in chain.steps)
     if actor.process.server == actor.process.pid and (enters or actor.thread.main):
         return server_name(actor.process) if enters else "the server's main thread"
@@ -72,6 +82,8 @@ def step_does(chain: WaitChain, step: Step) -> str:
     if step.wait is Wait.SERVER:
         addresses = (peer.address for peer in step.actor.thread.peers if peer.pid == step.awaited.process.pid)
         return f"waits for {awaited}" + next((f" at {address}" for address in addresses), "")
+    if step.wait is Wait.ENGINE:
+        return f"waits for {awaited}, {'to reply' if chain.asks else 'to take the weights'}"
     if step.wait is Wait.NAMED:
         return f"waits, perhaps for {awaited}, which --also names"
     if step.wait is Wait.JOIN:
@@ -108,6 +120,12 @@ def last_does(chain: WaitChain) -> str:
         return f"waits for its {'DataLoader' if chain.awaits_a_batch else 'pool'}'s workers, none of which has a task"
     if chain.end is End.RUNS and actor.process.server:
         return "is at work"
+    if chain.end is End.AWAITS_WEIGHTS:
+        return "waits for the trainer's weights"
+    if chain.end is End.IDLE_WORKER:
+        return "is idle: it has left the call, or never got it"
+    if chain.end is End.SPINS and chain.to_an_engine:
+        return "waits for the other workers, or for its GPU"
     if chain.end is End.SPINS:
         return "only polls, or waits while it spins"
     if chain.end is End.AWAITS:
@@ -118,6 +136,8 @@ def last_does(chain: WaitChain) -> str:
         return "is blocked" if actor.frames else "does no work, and has no Python stack that could be read"
     if chain.end is End.RUNS and build_in(actor.frames):
         return "is compiling"
+    if chain.rank.state == "engine" and not (chain.steps or chain.asks):
+        return "waits for the engine to take the weights"
     if chain.end is End.UNSEEN and not chain.left_the_rank:
         return "waits for a DataLoader worker" if chain.awaits_a_batch else _unseen(actor)
     return {

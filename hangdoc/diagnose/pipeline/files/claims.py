@@ -19,7 +19,11 @@ from hangdoc.evidence.outside import Outside
 
 def is_at_work(case: Case) -> bool:
     """After whatever else the files show."""
-    return case.logs.outlived_its_timeouts or _launches_grow(case)
+    return case.logs.outlived_its_timeouts or _launches_grow(case) or _only_idles(case)
+
+
+def _only_idles(case: Case) -> bool:
+    return case.is_an_idle_engine and not (case.logs.timed_out or case.logs.engine_waits or has_crashed(case))
 
 
 def _launches_grow(case: Case) -> bool:
@@ -29,7 +33,9 @@ def _launches_grow(case: Case) -> bool:
 def of(case: Case, has_findings: bool) -> Iterator[Claim]:
     yield from _of_its_end(case)
     yield from _of_its_waits(case, has_findings)
-    if any(rank.last for rank in case.ranks) or case.logs.read.profile:
+    if _only_idles(case):
+        yield Claim(Ground.REST, "The engine's workers wait for their next request, as those of a healthy one do.")
+    elif any(rank.last for rank in case.ranks) or case.logs.read.profile:
         is_twice = len(case.logs.read.repeated) == len(case.readable) > 0
         reason = "Every stack is the same in two dumps, but a slow step would be too."
         yield Claim(Ground.REST, reason if is_twice else "One look at a stack cannot show that it stays where it is.")
@@ -84,7 +90,8 @@ def _of_its_waits(case: Case, has_findings: bool) -> Iterator[Claim]:
         yield Claim(Ground.AWAITED, "The engine waits for its workers, which may yet answer.")
     if root.at in (At.ABSENT, At.BEHIND) and root.op and root.op.is_recorded and root.basis > Basis.GUESSED:
         yield Claim(Ground.AWAITED, "Some ranks wait for others. The dumps do not show for how long.")
-    if case.waiting and any(not rank.waits for rank in case.readable) and has_findings:
+    waits = case.waiting or any(rank.state in ("engine", "weights") for rank in case.ranks)
+    if waits and any(not rank.waits for rank in case.readable) and has_findings:
         yield Claim(Ground.AWAITED, "One dump cannot show that the awaited ranks never come.")
 
 

@@ -43,6 +43,8 @@ def notes(case: Case) -> list[str]:
         told.append("There were too many of those to read all. Cut the log to the hang, or split it into files.")
     if case.logs.events("folded"):
         told.append("Ray has folded lines that look alike. With RAY_DEDUP_LOGS=0 every rank's own is kept.")
+    if clients := [rank.id for rank in case.snapshot.ranks if rank.id not in case.by_id]:
+        told.append(f"Left out {name_ranks(clients)}, beside the engine: its own workers have work in hand.")
     if case.logs.read.moved:
         told.append(
             f"There are differing stacks of {name_ranks(dict.fromkeys(case.logs.read.moved))}. The last was used."

@@ -1,0 +1,123 @@
+"""An inference engine as a job of its own, and as a trainer's rank sees it. docs/engines.md gives the rules."""
+
+from __future__ import annotations
+
+import math
+
+from hangdoc.diagnose.facts.work import gpu_spins, kernel_spins
+from hangdoc.diagnose.frameworks import engines, host_tasks
+from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.model.engines import Duty, Stance
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.evidence.engine import CORE, EngineState
+from hangdoc.evidence.snapshot import Frame, Snapshot
+
+_SHARE_OF_THE_LIMIT = 0.9
+
+
+def state_of(rank: RankState) -> EngineState | None:
+    """A stopped or unreadable process has what it last showed."""
+    return next((sample.engine for sample in reversed(rank.rank.samples) if sample.engine), None)
+
+
+def is_a_worker(rank: RankState) -> bool:
+    """Or a core. In a paste only the frames tell."""
+    return state_of(rank) is not None or Duty.LOOP in engines.duties(rank.frames)
+
+
+def stance_of(rank: RankState) -> Stance:
+    if rank.state == "idle":
+        return Stance.IDLE
+    found = engines.stance(rank.frames, rank.state in ("device", "weights"))
+    if found is Stance.IDLE or (found is Stance.OWN and rank.waits):  # with a batch in hand, or in a bare request
+        return Stance.AWAITS_PEERS if rank.waits else Stance.OWN
+    return found
+
+
+def taking_part(ranks: list[RankState]) -> list[RankState]:
+    """A core counts only where it has work and no worker does. Otherwise it waits for them, or for a request."""
+    workers = [rank for rank in ranks if not rank.id.startswith(CORE)]
+    if len(workers) == len(ranks) or not workers:
+        return ranks
+    has_work = [rank for rank in ranks if rank.id.startswith(CORE) and rank.readable and rank.state != "idle"]
+    if has_work or any(rank.state != "idle" for rank in workers):
+        for rank in workers:
+            # Only the worker that answers waits for its GPU. The others ask for the next call at once.
+            if rank.state == "idle" and rank.last and gpu_spins(rank.last.gpu):
+                rank.state = "device"
+    return workers + has_work if all(rank.state == "idle" for rank in workers) else workers
+
+
+def without_its_clients(ranks: list[RankState]) -> list[RankState]:
+    """Of pasted stacks. While the engine's workers hold each other up, any process beside them only waits for that."""
+    stances = {stance_of(rank) for rank in ranks if is_a_worker(rank)}
+    is_held_up = Stance.AWAITS_PEERS in stances or (Stance.OWN in stances and len(stances) > 1)
+    return [rank for rank in ranks if is_a_worker(rank) or rank.rank.rank is not None or not is_held_up]
+
+
+def prepares(frames: list[Frame]) -> bool:
+    """It loads, compiles or captures graphs, which may take any time."""
+    return bool(host_tasks(frames) or build_in(frames))
+
+
+def is_overdue(rank: RankState) -> bool:
+    """In one step for nearly as long as the engine allows. What it does there is then no progress."""
+    state = state_of(rank)
+    is_late = state is not None and state.step_seconds >= _SHARE_OF_THE_LIMIT * limit_of(rank, only_of_a_step=True)
+    return is_late and not prepares(rank.frames)
+
+
+def limit_of(rank: RankState, only_of_a_step: bool = False) -> float:
+    """Of its own engine, or of the one that it waits for. An engine enforces it on a step, but not on an update."""
+    if (state := state_of(rank)) is not None:
+        counted = {Duty.STEP} if only_of_a_step else {Duty.STEP, Duty.CALL}
+        return state.limit_seconds or math.inf if engines.duties(rank.frames) & counted else math.inf
+    states = [each.engine for each in rank.last.sleepers if each.engine] if rank.last and not only_of_a_step else []
+    return min((each.limit_seconds or math.inf for each in states if each.in_hand), default=math.inf)
+
+
+def receivers(snapshot: Snapshot, rank: RankState) -> list[Stance]:
+    """Of the processes that a trainer's rank may be sending to or asking, in its last sample."""
+    last = rank.last
+    found = {each.pid: each for each in last.companions if each.receives} if last else {}
+    mains = [each for each in last.sleepers if each.main and each.pid in found] if last else []
+    titled = [each for each in mains if each.engine]
+    return [
+        engines.stance(snapshot.stacks.get(each.stack, []), each.runs and kernel_spins(found[each.pid]))
+        for each in titled or mains
+    ]
+
+
+def is_in_a_foreign_call(rank: RankState) -> bool:
+    return rank.waits and _has_a_foreign_call(rank)
+
+
+def _has_a_foreign_call(rank: RankState) -> bool:
+    return any(group.is_foreign and group.has_an_open_call for group in rank.rank.process_groups)
+
+
+def leaves_the_job(rank: RankState) -> bool:
+    """Its wait may be for an engine, so the engine's work is progress. On a GPU the send has returned."""
+    if is_a_worker(rank) or Duty.IN_PROCESS in engines.duties(rank.frames):
+        return False
+    has_run_on = rank.rank.uses_cuda and rank.waits and any(map(engines.turns_to_an_engine, rank.frames))
+    return bool(engines.at_the_link(rank.frames) or is_in_a_foreign_call(rank) or has_run_on)
+
+
+def awaits_an_engine(snapshot: Snapshot, rank: RankState) -> bool:
+    """Unless its stack says so, a receiver has to be seen that has not come."""
+    if not leaves_the_job(rank):
+        return False
+    stances, link = receivers(snapshot, rank), engines.at_the_link(rank.frames)
+    if link:
+        return link is Duty.SENDS or bool(rank.last and any(each.receives for each in rank.last.companions))
+    needs_no_rank = is_in_a_foreign_call(rank) or (rank.record.is_whole and not rank.record.on_device)
+    return Stance.OWN in stances or (needs_no_rank and Stance.IDLE in stances)
+
+
+def sends(snapshot: Snapshot, rank: RankState) -> bool:
+    """On any of its threads."""
+    stacks = [snapshot.stacks[thread.stack] for thread in rank.last.threads] if rank.last else []
+    by_hand = _has_a_foreign_call(rank)
+    has_run_on = rank.state == "engine" and not engines.at_the_link(rank.frames)
+    return by_hand or has_run_on or any(engines.at_the_link(frames) is Duty.SENDS for frames in stacks)
