@@ -113,7 +113,7 @@ class RankReader:
     def _leaves(self, sample: Sample) -> bool:
         """Whether its call may leave the job: for an engine, or through a process group made by hand."""
         frames = [frame for thread in sample.threads if thread.main for frame in self.stacks[thread.stack]]
-        by_hand = any(group.is_foreign and group.has_an_open_call for group in self.rank.process_groups)
+        by_hand = any(group.is_foreign for group in self.rank.process_groups)
         return not self._title and (by_hand or any(map(self._waits.finder.turns_to_an_engine, frames)))
 
     def _add_threads(self, counted: activity.Activity, heap: Heap | None, dump: pyspy.Dump, routine: bool) -> None:

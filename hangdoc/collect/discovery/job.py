@@ -42,6 +42,11 @@ class EnginePart:
     serves: bool  # that is the engine's own server, and no script of the user's
     is_idle: bool  # when it was found
 
+    @property
+    def stands_alone(self) -> bool:
+        """It is neither a script's nor a Ray actor's."""
+        return self.serves and not any(above.program == "raylet" for above in self.front.ancestors())
+
 
 @dataclass
 class Job:

@@ -105,7 +105,7 @@ def is_a_companion(job: Job) -> bool:
     One of Ray's actors may serve another, and its driver's job is a job all the same. So is the engine of a script or
     an actor, which may be awaited where no rank shows it.
     """
-    if job.ray or (job.engine and not job.engine.serves):
+    if job.ray or (job.engine and not job.engine.stands_alone):
         return False
     serving, own = _living(_serving), [*job.own_launchers, *(member.process for member in job.members)]
     is_named = any(_named.get(each.pid) == each.stat.start_ticks for each in own)

@@ -72,7 +72,10 @@ def limit_of(rank: RankState, only_of_a_step: bool = False) -> float:
     if (state := state_of(rank)) is not None:
         counted = {Duty.STEP} if only_of_a_step else {Duty.STEP, Duty.CALL}
         return state.limit_seconds or math.inf if engines.duties(rank.frames) & counted else math.inf
-    states = [each.engine for each in rank.last.sleepers if each.engine] if rank.last and not only_of_a_step else []
+    if rank.last is None or only_of_a_step:
+        return math.inf
+    awaited = {each.pid for each in rank.last.companions if each.waiters or rank.state == "engine"}
+    states = [each.engine for each in rank.last.sleepers if each.engine and each.pid in awaited]
     return min((each.limit_seconds or math.inf for each in states if each.in_hand), default=math.inf)
 
 
@@ -86,6 +89,10 @@ def receivers(snapshot: Snapshot, rank: RankState) -> list[Stance]:
         engines.stance(snapshot.stacks.get(each.stack, []), each.runs and kernel_spins(found[each.pid]))
         for each in titled or mains
     ]
+
+
+def has_a_foreign_group(rank: RankState) -> bool:
+    return any(group.is_foreign for group in rank.rank.process_groups)
 
 
 def is_in_a_foreign_call(rank: RankState) -> bool:

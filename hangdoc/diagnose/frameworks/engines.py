@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from hangdoc.diagnose.frameworks.frames import duty, innermost, is_user_code, origin, package, role
+from hangdoc.diagnose.frameworks.frames import duty, innermost, is_user_code, meaning, origin, package, role
 from hangdoc.diagnose.frameworks.names import CALLS_A_GROUP, LOADS_WEIGHTS, MOVES_WEIGHTS
 from hangdoc.diagnose.model.engines import Duty, Stance
 from hangdoc.diagnose.model.roles import HOST_WAITS, Role
@@ -13,6 +13,7 @@ from hangdoc.evidence.snapshot import Frame
 
 _WAITS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.RENDEZVOUS, Role.DEVICE_WAIT)
 _OF_A_TRAINER = (Duty.SYNCS, Duty.SENDS, Duty.ASKS)
+_ENGINES = ("vllm", "sglang")
 # What a transfer or a request is made of.
 _CARRIERS = ("zmq", "ray", "requests", "urllib3", "httpx", "httpcore", "aiohttp", "uvloop", "cupy")
 
@@ -57,9 +58,17 @@ def stance(frames: list[Frame], is_behind_a_kernel: bool = False) -> Stance:
     moves = next((index for index, name in enumerate(names) if MOVES_WEIGHTS.fullmatch(name)), None)
     if not (is_behind_a_kernel or _communicates(frames)):
         return Stance.AWAITS_WEIGHTS if moves is not None and _only_carries(frames[:moves]) else Stance.OWN
-    if moves is None or (not is_behind_a_kernel and any(map(LOADS_WEIGHTS.fullmatch, names[:moves]))):
-        return Stance.AWAITS_PEERS
-    return Stance.AWAITS_WEIGHTS
+    if moves is None:
+        return Stance.AWAITS_WEIGHTS if _receives_outside_a_step(frames) else Stance.AWAITS_PEERS
+    loads = not is_behind_a_kernel and any(map(LOADS_WEIGHTS.fullmatch, names[:moves]))
+    return Stance.AWAITS_PEERS if loads else Stance.AWAITS_WEIGHTS
+
+
+def _receives_outside_a_step(frames: list[Frame]) -> bool:
+    """Whatever its functions are called. An engine also broadcasts among its own workers as it starts."""
+    known = meaning(innermost(frames)) if frames else None
+    is_called = Duty.CALL in duties(frames) or not any(package(frame) in _ENGINES for frame in frames)
+    return bool(known and known.operation in ("broadcast", "recv")) and is_called and Duty.STEP not in duties(frames)
 
 
 def _only_sends_a_call(frames: list[Frame]) -> bool:
@@ -106,7 +115,7 @@ def at_the_link(frames: list[Frame]) -> Duty | None:
         if duty(frame) in (Duty.SENDS, Duty.ASKS):
             awaits_a_reply = any(role(each) in (Role.RAY_WAIT, Role.POOL_WAIT) for each in frames[:index])
             return Duty.ASKS if awaits_a_reply else duty(frame)
-        is_of_the_link = package(frame) in ("vllm", "sglang") or role(frame) in (*HOST_WAITS, Role.RENDEZVOUS)
+        is_of_the_link = package(frame) in _ENGINES or role(frame) in (*HOST_WAITS, Role.RENDEZVOUS)
         is_by_hand = is_user_code(frame) and CALLS_A_GROUP.fullmatch(frame.function)
         if duty(frame) or role(frame) is Role.FILE_LOCK or not (_is_a_carrier(frame) or is_of_the_link or is_by_hand):
             break

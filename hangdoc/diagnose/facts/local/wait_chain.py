@@ -265,6 +265,9 @@ class _Follower:
         host, channel = chain.host, chain.last.channel
         beneath = host.beneath(server)
         parts = into_engines.parts(host, [server, *beneath])
+        if not parts and engines.has_a_foreign_group(chain.rank):
+            parts = into_engines.parts(host, [server], any_may_receive=True)
+            parts = [each for each in parts if each.stance is Stance.AWAITS_WEIGHTS]
         if parts and not (into_engines.is_idle(parts) or chain.to_an_engine or wants_to_enter(chain.last)):
             into = next(index for index, step in enumerate(chain.steps) if step.awaited.process is server)
             asked = replace(chain, steps=chain.steps[:into], last=chain.steps[into].actor, guessed=False)
@@ -283,7 +286,8 @@ class _Follower:
     def into_an_engine(self, chain: WaitChain, parts: list[Part]) -> WaitChain:
         awaited = into_engines.awaited(parts)
         is_known = all(each.actor.process.title or moves_weights(each.actor.frames) for each in awaited)
-        chain = replace(chain, engine=tuple(parts), guessed=not is_known)
+        is_the_only_member = len(parts) == 1 and engines.has_a_foreign_group(chain.rank)
+        chain = replace(chain, engine=tuple(parts), guessed=not (is_known or is_the_only_member))
         at_work = [each for each in (*awaited, *parts) if each.actor.process.pid in chain.host.working]
         if not at_work and awaited[0].stance is Stance.OWN:
             return self._to_one_of(chain, Wait.ENGINE, [each.actor for each in awaited])
