@@ -15,7 +15,7 @@ USUAL_SCENARIOS = {
     "lightning-unused",
     "p2p-exchange",
     "crossed-kind",
-    "purpose-bare",
+    "purpose-afar",
     "purpose-thread",
     "host-fetch",
     "host-held-fsdp",

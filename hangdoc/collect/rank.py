@@ -114,6 +114,11 @@ class RankReader:
         """Whether its call may leave the job: for an engine, or through a process group made by hand."""
         frames = [frame for thread in sample.threads if thread.main for frame in self.stacks[thread.stack]]
         by_hand = any(group.is_foreign for group in self.rank.process_groups)
+        # A group that torch does not list shows only among the variables of a close look.
+        known = (thread.locals for each in self.rank.samples[-1:] for thread in each.threads if thread.main)
+        by_hand = by_hand or any(
+            value.holds_a_foreign_group for own in known for each in own.values() for value in each.values()
+        )
         return not self._title and (by_hand or any(map(self._waits.finder.turns_to_an_engine, frames)))
 
     def _add_threads(self, counted: activity.Activity, heap: Heap | None, dump: pyspy.Dump, routine: bool) -> None:
@@ -213,7 +218,10 @@ class RankReader:
         """The close look at what the rank waits for on its host."""
         look = HostLook(self._library, self._frame, self.started, self._waits.finder)
         began = round(time.monotonic(), 3)
-        processes = look.processes(self.pid, self.dump, self._waits.receivers)
+        receivers = self._waits.receivers
+        if not receivers and self.rank.samples and self._leaves(self.rank.samples[-1]):
+            receivers = self._waits.finder.receivers_of(self.pid)
+        processes = look.processes(self.pid, self.dump, receivers)
         self.stacks = self.stacks | look.stacks  # not in place: this may have been abandoned, and be late
         self.rank.host_waits = HostWaits(began, processes) if processes else None
 

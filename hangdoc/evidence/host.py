@@ -135,8 +135,7 @@ class Sleeper(Struct, omit_defaults=True):
     has_the_request: bool = False  # it has the rank's connection in hand
     cpu_seconds: float = 0.0  # of a companion's thread
     runs: bool = False
-    main: bool = False  # of an engine's process or another receiver, which is read whatever it does
-    engine: EngineState | None = None
+    engine: EngineState | None = None  # on the main thread of an engine's process, which is read whatever it does
 
 
 class Companion(Struct, omit_defaults=True):

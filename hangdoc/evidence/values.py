@@ -29,3 +29,7 @@ class Value(Struct, omit_defaults=True):
     # Keys of a mapping, positions in a sequence or attributes of an object: those that the job's source names.
     # None where they were not read, so that an absent key can be told from an unknown one.
     items: dict[str, Value] | None = None
+
+    @property
+    def holds_a_foreign_group(self) -> bool:
+        return self.foreign or any(item.foreign for item in (self.items or {}).values())

@@ -5,7 +5,7 @@ import pytest
 from tests.support.dumps import KEPT, analyzed, contains, kept, outcome
 from tests.support.scenarios import BY_NAME
 
-# No file says that a rank was stopped by a signal. A live look leaves `purpose-bare` open, so it has no cause to find.
+# No file says that a rank was stopped by a signal. The cause of `purpose-bare` is in a process that is no rank.
 WITHOUT_A_CAUSE = {"rank-stop-zero3": "ranks only", "purpose-bare": "misses"}
 # Their dumps fit another cause as well.
 AMONG_OTHERS = {"host-order", "p2p-slow-stage", "rank-pause", "ahead-spin"}

@@ -67,7 +67,7 @@ ANSWERS = {
     "openrlhf-receiver": Answer(
         STALL, "medium", [], "openrlhf/job/openrlhf_sync.py receiver", "rank 1 waits for rank 0"
     ),
-    "openrlhf-busy": Answer(STALL, "medium", [], "openrlhf/job/openrlhf_sync.py busy", "to take the weights"),
+    "openrlhf-busy": Answer(STALL, "high", [], "openrlhf/job/openrlhf_sync.py busy", "to take the weights"),
 }
 # What `analyze` gives first for a py-spy dump of every process, or for the engine's log.
 PASTES = {

@@ -49,8 +49,7 @@ def beneath_its_actors(job: Job) -> list[Process]:
 def around(target: Process) -> list[Job]:
     """The engines that this is a process of, whoever has started them."""
     own = next((each for each in (target, *target.ancestors()) if each.title), None)
-    helps = "::" in target.stat.name and not target.stat.name.startswith("ray::") and target.parent
-    front = _front_of(own or target) if own or helps else None
+    front = _front_of(own or target) if own or (target.is_inside_an_engine and target.parent) else None
     found = find(list(front.descendants())) if front else []
     return [job for job in found if any(member.process is own for member in job.members)] or found
 
@@ -71,7 +70,7 @@ def _is_of_an_engine(process: Process) -> bool:
 def _front_of(process: Process) -> Process:
     """The server or script that takes the requests."""
     above = list(process.ancestors())
-    return next((each for each in above if each.is_a_front), above[-1])
+    return next((each for each in above if not each.is_inside_an_engine), above[-1])
 
 
 def _jobs_beneath(front: Process, processes: list[Process]) -> list[Job]:
@@ -89,7 +88,9 @@ def _jobs_beneath(front: Process, processes: list[Process]) -> list[Job]:
 
 
 def _place(process: Process) -> titles.Title:
-    return titles.title(process.title) or titles.Title()
+    """A replica's only worker has no number in its title, but its core has."""
+    own, cores = (titles.title(each.title) if each else None for each in (process, process.parent))
+    return own if own and own.axes else cores or own or titles.Title()
 
 
 def _job(

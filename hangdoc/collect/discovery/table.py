@@ -30,7 +30,6 @@ _LAUNCHERS = {
     "accelerate.commands.launch",
     "accelerate.commands.accelerate_cli",
 }
-_SGLANGS_CONTROLLER = "sglang::data_pa"  # as the kernel cuts it
 _NATIVE_LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun|hydra_pmi_proxy")
 
 
@@ -51,9 +50,9 @@ class Process:
         return self.program in _LAUNCHERS if self.is_python else bool(_NATIVE_LAUNCHERS.fullmatch(self.program))
 
     @property
-    def is_a_front(self) -> bool:
-        """If an engine runs beneath it: it takes the requests, and is none of the engine's inner processes."""
-        return not (self.title or self.stat.name.startswith(_SGLANGS_CONTROLLER))
+    def is_inside_an_engine(self) -> bool:
+        """A core or a worker, or a helper such as one of several API servers. Only the topmost process has no title."""
+        return bool(self.title) or ("::" in self.stat.name and not self.stat.name.startswith("ray::"))
 
     def ancestors(self) -> Iterator[Process]:
         if self.parent:

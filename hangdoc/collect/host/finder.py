@@ -98,9 +98,11 @@ class Finder:
         """Those that these threads wait for, those that they in turn have asked, and those named by hand."""
         waiters: dict[int, list[int]] = {}
         for thread, found in awaited.items():
-            for pid in {peer.pid for peer in found}:
+            for pid in {self._whole(peer.pid) for peer in found}:
                 waiters.setdefault(pid, []).append(thread)
-        clients = {*receiving, *waiters} - {peer.pid for found in awaited.values() for peer in found if peer.serves}
+        clients = {*receiving, *waiters} - {
+            self._whole(peer.pid) for found in awaited.values() for peer in found if peer.serves
+        }
         by_hand = companions.named()
         pids = list(dict.fromkeys([*by_hand, *receiving, *waiters]))
         servers: list[Server] = []
@@ -110,12 +112,17 @@ class Finder:
                     Server(pid, family, pid in self._above, pid in by_hand, waiters.get(pid, []), pid in receiving)
                 )
                 self._remember(pid, family[pid], serves=pid not in clients)
-                for further in self._asked_by(pid):
+                for further in map(self._whole, self._asked_by(pid)):
                     if further not in pids and further not in family:
                         pids.append(further)
                         waiters[further] = waiters.get(pid, [])
                         by_hand += [further] * (pid in by_hand)
         return servers
+
+    def _whole(self, pid: int) -> int:
+        """One of an engine's API servers is beside its core, and not above it."""
+        is_titled = (stat := procfs.read_stat(pid)) is not None and "::" in stat.name
+        return receivers.top(pid, self._of_the_job | self._above) if is_titled else pid
 
     def _remember(self, pid: int, stat: procfs.Stat, serves: bool) -> None:
         # Of two jobs that serve each other, one stays watched.

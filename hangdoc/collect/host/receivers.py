@@ -11,16 +11,18 @@ def among(connected: list[int], apart: set[int]) -> list[int]:
 
     Without one, any that has torch may be a member of its group.
     """
-    tops = [_top(pid, apart) for pid in connected if any(map(title_of, [pid, *procfs.descendants([pid])]))]
+    tops = [top(pid, apart) for pid in connected]
+    tops = [pid for pid in tops if any(map(title_of, [pid, *procfs.descendants([pid])]))]
     others = [pid for pid in connected if procfs.has_library(pid, "libtorch")] if not tops else []
     return list(dict.fromkeys(tops or others))
 
 
-def _top(pid: int, apart: set[int]) -> int:
+def top(pid: int, apart: set[int]) -> int:
+    """Of the engine that this process is inside. For any other, itself."""
     for process in lineage(pid):
         if process.pid in apart or not process.is_python:
             break
         pid = process.pid
-        if process.is_a_front:
+        if not process.is_inside_an_engine:
             break
     return pid

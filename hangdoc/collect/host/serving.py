@@ -97,8 +97,7 @@ class Waits:
                 sleeper.thread = thread.thread_id or 0
                 sleeper.has_the_request = bool(heap and ours.intersection(tasks.connections(pid, heap, thread)))
                 sleeper.cpu_seconds, sleeper.runs = (stat.cpu_seconds, stat.state == "R") if stat else (0.0, False)
-                sleeper.main = thread is dump.main and (pid in self.receivers or bool(title))
-                if sleeper.main and title:
+                if thread is dump.main and title:
                     sleeper.engine = self._engines[pid] = engines.read(heap, dump, title, self._engines.get(pid))
         return found
 
@@ -146,8 +145,10 @@ def _add_stirring(
             for id, stat in threads.items()
             if stat.state == "R" or (id in blocked and calls.is_a_sleep(blocked[id]))
         }
-        if pid in threads and (pid in receivers or title_of(pid)):
-            chosen[pid] = threads[pid]
+        if title_of(pid):
+            chosen |= {id: stat for id, stat in threads.items() if id == pid}
+        elif pid in receivers:  # any of its threads may take the weights
+            chosen = threads
         has_a_timer = any(call.name == "epoll" and call.signed(3) >= 0 for call in blocked.values())
         is_readable = awaited.runs_python(pid) and all(thread.state != "D" for thread in threads.values())
         if (chosen or has_a_timer) and is_readable:

@@ -26,6 +26,15 @@ def arguments_of(rank: RankState) -> list[Variables]:
     ]
 
 
+def is_in_a_foreign_group(rank: RankState) -> bool:
+    """Its call is in one that was made by hand, whose other members need not be ranks."""
+    if any(group.is_foreign and group.has_an_open_call for group in rank.rank.process_groups):
+        return True
+    # Without a frame of torch's, it may be `group.broadcast(...).wait()`.
+    held = arguments_of(rank) or (rank.variables[:1] if rank.state in ("collective", "engine") else [])
+    return any(value.holds_a_foreign_group for variables in held for value in variables.values())
+
+
 def in_a_transfer(rank: RankState) -> bool:
     """On a GPU the wait is for the device, inside the call that started it."""
     return rank.waits and (rank.operation in TRANSFERS or Role.POINT_TO_POINT in rank.roles)

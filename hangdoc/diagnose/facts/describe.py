@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks import host_tasks, role
-from hangdoc.diagnose.frameworks.engines import at_the_link
+from hangdoc.diagnose.frameworks.engines import at_the_link, duties
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Location
@@ -88,6 +88,8 @@ def _on_the_host(rank: RankState) -> str:
         return _WORK[rank.work]
     if getting_on and (tasks := host_tasks(rank.frames)):
         return tasks[0]
+    if rank.still_samples == 1 and len(rank.rank.samples) > 1 and Duty.STEP in duties(rank.frames):
+        return "running the engine's steps"
     if rank.polls and not rank.busy:
         return "in a loop that only polls or sleeps"
     if rank.work == "child" or (rank.rank.children and any(role(f) is Role.CHILD_WAIT for f in rank.frames[:2])):

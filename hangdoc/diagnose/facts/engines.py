@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from hangdoc.diagnose.facts.calls import is_in_a_foreign_group
 from hangdoc.diagnose.facts.work import gpu_spins, kernel_spins
 from hangdoc.diagnose.frameworks import engines, host_tasks
 from hangdoc.diagnose.frameworks.frames import build_in
@@ -13,6 +14,7 @@ from hangdoc.evidence.engine import CORE, EngineState
 from hangdoc.evidence.snapshot import Frame, Snapshot
 
 _SHARE_OF_THE_LIMIT = 0.9
+_TELLING = (Stance.AWAITS_WEIGHTS, Stance.AWAITS_PEERS)
 
 
 def state_of(rank: RankState) -> EngineState | None:
@@ -83,24 +85,26 @@ def receivers(snapshot: Snapshot, rank: RankState) -> list[Stance]:
     """Of the processes that a trainer's rank may be sending to or asking, in its last sample."""
     last = rank.last
     found = {each.pid: each for each in last.companions if each.receives} if last else {}
-    mains = [each for each in last.sleepers if each.main and each.pid in found] if last else []
-    titled = [each for each in mains if each.engine]
+    threads = [each for each in last.sleepers if each.pid in found] if last else []
+    stances: dict[int, set[Stance]] = {}
+    for each in [each for each in threads if each.engine] or [
+        each for each in threads if found[each.pid].server == each.pid
+    ]:
+        spins = each.runs and kernel_spins(found[each.pid])
+        stances.setdefault(each.pid, set()).add(engines.stance(snapshot.stacks.get(each.stack, []), spins))
+    # Beside the thread that waits in a call, a process has some that idle.
     return [
-        engines.stance(snapshot.stacks.get(each.stack, []), each.runs and kernel_spins(found[each.pid]))
-        for each in titled or mains
+        next((each for each in _TELLING if each in own), min(own, key=lambda each: each.value))
+        for own in stances.values()
     ]
 
 
 def has_a_foreign_group(rank: RankState) -> bool:
-    return any(group.is_foreign for group in rank.rank.process_groups)
+    return is_in_a_foreign_group(rank) or any(group.is_foreign for group in rank.rank.process_groups)
 
 
 def is_in_a_foreign_call(rank: RankState) -> bool:
-    return rank.waits and _has_a_foreign_call(rank)
-
-
-def _has_a_foreign_call(rank: RankState) -> bool:
-    return any(group.is_foreign and group.has_an_open_call for group in rank.rank.process_groups)
+    return rank.waits and is_in_a_foreign_group(rank)
 
 
 def leaves_the_job(rank: RankState) -> bool:
@@ -125,6 +129,6 @@ def awaits_an_engine(snapshot: Snapshot, rank: RankState) -> bool:
 def sends(snapshot: Snapshot, rank: RankState) -> bool:
     """On any of its threads."""
     stacks = [snapshot.stacks[thread.stack] for thread in rank.last.threads] if rank.last else []
-    by_hand = _has_a_foreign_call(rank)
+    by_hand = is_in_a_foreign_group(rank)
     has_run_on = rank.state == "engine" and not engines.at_the_link(rank.frames)
     return by_hand or has_run_on or any(engines.at_the_link(frames) is Duty.SENDS for frames in stacks)

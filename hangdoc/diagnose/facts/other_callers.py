@@ -10,7 +10,7 @@ import sys
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts import ray
-from hangdoc.diagnose.facts.calls import arguments_of, op_of
+from hangdoc.diagnose.facts.calls import is_in_a_foreign_group, op_of
 from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.facts.describe import named, ranks_are, sentence
 from hangdoc.diagnose.facts.held_up import held_up
@@ -35,17 +35,7 @@ _MAX_FUNCTIONS = 16
 @once_per_case
 def with_outsiders(case: Case) -> list[RankState]:
     """The ranks that wait in a group which was made by hand, as for sending weights to an inference engine."""
-    return [rank for rank in held_up(case, []) if _is_in_a_foreign_group(rank)]
-
-
-def _is_in_a_foreign_group(rank: RankState) -> bool:
-    if any(group.is_foreign and group.has_an_open_call for group in rank.rank.process_groups):
-        return True
-    # Without a frame of torch's, it may be `group.broadcast(...).wait()`.
-    held = arguments_of(rank) or (rank.variables[:1] if rank.state == "collective" else [])
-    in_hand = [value for variables in held for value in variables.values()]
-    in_hand += [item for value in in_hand for item in (value.items or {}).values()]
-    return any(value.foreign for value in in_hand)
+    return [rank for rank in held_up(case, []) if is_in_a_foreign_group(rank)]
 
 
 @once_per_case

@@ -9,7 +9,8 @@ from functools import lru_cache
 from hangdoc.diagnose.facts import motion
 from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, role
 from hangdoc.diagnose.frameworks.names import LOOKS_FOR_A_REQUEST
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.frameworks.python import AWAITS_REQUESTS
+from hangdoc.diagnose.model.roles import HOST_WAITS, Role
 from hangdoc.diagnose.source.index import called_name, holds, parse_block
 from hangdoc.evidence.host import Sleeper
 from hangdoc.evidence.snapshot import Frame, Snapshot
@@ -25,7 +26,19 @@ def is_between_pieces_of_work(snapshot: Snapshot, sleeper: Sleeper) -> bool:
     frames = snapshot.stacks.get(sleeper.stack, [])
     if sleeper.runs or only_polls(snapshot, frames):  # the CPU time tells of one that runs
         return False
-    return sleeper.has_the_request or (any(map(is_user_code, frames)) and not goes_on_for_ever(snapshot, frames))
+    is_the_users = any(map(is_user_code, frames)) and not is_in_a_servers_loop(frames)
+    return sleeper.has_the_request or (is_the_users and not goes_on_for_ever(snapshot, frames))
+
+
+def is_in_a_servers_loop(frames: list[Frame]) -> bool:
+    """And not in a request. It wakes now and then, with other variables."""
+    for frame in frames:
+        if AWAITS_REQUESTS.fullmatch(frame.function) and not is_user_code(frame):
+            return True
+        if role(frame) not in HOST_WAITS:
+            break
+    # uvloop's own frames are native.
+    return bool(frames) and frames[0].file.endswith("/asyncio/runners.py")
 
 
 def goes_on_for_ever(snapshot: Snapshot, frames: list[Frame]) -> bool:

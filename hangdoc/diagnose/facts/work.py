@@ -38,8 +38,8 @@ def _growth(before: float | None, after: float | None) -> float:
 
 
 def _main_thread(sample: Sample, pid: int) -> Sleeper | None:
-    """Of an engine's process, or of another that a rank sends to."""
-    return next((each for each in sample.sleepers if each.main and each.pid == pid), None)
+    """Of an engine's process."""
+    return next((each for each in sample.sleepers if each.engine and each.pid == pid), None)
 
 
 def kernel_spins(process: Companion) -> bool:
@@ -180,7 +180,7 @@ class Interval:
         """A server takes requests and answers health checks, whether or not its engine gets on with what it has."""
         beneath = {each.pid for each in self.after.companions if each.server == process.pid}
         has_work = any(each.pid in beneath and each.engine and each.engine.in_hand for each in self.after.sleepers)
-        return has_work and not (main and main.engine)
+        return has_work and main is None
 
     def _spent_on_polling(self, process: Companion) -> float:
         """By its threads that only poll at both ends. One that stays on a line while a kernel spins waits for that."""

@@ -91,7 +91,7 @@ DEVICE_WAIT_IN_SOURCE = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|nonzero|synchronize)\(|torch\.is(nan|inf|finite)\("
 )
 # The wait for a variable, which may hold a request, or for a call that makes one.
-REQUEST_WAIT_IN_SOURCE = re.compile(r"^\s*(?:(?P<name>\w+)|[\w.]+\.i(?:send|recv)\(.*\))\.wait\(\)\s*$")
+REQUEST_WAIT_IN_SOURCE = re.compile(r"^\s*(?:(?P<name>\w+)|[\w.]+\.(?:isend|irecv|broadcast)\(.*\))\.wait\(\)\s*$")
 SLEEP_IN_SOURCE = re.compile(r"\bsleep\(")
 # Calls that take `timeout=` in seconds, by their whole dotted name.
 CONNECTS_WITH_A_TIMEOUT = re.compile(

@@ -39,3 +39,13 @@ def test_colocated():
         with jobs.grpo(box, "colocate", JOB_FAULT="sleep", JOB_FAULT_IN="sync") as trainer:
             trainer.wait_for("fault:")
             look(box, "trl-colocated", pid_in(trainer, "torchrun"))
+
+
+def test_engine_is_found_beside_one_of_several_api_servers():
+    with (
+        with_its_job("vllm") as box,
+        jobs.server(box, "--api-server-count", 2, JOB_STEP_SECONDS="2") as server,
+        jobs.grpo(box, "server") as trainer,
+    ):
+        server.wait_for("sync 1:")
+        is_left_alone(box, pid_in(trainer, "torchrun"), 10)

@@ -21,12 +21,12 @@ def make_a_model(box):
 
 
 @contextmanager
-def server(box, prefix=(), **job):
+def server(box, *more, **job):
     make_a_model(box)
     options = f"--served-model-name tiny --host 127.0.0.1 --port {PORT} --tensor-parallel-size 2 --dtype float32"
     options += " --worker-cls worker.Worker --enforce-eager --logprobs-mode processed_logprobs"
     arguments = ["serve", "model", *options.split(), "--weight-transfer-config", '{"backend": "nccl"}']
-    with box.start("vllm", *arguments, prefix=prefix, env=settings(box.folder, **job)) as serving:
+    with box.start("vllm", *arguments, *more, env=settings(box.folder, **job)) as serving:
         serving.wait_for("startup complete")
         yield serving
 

@@ -59,8 +59,9 @@ def _on_purpose(way, finding, suspects, marker, confidence, says, **more):
 
 
 SCENARIOS = [
-    _on_purpose("bare", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
-    _on_purpose("named", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
+    _on_purpose("bare", "engine-stall", [], "polls", "high", "has not come to take the next weights"),
+    _on_purpose("afar", "unknown", [], "sends", "low", "Rank 0 is in broadcast, in a process group made by hand"),
+    _on_purpose("named", "engine-stall", [], "polls", "high", "has not come to take the next weights"),
     _on_purpose(
         "thread",
         CONDITIONAL,

@@ -57,6 +57,7 @@ SCENARIOS = [
         unlike=("thread-deadlock",),
     ),
     _syncs("stuck", "engine-stall", [], "loads", r"rank 0 waits for process \d+ .*, to take the weights", fix="sleep"),
-    _syncs("order", "engine-stall", [0], "asks", "without having sent the weights"),
+    _syncs("failed", "engine-stall", [], "sends", "is idle, and has not come", confidence="medium"),
+    _syncs("order", "engine-stall", [0], "asks", "the engine still waits for weights"),
     _syncs("slow", "busy-rank", [0], None, "is at work", unlike=("engine-stall",)),
 ]

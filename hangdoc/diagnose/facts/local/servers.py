@@ -5,11 +5,17 @@ from __future__ import annotations
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.local.actors import Actor, Host
-from hangdoc.diagnose.facts.pauses import goes_on_for_ever, looks_for_requests, only_polls, pauses_in_its_loop
+from hangdoc.diagnose.facts.pauses import (
+    goes_on_for_ever,
+    is_in_a_servers_loop,
+    looks_for_requests,
+    only_polls,
+    pauses_in_its_loop,
+)
 from hangdoc.diagnose.facts.work import Interval
-from hangdoc.diagnose.frameworks.python import AWAITS_REQUESTS, HOUSEKEEPER
+from hangdoc.diagnose.frameworks.python import HOUSEKEEPER
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.roles import HOST_WAITS, Role
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.host import Peer, Process
 
 
@@ -81,13 +87,7 @@ def awaits_requests(actor: Actor) -> bool:
     if actor.channel and actor.channel.zeromq and not actor.is_in(Role.EVENT_LOOP, 3):
         # An engine process may be the one that connects, to its own front end.
         return not any(peer.serves and peer.pid != actor.process.server for peer in actor.thread.peers)
-    for frame in actor.frames:
-        if AWAITS_REQUESTS.fullmatch(frame.function) and not frameworks.is_user_code(frame):
-            return True
-        if frameworks.role(frame) not in HOST_WAITS:
-            break
-    # uvloop's own frames are native.
-    return bool(actor.frames) and actor.frames[0].file.endswith("/asyncio/runners.py")
+    return is_in_a_servers_loop(actor.frames)
 
 
 def is_occupied(host: Host, actor: Actor) -> bool:

@@ -264,11 +264,12 @@ class _Follower:
         """A server hands a request to its child through a queue or a socket that shows no other side."""
         host, channel = chain.host, chain.last.channel
         beneath = host.beneath(server)
-        parts = into_engines.parts(host, [server, *beneath])
+        whole = host.processes.get(server.server or 0, server)
+        parts = into_engines.parts(host, [whole, *host.beneath(whole)])
         if not parts and engines.has_a_foreign_group(chain.rank):
             parts = into_engines.parts(host, [server], any_may_receive=True)
             parts = [each for each in parts if each.stance is Stance.AWAITS_WEIGHTS]
-        if parts and not (into_engines.is_idle(parts) or chain.to_an_engine or wants_to_enter(chain.last)):
+        if parts and not (into_engines.is_idle(parts) or wants_to_enter(chain.last)):
             into = next(index for index, step in enumerate(chain.steps) if step.awaited.process is server)
             asked = replace(chain, steps=chain.steps[:into], last=chain.steps[into].actor, guessed=False)
             return self.into_an_engine(replace(asked, end=End.UNSEEN), parts)

@@ -6,6 +6,7 @@ import re
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.engines import is_a_worker
 from hangdoc.diagnose.facts.local import holding
 from hangdoc.diagnose.facts.local.actors import Actor
 from hangdoc.diagnose.facts.local.wait_chain import End, Step, Wait, WaitChain, lock_of, wants_to_enter
@@ -57,7 +58,7 @@ def name_of(chain: WaitChain, actor: Actor) -> str:
         own = actor.user_frames
         return f"the thread of {own[-1][1].function}()" if own else "a library's thread"
     if actor.process is chain.host.own:
-        return "the training thread" if actor is chain.host.start else "the main thread"
+        return "the training thread" if actor is chain.host.start and not is_a_worker(chain.rank) else "the main thread"
     if actor is chain.worker:
         return f"DataLoader worker {actor.process.pid}"
     return f"child process {actor.process.pid} ({program(actor.process.name)})"
@@ -156,10 +157,11 @@ def of_the_server(chain: WaitChain) -> list[str]:
         told.append("The server has not accepted this connection: it is still held up by something earlier.")
     if chain.end is End.UNSEEN and not chain.last.frames:
         told.append("A proxy or a tunnel looks the same while the server behind it works.")
-    frames = [frame for frame in chain.last.frames if frameworks.origin(frame) != "stdlib"][:_SHOWN_FRAMES]
+    shown = chain.to_an_engine.awaited if chain.to_an_engine else chain.last
+    frames = [frame for frame in shown.frames if frameworks.origin(frame) != "stdlib"][:_SHOWN_FRAMES]
     if frames and chain.end is not End.IDLE_SERVER:
         places = ", ".join(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" for frame in frames)
-        told.append(f"The stack in process {chain.last.process.pid}, innermost first: {places}.")
+        told.append(f"The stack in process {shown.process.pid}, innermost first: {places}.")
     return told
 
 

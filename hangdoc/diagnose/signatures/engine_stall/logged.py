@@ -16,6 +16,8 @@ from hangdoc.diagnose.frameworks import engines
 from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Fix, Hint, Support
+from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.traits import Tier
 from hangdoc.diagnose.signatures.engine_stall import advice
 from hangdoc.diagnose.signatures.engine_stall.advice import ID, WITHOUT_GRAPHS
 
@@ -56,7 +58,10 @@ def _at_its_line(case: Case, hint: Hint, ranks: list[RankState]) -> Hint:
 def _of_a_sync(case: Case, receiving: list[RankState], senders: list[RankState]) -> Iterator[Hint]:
     waits = f"{are(draft.ids(receiving))} waiting for a trainer's weights."
     trainers = [rank for rank in case.readable if not is_a_worker(rank)]
-    if late := [rank for rank in trainers if not (rank.waits or rank in senders)]:
+    if asking := [rank for rank in trainers if not rank.waits and Role.SOCKET_WAIT in rank.roles]:
+        summary = f"{waits} {are(draft.ids(asking))} waiting for a reply, and not in a send."
+        yield of_one_look(case, _hint(case, Support.SHOWN, summary, draft.ids(asking), ONE_DUMP, tier=Tier.ENGINE))
+    elif late := [rank for rank in trainers if not (rank.waits or rank in senders)]:
         yield _hint(case, Support.HINTED, f"{waits} {are(draft.ids(late))} not in a send.", draft.ids(late), ONE_DUMP)
     else:
         seen = "The trainer's stacks would show whether it has come." * (not trainers)

@@ -11,7 +11,6 @@ from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.local.causes import Cause, chains_to
 from hangdoc.diagnose.facts.local.wait_chain import End, WaitChain, wait_chains
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.findings.chain import while_they_wait
 from hangdoc.diagnose.findings.engines import awaited_senders
 from hangdoc.diagnose.findings.local_waits import alike, chain_finding, ranks_of, what_was_measured
 from hangdoc.diagnose.fixes.local import io, threads
@@ -20,6 +19,12 @@ from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix
 from hangdoc.diagnose.signatures.engine_stall import advice
 from hangdoc.diagnose.signatures.engine_stall.advice import ID, NEEDS_EVERY_WORKER
+
+_COMPARE = Fix(
+    "Compare what is sent with what the engine was told to expect.",
+    "The tensors must be the same in number, order, shape and dtype.",
+    "None.",
+)
 
 
 def check(case: Case) -> Finding | None:
@@ -52,8 +57,8 @@ def _of_a_stuck_worker(case: Case, found: list[WaitChain], chain: WaitChain) -> 
     confidence: Confidence = (
         "high" if is_seen and not chain.guessed else "medium" if is_seen or moves_weights(worker.frames) else "low"
     )
-    does = "is stopped" if chain.end is End.STOPPED else "does no work"
-    does += f" in {task} of the engine" if is_in_an_engine else ", and has not come to take the next weights"
+    where = f" in {task} of the engine" if is_in_an_engine else ", and has not come to take the next weights"
+    does = "is stopped" if chain.end is End.STOPPED else f"does no work{where}"
     why = NEEDS_EVERY_WORKER if is_in_an_engine else "A transfer needs every member of its group."
     finding = chain_finding(ID, confidence, does, why, case, found)
     finding.evidence = what_was_measured(chain) + (advice.limit(case, worker.frames) if is_in_an_engine else [])
@@ -77,11 +82,19 @@ def _of_an_idle_worker(case: Case, found: list[WaitChain], chain: WaitChain) -> 
         does = "is idle, while the rest of the engine waits for it"
         finding = chain_finding(ID, "medium", does, NEEDS_EVERY_WORKER, case, found)
         finding.fixes = [advice.SAME_CALLS]
-    else:
-        why = "Weights are taken only on a request. If that fails, or comes after the send, nothing ends the send."
-        finding = chain_finding(ID, "medium", "is idle, and has not come to take the weights", why, case, found)
-        title = "Look in the engine's log for the request to update, and for its error."
-        finding.fixes = [Fix(title, "Send that request first, from another thread, and check its answer.", "None.")]
+        waiting = (each.actor for each in chain.engine if each.stance in (Stance.AWAITS_PEERS, Stance.AWAITS_WEIGHTS))
+        if frames := [actor.shown_frame for actor in waiting if actor.shown_frame]:
+            draft.locate(finding, case, frames)
+            finding.evidence = ["The line shown is where the other workers wait."]
+        return finding
+    why = "Its request to update has failed or was not made, or it named fewer tensors than are sent."
+    finding = chain_finding(ID, "medium", "is idle, and has not come to take the weights", why, case, found)
+    title = "Look in the engine's log for the request to update, and for its error."
+    finding.fixes = [
+        Fix(title, "Send that request first, from another thread, and check its answer.", "None."),
+        _COMPARE,
+    ]
+    finding.location, finding.related_locations, finding.excerpt = None, [], []
     draft.locate_at_rest(finding, case, ranks_of(found))
     return finding
 
@@ -94,22 +107,21 @@ def _in_the_trainer(case: Case, found: list[WaitChain], chain: WaitChain) -> Fin
     if any(engines.sends(case.snapshot, rank) for rank in case.readable):
         why = "They may differ in the number, size or order of the tensors, or a member or a link may be missing."
         finding = chain_finding(ID, "low", "waits for the weights that are being sent", why, case, found)
-        detail = "The names, shapes and dtypes in the request must be those that are sent, in their order."
-        finding.fixes = [Fix("Compare what is sent with what the engine was told to expect.", detail, "None.")]
+        finding.fixes = [_COMPARE]
         return finding
+    why = "Each side waits for the other. The rank waits too early, or has sent fewer tensors than the engine expects."
     may_send = other_callers.free_threads(case) or not case.sees_everything or chain.guessed
-    finding = chain_finding(ID, "medium" if may_send else "high", "", "Each side waits for the other.", case, found)
+    finding = chain_finding(ID, "medium" if may_send else "high", "", why, case, found)
     finding.suspect_ids = ids
     waits = f"{sentence(named(ranks))} {verb(ranks, 'waits', 'wait')} for the engine's reply"
-    finding.summary = f"{waits} without having sent the weights that the engine waits for{while_they_wait(case, ids)}"
+    finding.summary = f"{waits}, and the engine still waits for weights."
     draft.locate_at_rest(finding, case, ranks_of(found))
     example = [
         "reply = pool.submit(ask_the_engine_to_update)  # or .remote(), without ray.get()",
         "send_the_weights()",
         "reply.result()",
     ]
-    detail = "Send every tensor that the request names."
-    finding.fixes = [Fix("Wait for the reply only after sending the weights.", detail, "None.", example=example)]
+    finding.fixes = [Fix("Wait for the reply only after sending the weights.", "", "None.", example=example), _COMPARE]
     return finding
 
 
