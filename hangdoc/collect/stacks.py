@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import time
 
 from hangdoc.collect import pyspy
 from hangdoc.collect.agent import sessions
@@ -13,7 +14,8 @@ from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.pyspy import Dump, SpyFailed
 
 _ATTEMPTS = 12
-_ATTEMPTS_FOR_A_WHOLE_ONE = 3
+# An idle engine spins through short calls, so that about one read in three ends early.
+_ATTEMPTS_FOR_A_WHOLE_ONE, _SECONDS_FOR_A_WHOLE_ONE = 10, 1.5
 _AGENT = re.compile(r".*/hangdoc[/_]agent/\w+\.py")
 
 
@@ -24,9 +26,11 @@ def dump(pid: int) -> Dump:
 
 def whole(pid: int) -> Dump:
     """A read of a running process can end early, before the frames at the bottom that say what it is."""
-    for _ in range(_ATTEMPTS_FOR_A_WHOLE_ONE):
+    end = time.monotonic() + _SECONDS_FOR_A_WHOLE_ONE
+    for attempt in range(1, _ATTEMPTS_FOR_A_WHOLE_ONE + 1):
         found = dump(pid)
-        if found.main and any(frame.function in ("_bootstrap", "<module>") for frame in found.main.frames):
+        is_whole = found.main and any(frame.function in ("_bootstrap", "<module>") for frame in found.main.frames)
+        if is_whole or (attempt >= 3 and time.monotonic() > end):
             break
     return found
 

@@ -25,6 +25,7 @@ from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, Thread
 
 _ASLEEP_SHARE = 0.03
+_SHARE_OF_A_GROUP = 0.005  # each of gloo's has a thread that wakes on a timer, and an engine makes many
 _ASLEEP_WITH_OTHER_THREADS_SHARE = 0.25
 # Work comes in bursts, so a rank is busy if it worked between any of its last few samples.
 _BUSY_INTERVALS = 3
@@ -52,7 +53,9 @@ def rank_state(snapshot: Snapshot, code: CodeIndex, rank: Rank, unwound: dict[st
     found.moved = len(still) < len(rank.samples)
     window = Interval(snapshot, still[0] if len(still) > 1 else rank.samples[-2:][0], last)
     # A busy thread beside the working one may be about to make the call that the others wait for.
-    off_the_cpu = window.cpu_share < _ASLEEP_SHARE and window.whole_cpu_share < _ASLEEP_WITH_OTHER_THREADS_SHARE
+    of_gloo = sum(group.backend == "gloo" for group in rank.process_groups[1:])
+    is_calm = window.cpu_share < _ASLEEP_SHARE + _SHARE_OF_A_GROUP * of_gloo
+    off_the_cpu = is_calm and window.whole_cpu_share < _ASLEEP_WITH_OTHER_THREADS_SHARE
     # The first may catch it on its way into the wait, and is kept for as long as it stays.
     found.asleep = off_the_cpu and all(sample.state == "S" for sample in still[1:] or still)
     found.state, found.operation = _activity(found, last, code, window.computes)

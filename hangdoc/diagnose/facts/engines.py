@@ -66,7 +66,7 @@ def is_overdue(rank: RankState) -> bool:
     """In one step for nearly as long as the engine allows. What it does there is then no progress."""
     state = state_of(rank)
     is_late = state is not None and state.step_seconds >= _SHARE_OF_THE_LIMIT * limit_of(rank, only_of_a_step=True)
-    return is_late and not prepares(rank.frames)
+    return is_late and not (prepares(rank.frames) or rank.work == "child")  # which may be any compiler
 
 
 def limit_of(rank: RankState, only_of_a_step: bool = False) -> float:

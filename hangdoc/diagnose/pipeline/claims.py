@@ -184,7 +184,7 @@ def _waits(case: Case) -> Iterator[Claim]:
         yield Claim(Ground.AWAITED, "Every rank in sight waits for an engine, which may yet answer.")
     if case.settled and (senders := awaited_senders(case)):
         yield Claim(Ground.AWAITED, f"An engine waits for weights from {named(senders)}, which may yet come.")
-    if case.settled and case.is_an_engine and not case.is_an_idle_engine:
+    if case.settled and case.is_an_engine and any(rank.state != "idle" for rank in ranks):
         yield Claim(Ground.AWAITED, "The engine has work in hand, and finished no step while hangdoc looked.")
     if all_await_servers(case):
         yield Claim(Ground.AWAITED, "Every rank in sight waits for a server on its host, which may yet answer.")
