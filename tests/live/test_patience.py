@@ -64,7 +64,7 @@ def test_idle_server_with_the_variables_of_srun_is_never_hung(tmp_path):
 
 
 @pytest.mark.patient
-@pytest.mark.parametrize(("way", "told"), [("bare", "made by hand"), ("poll", "The job runs on")], ids=["sync", "poll"])
+@pytest.mark.parametrize(("way", "told"), [("bare", "has not come"), ("poll", "The job runs on")], ids=["sync", "poll"])
 def test_job_that_waits_on_purpose_is_told_of_and_finishes(way, told, tmp_path):
     """Its timeout makes the stall time 20 s."""
     copy_jobs(tmp_path)
