@@ -11,6 +11,7 @@ from tests.frameworks.environments import HERE
 from tests.frameworks.vllm.jobs import settings
 from tests.support.jobs import free_port
 from tests.support.scenarios.scenario import Scenario
+from tests.support.servers import marked_line
 
 JOB = HERE / "vllm" / "job"
 IS_INSTALLED = importlib.util.find_spec("vllm") is not None
@@ -22,8 +23,7 @@ class EngineScenario(Scenario):
 
     @property
     def line(self):
-        lines = (JOB / "faults.py").read_text().splitlines()
-        return next(number for number, text in enumerate(lines, 1) if text.endswith(f"# {self.marker}"))
+        return marked_line(JOB / "faults.py", self.marker)
 
     @property
     def last_logged(self):

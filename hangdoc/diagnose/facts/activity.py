@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import pairwise
 
 from hangdoc.diagnose import frameworks
@@ -61,9 +60,9 @@ def rank_state(snapshot: Snapshot, code: CodeIndex, rank: Rank, unwound: dict[st
     found.state, found.operation = _activity(found, last, code, window.computes)
     if found.state != "stopped" and motion.ray_tasks(snapshot, last) == []:
         found.state, found.operation = "idle", None
-    leaves_the_job = engines.leaves_the_job(found)
-    _add_engines_state(found, snapshot, last)
-    _add_work(found, snapshot, still, replace(window, leaves_the_job=leaves_the_job))
+    window.leaves_the_job = engines.leaves_the_job(found)
+    _add_engines_state(found, snapshot, last, window.leaves_the_job)
+    _add_work(found, snapshot, still, window)
     if engines.is_overdue(found) and (own := engines.state_of(found)):
         found.work, found.quiet_since, found.quiet_samples = None, rank.samples[0].time, len(rank.samples)
         found.still_seconds, found.still_samples = own.step_seconds, len(rank.samples)
@@ -71,14 +70,14 @@ def rank_state(snapshot: Snapshot, code: CodeIndex, rank: Rank, unwound: dict[st
     return found
 
 
-def _add_engines_state(rank: RankState, snapshot: Snapshot, last: Sample) -> None:
+def _add_engines_state(rank: RankState, snapshot: Snapshot, last: Sample, leaves_the_job: bool) -> None:
     if rank.state in ("stopped", "prompt"):
         return
     if motion.is_idle_in_an_engine(last, rank.frames):
         rank.state, rank.operation = "idle", None
     elif engines.is_a_worker(rank) and engines.stance_of(rank) is Stance.AWAITS_WEIGHTS:
         rank.state = "weights"
-    elif engines.awaits_an_engine(snapshot, rank):
+    elif leaves_the_job and engines.awaits_an_engine(snapshot, rank):
         rank.state = "engine"
 
 

@@ -116,12 +116,10 @@ def leaves_the_job(rank: RankState) -> bool:
 
 
 def awaits_an_engine(snapshot: Snapshot, rank: RankState) -> bool:
-    """Unless its stack says so, a receiver has to be seen that has not come."""
-    if not leaves_the_job(rank):
-        return False
-    stances, link = receivers(snapshot, rank), engines.at_the_link(rank.frames)
-    if link:
+    """Of a rank whose wait leaves the job. Unless its stack says so, a receiver has to be seen that has not come."""
+    if link := engines.at_the_link(rank.frames):
         return link is Duty.SENDS or bool(rank.last and any(each.receives for each in rank.last.companions))
+    stances = receivers(snapshot, rank)
     needs_no_rank = is_in_a_foreign_call(rank) or (rank.record.is_whole and not rank.record.on_device)
     return Stance.OWN in stances or (needs_no_rank and Stance.IDLE in stances)
 

@@ -67,7 +67,8 @@ def chain_finding(
     summary = f"{sentence(named(ranks))} {says(ranks, does)}{while_they_wait(case, ids)}"
     finding = draft.new_finding(id, confidence, summary, explanation, case, ranks)
     if step := groups[0][0].to_an_engine:  # the ranks are innocent
-        waiting = named([rank for rank in case.whole.ranks if rank.id in {*ids, *draft.ids(held_up(case.whole, ids))}])
+        affected = {*ids, *draft.ids(held_up(case.whole, ids))}
+        waiting = named([rank for rank in case.whole.ranks if rank.id in affected])
         who = sentence(name) if (name := wording.engines_name(step.awaited.process)).startswith("process") else name
         finding.summary, finding.suspect_ids = f"{who} {does}. It holds up {waiting}.", []
     shown = groups[:_MAX_PLACES]

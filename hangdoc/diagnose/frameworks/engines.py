@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import takewhile
 
 from hangdoc.diagnose.frameworks.frames import duty, innermost, is_user_code, meaning, origin, package, role
@@ -97,6 +98,7 @@ def _only_carries(frames: list[Frame]) -> bool:
     return is_on_a_socket and all(_is_a_carrier(frame) or duty(frame) for frame in frames)
 
 
+@lru_cache(maxsize=4096)
 def turns_to_an_engine(frame: Frame) -> bool:
     """Beneath this frame, a trainer's wait may be for an engine."""
     return duty(frame) in _OF_A_TRAINER or (is_user_code(frame) and bool(MOVES_WEIGHTS.fullmatch(frame.function)))

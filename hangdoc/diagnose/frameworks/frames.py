@@ -154,6 +154,7 @@ def innermost(frames: list[Frame]) -> Frame:
     return next((frame for frame in frames if role(frame) is not Role.WRAPPER), frames[0])
 
 
+@lru_cache(maxsize=4096)
 def package(frame: Frame) -> str:
     return (_in_a_checkout(frame) or frame.short_file or frame.file).partition("/")[0].removesuffix(".py")
 

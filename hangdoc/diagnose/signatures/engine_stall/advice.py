@@ -6,10 +6,12 @@ import math
 
 from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import Case
+from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.fixes.local.sleeps import end_the_wait
 from hangdoc.diagnose.frameworks import engines, is_user_code, origin
 from hangdoc.diagnose.model.engines import Duty
-from hangdoc.diagnose.model.result import Fix
+from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Finding, Fix
 from hangdoc.evidence.snapshot import Frame
 
 ID = "engine-stall"
@@ -30,6 +32,10 @@ def shown_frame(frames: list[Frame]) -> Frame | None:
     """An engine often has no line of the user's."""
     callers = (frame for frame in frames if origin(frame) != "stdlib")
     return next(filter(is_user_code, frames), None) or next(callers, None)
+
+
+def locate(finding: Finding, case: Case, ranks: list[RankState]) -> None:
+    draft.locate(finding, case, [frame for rank in ranks if (frame := shown_frame(rank.frames))])
 
 
 def task(frames: list[Frame]) -> str:

@@ -51,7 +51,7 @@ def _held_in_a_call(case: Case, senders: list[RankState]) -> list[RankState]:
 
 
 def _at_its_line(case: Case, hint: Hint, ranks: list[RankState]) -> Hint:
-    draft.locate(hint.finding, case, [frame for rank in ranks if (frame := advice.shown_frame(rank.frames))])
+    advice.locate(hint.finding, case, ranks)
     return of_one_look(case, hint)
 
 

@@ -55,8 +55,7 @@ def _of_the_stuck(case: Case, stuck: list[RankState], idle: list[RankState]) -> 
     confidence: Confidence = "high" if is_sure else "medium" if others or has_stalled else "low"
     summary = f"{ranks_are(stuck)} {activities(case, stuck)} in {advice.task(first.frames)} of the engine"
     finding = Finding(ID, confidence, summary + while_they_wait(case, ids), NEEDS_EVERY_WORKER, ids)
-    frames = [frame for rank in stuck if (frame := advice.shown_frame(rank.frames))]
-    draft.locate(finding, case, frames)
+    advice.locate(finding, case, stuck)
     last = Link(named(stuck), f"{verb(stuck, 'is', 'are')} {activities(case, stuck)}", finding.location)
     finding.chain = [*chain_start(case, ids), last]
     finding.evidence = [_measured(first), *advice.limit(case, first.frames)]
@@ -78,7 +77,7 @@ def _of_the_idle(case: Case, idle: list[RankState]) -> Finding:
     waiting = held_up(case, ids)
     summary = f"{ranks_are(idle)} waiting for the engine's next call{while_they_wait(case, ids)}"
     finding = Finding(ID, "medium", summary, NEEDS_EVERY_WORKER, ids, fixes=[advice.SAME_CALLS])
-    draft.locate(finding, case, [frame for rank in waiting if (frame := advice.shown_frame(rank.frames))])
+    advice.locate(finding, case, waiting)
     finding.chain = [
         *chain_start(case, ids),
         Link(named(idle), f"{verb(idle, 'has', 'have')} left the call, or never got it"),
@@ -90,7 +89,7 @@ def _of_the_idle(case: Case, idle: list[RankState]) -> Finding:
 def _without_a_sender(case: Case, receiving: list[RankState]) -> Finding:
     summary = f"{ranks_are(receiving)} waiting for weights that a trainer has not sent."
     finding = Finding(ID, "low", summary, "That is also how a sync looks while the trainer gathers its weights.")
-    draft.locate(finding, case, [frame for rank in receiving if (frame := advice.shown_frame(rank.frames))])
+    advice.locate(finding, case, receiving)
     finding.fixes = [Fix("Look at the trainer.", "", "None.", example=["hangdoc dump PID_OF_THE_TRAINER --all-ranks"])]
     return finding
 
