@@ -91,6 +91,11 @@ def fold_hosts(names: Iterable[str]) -> list[str]:
     return sorted(folded)
 
 
+def to_exclude(hosts: Iterable[str]) -> str | None:
+    """As `sbatch --exclude` takes them."""
+    return ",".join(fold_hosts(host.rpartition("@")[2] for host in hosts if HOST_NAME.fullmatch(host))) or None
+
+
 def name_hosts(names: Iterable[str], most: int = 60) -> str:
     """For a sentence, so cut short past `most` characters."""
     distinct = set(names)

@@ -127,7 +127,7 @@ def add_pattern(page: Page, finding: Finding) -> None:
     if finding.pattern:
         page.gap()
         page.prose(finding.pattern)
-    if hosts := finding.exclude_hosts:
+    if finding.pattern and (hosts := finding.exclude_hosts):
         fits = len(hosts) <= _LONGEST_HOST_LIST
         page.line(f"  sbatch --exclude={shlex.quote(hosts)} ..." if fits else "  --json lists them in exclude_hosts.")
 

@@ -192,5 +192,5 @@ def test_suspects_that_are_one_process_group():
 def test_gpus_that_agree_point_to_the_network():
     snapshot = replace(waiting_for(), world_size=4, missing=[])
     finding = report_of(snapshot)["findings"][0]
-    assert (finding["id"], finding["lies_in"], finding["exclude_hosts"]) == ("transport-stall", "host", None)
+    assert (finding["id"], finding["fault"], finding["suspect_hosts"]) == ("transport-stall", "unknown", [])
     assert finding["pattern"] == "The code agrees; suspect the network. No host stands out."

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.live, pytest.mark.patient]
 def assert_rank_3_skipped_the_encoder(report):
     (finding,) = report["findings"]
     assert (report["verdict"], finding["id"], finding["confidence"]) == ("hung", "zero3-divergent-module", "high")
-    assert (finding["suspect_ranks"], finding["suspect_hosts"], finding["lies_in"]) == ([3], ["node1"], "code")
+    assert (finding["suspect_ranks"], finding["suspect_hosts"], finding["fault"]) == ([3], [], "code")
     assert (finding["modules"], finding["step"]) == (["trunk.ears", "trunk.bridge"], 3)
     assert finding["location"]["line"] == BY_NAME["speech"].line and finding["fixes"][0]["edits"]
     assert [rank["host"] for rank in report["ranks"]] == ["node0", "node0", "node1", "node1"]

@@ -7,7 +7,7 @@ from enum import IntEnum, auto
 from typing import Any, Literal, get_args
 
 from hangdoc.diagnose.model.traits import Tier
-from hangdoc.evidence.hosts import Gap
+from hangdoc.evidence.hosts import Gap, to_exclude
 from hangdoc.evidence.snapshot import Frame, MissingRanks, Rank
 
 Verdict = Literal["hung", "waiting", "progressing", "finished", "failed", "inconclusive"]
@@ -78,12 +78,14 @@ class Finding:
     fixes: list[Fix] = field(default_factory=list)
     chain: list[Link] = field(default_factory=list)  # who waits for whom, the cause last
     first_divergence: list[str] = field(default_factory=list)  # by the recorders, with the ranks' batches
-    # These are for a job on several hosts.
-    suspect_hosts: list[str] = field(default_factory=list)
-    pattern: str = ""  # what the suspects have in common, and where the cause lies
-    lies_in: Literal["code", "host"] | None = None
-    exclude_hosts: str | None = None  # as `sbatch --exclude` takes them
+    fault: Literal["code", "machine", "unknown"] = "unknown"
+    suspect_hosts: list[str] = field(default_factory=list)  # to leave out
+    pattern: str = ""  # on several hosts: what the suspects have in common, and where the cause lies
     tier: Tier | None = None  # its signature's, unless that sets another
+
+    @property
+    def exclude_hosts(self) -> str | None:
+        return to_exclude(self.suspect_hosts)
 
     def at_most(self, confidence: Confidence) -> None:
         self.confidence = max(self.confidence, confidence, key=get_args(Confidence).index)

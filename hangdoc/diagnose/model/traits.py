@@ -42,3 +42,8 @@ class Traits:
     peers: Literal["job", "stage", "model"] = "job"
     reads_calls: bool = False  # it sees each rank at the op that holds it up, wherever the rank has run on to
     reads_histories: bool = False  # so it can speak of a job that has ended
+    recurs: bool = False  # on any host, although the ranks do not diverge
+
+    @property
+    def is_of_the_code(self) -> bool:
+        return self.recurs or Tier.BRANCH <= self.tier < Tier.TRANSPORT

@@ -21,7 +21,8 @@ from hangdoc.diagnose.model.result import Diagnosis, Ending, Finding, RankSummar
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier
 from hangdoc.diagnose.pipeline import claims, files, peers
-from hangdoc.diagnose.pipeline.cluster import absence, apart, crowds, pattern
+from hangdoc.diagnose.pipeline.cluster import absence, apart, crowds
+from hangdoc.diagnose.pipeline.fault import add_fault
 from hangdoc.diagnose.pipeline.packaged import adapt
 from hangdoc.diagnose.signatures import Signature, collective_mismatch, unknown
 from hangdoc.evidence.ranges import name_ranks
@@ -34,13 +35,15 @@ _TO_RECORD = "To have each collective's size and line recorded, restart with: TO
 def diagnose(snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
     """A job that is about to be ended gets no next steps that need it alive."""
     if snapshot.outside and snapshot.outside.files:
-        return files.diagnose(Case(snapshot))
-    case = Case(crowds.folded(snapshot))
-    status = snapshot.exit_status
-    diagnosis = _of_a_live_job(case, job_runs_on) if status is None else _after_the_end(case, status)
-    crowds.unfold(diagnosis, case.snapshot)
-    if snapshot.reach or len(case.by_host) > 1:
-        _across_hosts(case, diagnosis)
+        diagnosis = files.diagnose(case := Case(snapshot))
+    else:
+        case, status = Case(crowds.folded(snapshot)), snapshot.exit_status
+        diagnosis = _of_a_live_job(case, job_runs_on) if status is None else _after_the_end(case, status)
+        crowds.unfold(diagnosis, case.snapshot)
+        if snapshot.reach or len(case.by_host) > 1:
+            _across_hosts(case, diagnosis)
+    for finding in diagnosis.findings:
+        add_fault(case, finding, diagnosis.of_several_hosts)
     return diagnosis
 
 
@@ -48,9 +51,6 @@ def _across_hosts(case: Case, diagnosis: Diagnosis) -> None:
     diagnosis.of_several_hosts = True
     diagnosis.gaps = [replace(gap, ranks=gap.ranks or absence.sole_ranks(case, gap)) for gap in case.snapshot.gaps]
     apart.add_doubts(case, diagnosis)
-    of_the_code = {each.ID for each in signatures.SIGNATURES if Tier.BRANCH <= each.TRAITS.tier < Tier.TRANSPORT}
-    for finding in diagnosis.findings:
-        pattern.add_pattern(case, finding, finding.id in of_the_code)
 
 
 def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:

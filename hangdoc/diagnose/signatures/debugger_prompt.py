@@ -25,7 +25,7 @@ from hangdoc.diagnose.source.index import Scope, last_line
 from hangdoc.evidence.snapshot import Frame
 
 ID = "debugger-prompt"
-TRAITS = Traits(Tier.PROMPT)
+TRAITS = Traits(Tier.PROMPT, recurs=True)
 
 
 @dataclass

@@ -20,7 +20,7 @@ from hangdoc.diagnose.findings.hints import Hints, the_wait
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Link, Support
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.device import CUDA_ERRORS, Device, Fault
-from hangdoc.evidence.hosts import HOST_NAME, fold_hosts
+from hangdoc.evidence.hosts import to_exclude
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.ranges import name_ranks
 
@@ -121,9 +121,9 @@ def check(case: Case) -> Finding | None:
     finding.evidence = list(dict.fromkeys(_evidence(hit) for hit in hits if _card(hit) in by_card))[: 2 * _SHOWN]
     if not first.device.is_certain:
         finding.evidence.append("NVML did not show which rank uses that card, so the suspects are inferred.")
-    hosts = sorted({hit.host.rpartition("@")[2] for hit in causes if hit.host and HOST_NAME.fullmatch(hit.host)})
-    finding.lies_in = "host"
-    finding.fixes = fixes(",".join(fold_hosts(hosts)) or "HOST", commands.on_host(case.snapshot, first.host, _REPORT))
+    finding.fault = "machine"
+    hosts = to_exclude(hit.host for hit in causes if hit.host)
+    finding.fixes = fixes(hosts or "HOST", commands.on_host(case.snapshot, first.host, _REPORT))
     return finding
 
 
@@ -246,4 +246,6 @@ def suggest(case: Case, root: Root) -> Iterator[Hint]:
     doubt = "See that the job used that card, and stopped at the time of that line." * bool(first.fault.xid)
     support = Support.STATED if ends_a_job else Support.POSSIBLE if root.at is At.APART and root.op else Support.HINTED
     waited = the_wait(case, root) * (root.at is At.ABSENT)
-    yield _hint(case, support, f"{card} {told(first.fault)}.", named or absent(root), waited, doubt)
+    hint = _hint(case, support, f"{card} {told(first.fault)}.", named or absent(root), waited, doubt)
+    hint.finding.fault = "machine" if ends_a_job and named else "unknown"  # else it may be another job's card
+    yield hint

@@ -97,6 +97,7 @@ def _without_a_holder(case: Case, found: list[WaitChain], chain: WaitChain, lock
         finding.evidence.append(f"It is on {lock.file_system}. A process on another host may hold it, and be at work.")
     elif on_a_volume:
         finding.evidence.append("It may be on a volume, and held by a process of the host or of another container.")
+    finding.fault = "code" if confidence == "high" else "unknown"  # a restart finds the file again
     finding.fixes = _remove(found, chain, lock, is_sure=confidence == "high")
     return finding
 

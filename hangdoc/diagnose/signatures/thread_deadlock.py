@@ -23,7 +23,7 @@ from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 
 ID = "thread-deadlock"
-TRAITS = Traits(Tier.LOCAL_WAIT)
+TRAITS = Traits(Tier.LOCAL_WAIT, recurs=True)
 
 
 def check(case: Case) -> Finding | None:

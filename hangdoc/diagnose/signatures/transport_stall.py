@@ -101,6 +101,7 @@ def _cut(case: Case, links: list[CutLink]) -> Finding:
         beyond or case.waiting,
     )
     finding.suspect_ids, finding.tier = ids, Tier.LINK  # a cut can leave ranks in different calls
+    finding.fault = "machine"
     if beyond:
         does = (
             f"{conjugate(ids, 'is', 'are')} {'beyond' if one_side else 'at the ends of'} a link that drops everything"

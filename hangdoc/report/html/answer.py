@@ -51,7 +51,7 @@ def _finding(finding: Finding, heading: str) -> Iterator[Content]:
     yield tag(heading, "summary", sentence(finding.summary))
     yield tag("p", "tags", tag("span", "", finding.id), " ", tag("span", "", f"{finding.confidence} confidence"))
     yield (tag("p", "", sentence(text)) for text in (finding.explanation, finding.pattern) if text)
-    if finding.exclude_hosts:
+    if finding.pattern and finding.exclude_hosts:
         yield _to_copy([f"sbatch --exclude={shlex.quote(finding.exclude_hosts)} ..."])
     if finding.location:
         yield tag("p", "where", parts.place(finding.location, whole=True))

@@ -84,6 +84,7 @@ def add_finding(case: Case, found: list[Finding]) -> list[Finding]:
         fixes=[
             _check_the_host(where) if gaps else Fix(f"Read the job's log on {where}, for why they ended.", "", "None.")
         ],
+        fault="machine" if gaps else "unknown",
         suspect_hosts=hosts,
     )
     for cut in (each for each in found if each.id == "transport-stall" and gaps):

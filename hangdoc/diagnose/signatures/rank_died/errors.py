@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.frameworks.pytorch import LOST_ITS_PEERS
-from hangdoc.diagnose.model.result import Fix, Location
+from hangdoc.diagnose.model.result import Finding, Fix, Location
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.snapshot import Frame, as_frames
@@ -12,6 +12,14 @@ from hangdoc.evidence.values import MASK
 
 ID = "rank-died"
 _COMMUNICATES = {Role.COLLECTIVE, Role.POINT_TO_POINT, Role.RENDEZVOUS, Role.AUTOGRAD, Role.ZERO3_FETCH}
+# Memory, files, the network and the GPU raise others.
+_MISTAKES = {"AssertionError", "AttributeError", "IndexError", "KeyError", "NameError", "TypeError", "ValueError"}
+_MISTAKES |= {"NotImplementedError", "StopIteration", "UnboundLocalError", "ZeroDivisionError"}
+
+
+def add_fault(finding: Finding, error: Error) -> None:
+    if error.type in _MISTAKES:
+        finding.fault = "code"
 
 
 def told(error: Error) -> str:

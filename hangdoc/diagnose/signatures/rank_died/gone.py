@@ -67,6 +67,7 @@ def finding(case: Case, departed: list[ExitedRank], others_raised: bool = False)
         found.evidence += _evidence(each)
     if first.error:
         draft.locate(found, case, errors.user_frames(first.error))
+        errors.add_fault(found, first.error)
     found.fixes = [_first_fix(first), *(_release(case, departed) if failed(first) or not unseen else [])]
     return found
 

@@ -112,6 +112,7 @@ def finding(case: Case, stuck: list[Stuck]) -> Finding | None:
     ]
     found.evidence = [f"The error was read from process {first.rank.rank.pid}, less any word that might be secret."]
     found.evidence += [f"{sentence(named([each.rank]))} raised {errors.told(each.error)}." for each in stuck[1:4]]
+    errors.add_fault(found, first.error)
     found.fixes = [_fail_at_once(case, first), errors.mend(first.error)]
     return found
 
