@@ -1,0 +1,1 @@
+"""Generated jobs that move, with and without a rank that is last in every step."""
