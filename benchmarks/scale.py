@@ -1,4 +1,4 @@
-"""Time and memory for a job of 10,000 and of 100,000 ranks, made of copies of a recorded job's ranks.
+"""Time and memory for a job of 10,000 and of 100,000 ranks, made of a recorded job's ranks.
 
 Run from the top of the checkout: python -m benchmarks.scale
 """
@@ -16,7 +16,7 @@ from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence import fileformat
 from hangdoc.report import terminal
 from tests.support.jobs import BIN
-from tests.support.many import RecordedHosts, with_odd_ranks
+from tests.support.many import RecordedHosts, as_real_ranks, with_odd_ranks
 
 SIZES, EACH, RUNS = (10_000, 100_000), 8, 3
 ODD = 7777
@@ -46,7 +46,7 @@ def measured(*command: object) -> tuple[float, float]:
 
 def save(ranks: int, folder: Path) -> None:
     (folder / f"saved-{ranks}").write_bytes(fileformat.encode(hosts_of(ranks).look()))
-    (folder / f"whole-{ranks}").write_bytes(fileformat.encode(hosts_of(ranks).whole()))
+    (folder / f"whole-{ranks}").write_bytes(fileformat.encode(as_real_ranks(hosts_of(ranks).whole())))
 
 
 def main() -> None:

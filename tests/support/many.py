@@ -1,6 +1,8 @@
 """Jobs of any size, made of the ranks of a recorded one. They are constructed: no such job has run here."""
 
 import copy
+import random
+import zlib
 from collections import deque
 
 import msgspec
@@ -10,6 +12,7 @@ from hangdoc.collect.remote import framing
 from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Reach, Roster
+from hangdoc.evidence.snapshot import Usage
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from tests.support.constructed import recorded, report_of
@@ -90,6 +93,58 @@ def with_odd_ranks(name, hosts, is_odd, each=8):
     odd = report_of(snapshot)["findings"][0]["suspect_ranks"]
     usual = next(rank.rank for rank in snapshot.ranks if rank.rank not in odd)
     return RecordedHosts(snapshot, hosts, each, lambda rank: odd[0] if is_odd(rank) else usual)
+
+
+def as_real_ranks(snapshot):
+    """Each copy gets its own times, counts, digests, thread ids, floats and lengths of batch, and acts as before."""
+    return replace(snapshot, ranks=[_its_own(rank, snapshot.stacks) for rank in snapshot.ranks])
+
+
+def _its_own(rank, stacks):
+    draw = random.Random(rank.rank)
+    clock, cpu, count = random.Random(rank.host).uniform(0, 1e6), draw.uniform(0, 1e4), draw.getrandbits(30)
+    tick = draw.randrange(8)  # the sample before which the kernel may count it 10 ms more
+
+    def more(number, by):
+        return None if number is None else round(number + by, 3)
+
+    def value(name, old):
+        if old.items:
+            return replace(old, items={key: value(key, item) for key, item in old.items.items()})
+        if old.kind == "float" or (old.kind == "int" and name in ("rank", "this_rank")):
+            return replace(old, scalar=draw.random() if old.kind == "float" else rank.rank)
+        return (
+            replace(old, shape=[old.shape[0], draw.randrange(1, 4096), *old.shape[2:]])
+            if (old.shape or [])[2:]
+            else old
+        )
+
+    def thread(old):
+        """An old recording has no counts or digests by thread and frame."""
+        usage = old.usage or Usage(0, 0.0, 0, 0)
+        counts = more(usage.cpu_seconds, cpu / 2), more(usage.io_bytes, count), more(usage.wakeups, count)
+        depths = range(len(stacks[old.stack]))
+        digests = old.frame_digests or [zlib.crc32(f"{old.locals_digest}{at}".encode()) for at in depths]
+        return replace(
+            old,
+            usage=Usage(usage.id + count % 100_000, *counts),
+            locals_digest=old.locals_digest and f"{int(old.locals_digest, 16) ^ count:016x}",
+            frame_digests=[digest ^ count for digest in digests],
+            locals={at: {name: value(name, each) for name, each in held.items()} for at, held in old.locals.items()},
+        )
+
+    samples = [
+        replace(
+            old,
+            time=more(old.time, clock + draw.uniform(0, 0.02)),
+            cpu_seconds=more(old.cpu_seconds, cpu + 0.01 * (at >= tick)),
+            io_bytes=more(old.io_bytes, count),
+            wakeups=more(old.wakeups, count),
+            threads=list(map(thread, old.threads)),
+        )
+        for at, old in enumerate(rank.samples)
+    ]
+    return replace(rank, samples=samples, output_age_seconds=more(rank.output_age_seconds, draw.random()))
 
 
 def apart(snapshot):
