@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from hangdoc.diagnose.facts.records import is_on_a_device
 from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, origin, role
 from hangdoc.diagnose.frameworks.frames import batch_wait, duty, is_inside_ray, rays_collective, worker_poll
@@ -182,11 +184,22 @@ def is_idle_in_an_engine(sample: Sample, frames: list[Frame]) -> bool:
     return engines.idle_loop(frames) is not None and not (sample.engine and sample.engine.in_hand)
 
 
+def _threads_of(sample: Sample) -> object:
+    """All that `_places` goes by."""
+    return bool(sample.engine), [replace(each, locals={}, native=[], usage=None) for each in sample.threads]
+
+
+def _wakeups(sample: Sample) -> object:
+    return [thread.usage and thread.usage.wakeups for thread in sample.threads]
+
+
 def _moved(snapshot: Snapshot, rank: Rank, before: Sample, after: Sample) -> bool:
     if has_stepped(before.engine, after.engine):
         return True
     if before.counters != after.counters or is_stopped(before) != is_stopped(after) or _device_got_on(before, after):
         return True
+    if _threads_of(before) == _threads_of(after):  # as usual in a hang, and then their stacks need no reading
+        return _wakeups(before) != _wakeups(after) and _came_round(snapshot, rank, before, after)
     return _places(snapshot, before) != _places(snapshot, after) or _came_round(snapshot, rank, before, after)
 
 

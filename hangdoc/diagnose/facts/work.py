@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 from hangdoc.diagnose.facts import motion
@@ -14,6 +14,7 @@ from hangdoc.diagnose.frameworks.frames import worker_poll
 from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import Work
 from hangdoc.diagnose.model.roles import HOST_WAITS, TRAINING, WAITS_FOR_CHILDREN, WAITS_FOR_THREADS, Role
+from hangdoc.diagnose.source.polling import PollingLoop
 from hangdoc.evidence.host import Companion, Sleeper
 from hangdoc.evidence.snapshot import Frame, GpuLoad, Sample, Snapshot, Thread, Usage
 
@@ -60,14 +61,34 @@ class Interval:
     after: Sample
     leaves_the_job: bool = False  # for an engine, or through a group made by hand
 
-    def __post_init__(self) -> None:
-        self._seconds = max(self.after.time - self.before.time, _SHORTEST_SECONDS)
-        self._earlier = {thread.usage.id: thread.usage for thread in self.before.threads if thread.usage}
-        self._working = motion.working_threads(self.snapshot, self.after)
-        self._frames = [frame for thread in self._working for frame in self._stack(thread)]
-        self._loop = found[1] if (found := motion.polling(self.snapshot, self._frames)) else None
-        self._polls_workers = worker_poll(self._frames) is not None
-        self._awaited = self._working + motion.companions(self.snapshot, self.after, self._working)
+    # Each is worked out when asked for. Most ranks wait for others, and of those next to nothing is asked.
+    @property
+    def _seconds(self) -> float:
+        return max(self.after.time - self.before.time, _SHORTEST_SECONDS)
+
+    @cached_property
+    def _earlier(self) -> dict[int, Usage]:
+        return {thread.usage.id: thread.usage for thread in self.before.threads if thread.usage}
+
+    @cached_property
+    def _working(self) -> list[Thread]:
+        return motion.working_threads(self.snapshot, self.after)
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        return [frame for thread in self._working for frame in self._stack(thread)]
+
+    @cached_property
+    def _loop(self) -> PollingLoop | None:
+        return found[1] if (found := motion.polling(self.snapshot, self._frames)) else None
+
+    @cached_property
+    def _polls_workers(self) -> bool:
+        return worker_poll(self._frames) is not None
+
+    @cached_property
+    def _awaited(self) -> list[Thread]:
+        return self._working + motion.companions(self.snapshot, self.after, self._working)
 
     def _stack(self, thread: Thread) -> list[Frame]:
         return self.snapshot.stacks[thread.stack]
