@@ -10,12 +10,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, dropwhile, islice
+from itertools import chain, count, dropwhile, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
+from hangdoc.evidence.outline import outline_of
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.readers import Refused, Unreadable, plain_pickle
 from hangdoc.readers.archives import MAX_FILES, Member, Unpacker, is_hidden
@@ -37,9 +40,10 @@ class _Content(NamedTuple):
     """An archive is unpacked to its end before any of it is parsed, so that one past a limit is refused at once."""
 
     kind: Literal["snapshot", "dump", "text"]
-    packed: bytes
+    data: bytes | bytearray
     skimmed: bool = False
     lost_trouble: bool = False
+    is_packed: bool = True
 
 
 def load(names: list[str], reports: list[Path]) -> Snapshot:
@@ -66,11 +70,13 @@ def load(names: list[str], reports: list[Path]) -> Snapshot:
         for path, is_named in paths.items():
             name, members = "standard input" if path == "-" else path, list[Member[_Content]]()
             with leaving_out(name, is_named, len(paths) == 1), open(0 if path == "-" else path, "rb") as file:
-                members = Unpacker(_keep, os.fstat(file.fileno()).st_size or None, advance).members(name, file)
+                keep = partial(_keep, snapshots=count())
+                members = Unpacker(keep, os.fstat(file.fileno()).st_size or None, advance).members(name, file)
             _check_count(len(transcripts) + len(saved) + len(members))
+            is_alone = len(paths) == len(members) == 1
             for member in members:
-                with leaving_out(member.name, is_named and member.name == name, len(paths) == len(members) == 1):
-                    if snapshot := _add(collection, member):
+                with leaving_out(member.name, is_named and member.name == name, is_alone):
+                    if snapshot := _add(collection, member, is_alone):
                         saved[member.name] = snapshot
                     has_named_logs |= is_named and member.name == name and not snapshot
     if saved:
@@ -116,14 +122,14 @@ def _files_in(name: str) -> list[str]:
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[int], None]]:
     if total < _BAR_FROM_BYTES or not (sys.stderr and sys.stderr.isatty()):
-        yield lambda count: None
+        yield lambda size: None
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Reading", total=total)
-        yield lambda count: bar.advance(task, count)
+        yield lambda size: bar.advance(task, size)
 
 
 def _explained(error: Exception, shown: str) -> CannotLook:
@@ -138,10 +144,10 @@ def _explained(error: Exception, shown: str) -> CannotLook:
     return CannotLook(f"{shown} is not a whole Flight Recorder dump.", _WHAT_IS_READ)
 
 
-def _keep(file: io.BufferedReader) -> _Content:
+def _keep(file: io.BufferedReader, snapshots: Iterator[int]) -> _Content:
     blocks: Iterator[bytes] = iter(partial(file.read, BLOCK), b"")
     if plain_pickle.is_pickle(file.peek(BLOCK)):
-        return _Content("dump", _whole(blocks, MAX_DUMP_BYTES))
+        return _Content("dump", zlib.compress(_whole(blocks, MAX_DUMP_BYTES), 1))
     if file.peek(BLOCK).startswith(_HOLE):  # a log that was emptied while the job went on writing at its old place
         blocks = dropwhile(lambda block: not block, (block.lstrip(b"\0") for block in blocks))
     blocks = as_utf8(blocks)
@@ -151,11 +157,13 @@ def _keep(file: io.BufferedReader) -> _Content:
     if not start.strip() and len(first) < 2:
         raise Refused("is empty")
     if is_json and f'"{fileformat.FORMAT}"'.encode() in start:
-        return _Content("snapshot", _whole(blocks, MAX_SNAPSHOT_BYTES))
+        # Most streams hold one, and packing that would only cost time.
+        whole, packs = _whole(blocks, MAX_SNAPSHOT_BYTES), next(snapshots) > 0
+        return _Content("snapshot", zlib.compress(whole, 1) if packs else whole, is_packed=packs)
     if _REPORT.match(start):
         raise Refused("is a report of hangdoc's, which does not hold the evidence")
     if is_json and _RECORDER_JSON.search(start):
-        return _Content("dump", _whole(blocks, MAX_DUMP_BYTES))
+        return _Content("dump", zlib.compress(_whole(blocks, MAX_DUMP_BYTES), 1))
     # Any bytes pass for UTF-16, but then hold next to no ASCII.
     is_foreign = len(start.decode("ascii", "ignore")) < len(start) / 20
     if is_foreign or len(start.translate(None, _CONTROL)) < 0.95 * len(start) - 8:
@@ -164,26 +172,36 @@ def _keep(file: io.BufferedReader) -> _Content:
     return _Content("text", zlib.compress(data, 1), skimmed, lost_trouble)
 
 
-def _whole(blocks: Iterator[bytes], most: int) -> bytes:
-    packer, parts, size = zlib.compressobj(1), [], 0
+def _whole(blocks: Iterator[bytes], most: int) -> bytearray:
+    whole = bytearray()
     for block in blocks:
-        parts.append(packer.compress(block))
-        if (size := size + len(block)) > most:
+        whole += block
+        if len(whole) > most:
             raise Refused(f"is larger than {most >> 20} MB, the limit for its kind")
-    return b"".join([*parts, packer.flush()])
+    return whole
 
 
-def _add(collection: Collection, member: Member[_Content]) -> Snapshot | None:
+def _sampled(data: bytes | bytearray) -> Snapshot:
+    """Of a large job, only the ranks that a diagnosis compares. It cannot be merged after that."""
+    from hangdoc.diagnose.pipeline.cluster import crowds
+
+    outline, read = outline_of(data)
+    if crowds.is_too_large(outline) and not (outline.outside and outline.outside.files):
+        return crowds.with_crowds(outline, read)
+    return replace(outline, ranks=list(map(read, outline.ranks)))
+
+
+def _add(collection: Collection, member: Member[_Content], is_alone: bool) -> Snapshot | None:
     """Gives a saved snapshot, which is whole as it is."""
     content = member.content
     if isinstance(content, Refused):
         raise content
+    data = zlib.decompress(content.data) if content.is_packed else content.data
     if content.kind == "snapshot":
-        return fileformat.decode(zlib.decompress(content.packed))
+        return _sampled(data) if is_alone else fileformat.decode(data)
     if content.kind == "dump":
-        collection.add_recorder_dump(member.name, zlib.decompress(content.packed))
+        collection.add_recorder_dump(member.name, bytes(data))
     else:
-        text = zlib.decompress(content.packed).decode(errors="replace")
-        collection.add_text(member.name, text, content.skimmed, content.lost_trouble)
+        collection.add_text(member.name, data.decode(errors="replace"), content.skimmed, content.lost_trouble)
     collection.files.transcripts[-1].cut_short = member.cut_short
     return None

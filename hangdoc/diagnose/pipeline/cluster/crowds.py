@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -19,8 +20,8 @@ _MOST_COMPARED = 2000
 
 def folded(snapshot: Snapshot) -> Snapshot:
     """With crowds if it is large, and with ids that know their following."""
-    if len(snapshot.ranks) > _MOST_COMPARED and not snapshot.crowds:
-        snapshot = _with_crowds(snapshot)
+    if is_too_large(snapshot):
+        snapshot = with_crowds(snapshot)
     ids: dict[str, str] = {}
     for crowd in snapshot.crowds:
         following = Following(len(crowd.spokesmen), crowd.ranks)
@@ -32,15 +33,20 @@ def folded(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, ranks=[replace(rank, id=ids.get(rank.id, rank.id)) for rank in snapshot.ranks])
 
 
-def _with_crowds(snapshot: Snapshot) -> Snapshot:
+def is_too_large(snapshot: Snapshot) -> bool:
+    return len(snapshot.ranks) > _MOST_COMPARED and not snapshot.crowds
+
+
+def with_crowds(snapshot: Snapshot, read: Callable[[Rank], Rank] = lambda rank: rank) -> Snapshot:
+    """`read` gives the evidence of a rank that has only id and host. One host's is held at a time."""
     by_host: dict[str, list[Rank]] = {}
     for rank in snapshot.ranks:
         by_host.setdefault(rank.host or "", []).append(rank)
     rosters: dict[str, Roster] = {
-        host: roster_of(replace(snapshot, ranks=ranks, missing=[])) for host, ranks in by_host.items()
+        host: roster_of(replace(snapshot, ranks=list(map(read, ranks)), missing=[])) for host, ranks in by_host.items()
     }
     chosen = select(rosters)
-    kept = [rank for rank in snapshot.ranks if rank.id in chosen.kept.get(rank.host or "", ())]
+    kept = [read(rank) for rank in snapshot.ranks if rank.id in chosen.kept.get(rank.host or "", ())]
     return replace(snapshot, ranks=kept, crowds=chosen.crowds)
 
 
