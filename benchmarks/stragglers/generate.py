@@ -72,8 +72,8 @@ def _shards(plan: Plan, rng: random.Random) -> list[list[dict[str, int]]]:
                 row["words"] += plan.excess
             elif chore:
                 row["extra"] = chore
-            if kind == "workers" and step == 1:  # the worker starts a batch ahead, as it stays
-                row["bytes"] = 0
+            if kind == "workers" and step == 1:  # as if the worker had read during a whole first step
+                row["bytes"] = max(row["bytes"] - 1, 0)
             scale = plan.step / TICK if step else 0  # nobody has to wait for the first step
             shards[rank].append({key: round(row[key] * scale * rng.uniform(1 - jitter, 1 + jitter)) for key in row})
     return shards
