@@ -159,6 +159,9 @@ def dump(
     all_ranks: Annotated[
         bool, typer.Option("--all-ranks", help="Given one rank's PID, look at its whole job.")
     ] = False,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="N", help="Look for N seconds. 20 find a rank that is 30% slower.")
+    ] = None,
     no_agent: Annotated[bool, typer.Option("--no-agent", help="Ask nothing of the job's agents.")] = False,
     also: Also = None,
     hosts: Hosts = None,
@@ -179,16 +182,17 @@ def dump(
     from hangdoc.supervise.look import dump as dump_job
     from hangdoc.supervise.output import Output
 
+    _require_seconds("--seconds", seconds)
     output = Output(json, verbose, report or [], save, for_ci=True)
     far = _host_options(hosts, hostfile, slurm, via, remote_command, host_timeout)
     _name_companions(also, pid, far)
     if far:
         from hangdoc.supervise.cluster.commands import dump as dump_hosts
 
-        raise typer.Exit(output.deliver(dump_hosts(far, pid, not no_agent)))
+        raise typer.Exit(output.deliver(dump_hosts(far, pid, not no_agent, seconds or 0.0)))
     if no_agent:
         sessions.ask_no_agent()
-    raise typer.Exit(output.deliver(dump_job(find_job(pid, all_ranks))))
+    raise typer.Exit(output.deliver(dump_job(find_job(pid, all_ranks), seconds=seconds or 0.0)))
 
 
 def _require_seconds(option: str, seconds: float | None) -> None:

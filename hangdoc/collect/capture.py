@@ -17,8 +17,10 @@ from hangdoc.collect.devices import add_devices
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.pytest_name import current_test
 from hangdoc.collect.host.finder import Finder
+from hangdoc.collect.interpreters import Interpreters
 from hangdoc.collect.lifecycle import departures, look, tcp
 from hangdoc.collect.outside.ras_watch import RasWatch
+from hangdoc.collect.profiler import Profiler
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source import SourceLibrary
 from hangdoc.evidence.engine import CORE
@@ -40,7 +42,9 @@ class Capture:
         self.ras = RasWatch(job)
         self._library = SourceLibrary(is_user_code)
         finder = Finder(job, turns_to_an_engine)
-        self._readers = [RankReader(member, self._library, finder) for member in job.members]
+        interpreters = Interpreters()
+        self._readers = [RankReader(member, self._library, finder, interpreters) for member in job.members]
+        self._profiler = Profiler(self._library)
         self._histories = Histories(self._library)
         self._models: dict[str, Model] = {}
         self._slow: set[int] = set()  # py-spy ran out of time on these
@@ -76,6 +80,15 @@ class Capture:
                 if timed_out and not was_read and not _is_overloaded():
                     self._slow.add(reader.pid)
                 self._add_users_source(reader, answer[0])
+
+    def tick(self, seconds: float, interval: float) -> bool:
+        """Adds to the ranks' profiles for so long, and at least once. Whether any rank may have moved."""
+        asked = [reader for reader in self.readers if reader.reads_stacks and reader.pid not in self._stuck]
+        return self._profiler.take(asked, seconds, interval)
+
+    def add_profiles(self) -> None:
+        for reader in self.readers:
+            self._profiler.add_to(reader)
 
     def _sample_one(self, reader: RankReader, routine: bool) -> list[Sample | None]:
         """In a list, since None would stand for no answer."""
@@ -117,6 +130,7 @@ class Capture:
                 used |= {thread.stack or "" for process in waits.processes for thread in process.threads}
             reader.stacks = {key: frames for key, frames in reader.stacks.items() if key in used}
             reader.rank.zero3, reader.rank.replicas, reader.rank.life = [], [], None
+            reader.rank.profile = []
             reader.rank.history = reader.rank.trainer = None
         self._histories.forget()
 

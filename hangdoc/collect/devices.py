@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from hangdoc.collect import cards, deadline, gpu, kernel_log
 from hangdoc.evidence.device import Device, Fault, FaultKind
 from hangdoc.evidence.lifecycle import ExitedRank
+from hangdoc.evidence.profile import Card
 from hangdoc.evidence.snapshot import GpuLoad, Rank
 from hangdoc.readers.faults import Xid
 
@@ -34,16 +35,21 @@ class Devices:
         self._counts: dict[tuple[int, FaultKind], int] = {}
         self._faults: dict[tuple[int, FaultKind], Fault] = {}
         self._counted_at = -math.inf
+        self._seen: list[cards.Seen] = []  # as of the last sample, where they can be told
 
     def load(self, pid: int, mapped: set[str]) -> GpuLoad | None:
         def ask(nvml: Any) -> GpuLoad | None:
             own, is_certain = cards.of_process(cards.listed(nvml), pid, mapped)
             self.learn(own, is_certain)
+            self._seen = own if is_certain or len(own) == 1 else []
             if time.monotonic() - self._counted_at > _COUNTS_ARE_FRESH_SECONDS:
                 self.count(nvml)
             return gpu.load_on(nvml, own, pid)
 
         return gpu.ask(ask)
+
+    def card(self, pid: int) -> Card | None:
+        return gpu.ask(lambda nvml: gpu.pace_of(nvml, self._seen, pid)) if self._seen else None
 
     def learn(self, own: list[cards.Seen], is_certain: bool) -> None:
         """What was certain once stays: a lost card lists no users."""

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from hangdoc.collect import cards, deadline, procfs
+from hangdoc.evidence.profile import Card, Throttle
 from hangdoc.evidence.snapshot import GpuLoad
 
 Result = TypeVar("Result")
@@ -19,6 +20,8 @@ _SECONDS = 1.0
 _RECENT_SECONDS = 2.0  # the driver takes a sample at least once a second
 # Ascend, Intel's XPU and WSL, whose devices need not show among the mappings. Intel's also serves mere drawing.
 _OPENED_BY = {"/libascend_hal.so": r"davinci\w*", "/libze_intel_gpu.so": r"dri/\w+", "/libdxcore.so": "dxg"}
+# NVML's reasons for a lower clock. Not the power cap, which any card at full load meets, nor idleness.
+_THROTTLES: dict[int, Throttle] = {0x40: "heat", 0x20: "heat", 0x80: "power-brake", 0x8: "slowdown", 0x2: "setting"}
 # Held for as long as a call is in the driver, so that a wedged one costs a single thread.
 _in_the_driver = threading.Lock()
 
@@ -70,6 +73,17 @@ def load_on(nvml: Any, own: list[cards.Seen], pid: int) -> GpuLoad | None:
         return None
     kernels, memory = zip(*known, strict=True)
     return GpuLoad(max(kernels), max(memory), min(kernels))
+
+
+def pace_of(nvml: Any, own: list[cards.Seen], pid: int) -> Card:
+    found = Card(load_on(nvml, own, pid))
+    for handle in filter(None, (each.handle for each in own)):
+        megahertz = cards.answer(nvml, nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM)
+        if megahertz and megahertz <= (found.megahertz or megahertz):
+            reasons = cards.answer(nvml, nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+            found.megahertz = megahertz
+            found.throttle = next((name for bit, name in _THROTTLES.items() if reasons & bit), None)
+    return found
 
 
 def _share(nvml: Any, seen: cards.Seen, pid: int) -> tuple[int, int] | None:

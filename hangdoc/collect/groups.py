@@ -51,6 +51,11 @@ class GroupReader:
         self._last = now
         return list(now.values())
 
+    def peek(self, heap: Heap) -> dict[str, tuple[int, int]]:
+        """The counts of the groups that the last sample found."""
+        found = counts([backend.read(heap) for backend in self._backends if backend.status])
+        return {key: count for key, count in found.items() if count[0]}
+
     def unread(self) -> list[ProcessGroup]:
         """For a sample without its memory: the groups, and nothing of what they do."""
         return [ProcessGroup(each.name, each.team, each.backend, each.timeout_seconds) for each in self._last.values()]

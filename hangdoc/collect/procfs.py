@@ -36,6 +36,7 @@ class Stat:
     start_ticks: int
     exit_status: int = 0  # a zombie's, as wait() gives it, or the signal that stopped it
     in_background: bool = False  # of its terminal
+    major_faults: int = 0
 
     @property
     def ended(self) -> bool:
@@ -151,6 +152,15 @@ def memory(pid: int) -> Iterator[int | None]:
         os.close(own)
 
 
+def may_read_memory(pid: int) -> bool:
+    """Without an agent's help."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def read_stat(pid: int, entry: str = "stat") -> Stat | None:
     if not (text := read(pid, entry)):
         return None
@@ -167,6 +177,7 @@ def read_stat(pid: int, entry: str = "stat") -> Stat | None:
         start_ticks=int(fields[19]),
         exit_status=int(fields[49]) if len(fields) > 49 else 0,
         in_background=fields[4] != "0" and fields[5] != fields[2],
+        major_faults=int(fields[9]),
     )
 
 

@@ -160,7 +160,7 @@ def _run(pid: int, options: list[str], seconds: int) -> Dump:
     interpreter = re.search(r"Found interpreter at (0x[0-9a-f]+)", log)
     return Dump(
         threads=threads,
-        main=_main_thread(threads, procfs.own_pid(pid)),
+        main=main_thread(threads, procfs.own_pid(pid)),
         python=version[1] if version else None,
         interpreter=int(interpreter[1], 16) if interpreter else None,
     )
@@ -186,7 +186,7 @@ def with_our_thread_ids(dump: Dump, pid: int) -> Dump:
     return dump
 
 
-def _main_thread(threads: list[SpyThread], pid: int) -> SpyThread | None:
+def main_thread(threads: list[SpyThread], pid: int) -> SpyThread | None:
     # Before Python 3.11 there are no OS thread ids without a pause. The oldest thread is listed last.
     named = (thread for thread in threads if thread.os_thread_id == pid or thread.thread_name == "MainThread")
     return next(named, threads[-1] if threads else None)

@@ -15,6 +15,7 @@ from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.host import serving
 from hangdoc.collect.host.finder import Finder
 from hangdoc.collect.host.look import HostLook
+from hangdoc.collect.interpreters import Interpreters
 from hangdoc.collect.memory import engines, zero3
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
@@ -30,7 +31,7 @@ _MAX_SLEEPERS = 4
 
 
 class RankReader:
-    def __init__(self, member: Member, library: SourceLibrary, finder: Finder) -> None:
+    def __init__(self, member: Member, library: SourceLibrary, finder: Finder, interpreters: Interpreters) -> None:
         self.pid = member.process.pid
         self.started = member.process.stat.started
         self.rank = Rank(id=member.id, rank=member.rank, host=socket.gethostname(), pid=self.pid)
@@ -38,7 +39,9 @@ class RankReader:
         self.devices = Devices(self.pid)
         self.is_refused = self.by_agent = False
         self.reads_stacks = True  # not where another process of ours does
+        self.stack_reader = stacks.StackReader(self.pid, interpreters)
         # These belong to the last sample.
+        self.working_thread: tuple[pyspy.SpyThread, int] | None = None  # with the kernel's number for it
         self.dump: pyspy.Dump | None = None
         self.main_id = self.pid
         self.stacks: dict[str, list[Frame]] = {}
@@ -92,7 +95,8 @@ class RankReader:
 
     def _dump(self) -> pyspy.Dump | None:
         try:
-            dump = (stacks.whole if self._title else stacks.dump)(self.pid)  # an idle engine may spin
+            read = self.stack_reader.dump
+            dump = stacks.whole(self.pid, read) if self._title else read()  # an idle engine may spin
         except pyspy.SpyFailed as error:
             self.rank.problem, self.rank.remedy = access.explain(self.pid, error.failure)
             self.is_refused = error.failure in ("refused", "unsupported") and self.is_alive()
@@ -127,6 +131,9 @@ class RankReader:
             everything = [address for thread in variables for frame in thread for address in frame.values()]
             counted.sample.counters = self._counters(heap, everything, routine)
         joined = awaited.joined_thread(heap, dump.main, dump.threads) if dump.main else None
+        self.working_thread = (dump.main, self.main_id) if dump.main else None
+        if joined and joined.os_thread_id:
+            self.working_thread = joined, joined.os_thread_id
         for spied, found in zip(dump.threads, variables, strict=True):
             thread = self._thread(heap, spied, found)
             thread.main, thread.joined = spied is dump.main, spied is joined
@@ -152,7 +159,7 @@ class RankReader:
         short = {frame.filename: frame.short_filename for frame in live if not frame.filename.startswith("<")}
         for frame in stack:
             frame.short_filename = short.get(frame.filename) or stacks.shortened(frame.filename)
-        return as_places(map(self._frame, stacks.of_the_job(stack)))
+        return as_places(map(self.frame, stacks.of_the_job(stack)))
 
     def _counters(self, heap: Heap, variables: list[int], routine: bool) -> dict[str, int]:
         """To find the engines, and the names of their hundreds of attributes, costs half as much as py-spy."""
@@ -163,7 +170,7 @@ class RankReader:
             return zero3.read_counters(heap, self.engines)
 
     def _thread(self, heap: Heap | None, spied: pyspy.SpyThread, variables: list[dict[str, int]]) -> Thread:
-        frames = [self._frame(frame) for frame in spied.frames]
+        frames = [self.frame(frame) for frame in spied.frames]
         self.stacks[key := stack_key(frames)] = frames
         thread = Thread(key, redact.thread_name(spied.thread_name))
         for index, own in enumerate(map(self._own_variables, spied.frames, variables)):
@@ -183,7 +190,7 @@ class RankReader:
             return self._asleep(pid, heap, dump, dump.main)
 
     def _asleep(self, pid: int, heap: Heap | None, dump: pyspy.Dump, thread: pyspy.SpyThread) -> Sleeper:
-        frames = [self._frame(frame, pid) for frame in thread.frames]
+        frames = [self.frame(frame, pid) for frame in thread.frames]
         self.stacks[key := stack_key(frames)] = frames
         for frame in filter(self._library.is_user_code, frames):
             self._library.add_frame(frame, pid, self.started)
@@ -216,7 +223,7 @@ class RankReader:
 
     def add_waits(self) -> None:
         """The close look at what the rank waits for on its host."""
-        look = HostLook(self._library, self._frame, self.started, self._waits.finder)
+        look = HostLook(self._library, self.frame, self.started, self._waits.finder)
         began = round(time.monotonic(), 3)
         receivers = self._waits.receivers
         if not receivers and self.rank.samples and self._leaves(self.rank.samples[-1]):
@@ -245,7 +252,7 @@ class RankReader:
         """A global that a heartbeat thread counts up is no sign that this frame moves."""
         if frame.function != "<module>" or not variables:
             return variables
-        assigned = self._library.assigned_around(self._frame(frame), self.pid, self.started)
+        assigned = self._library.assigned_around(self.frame(frame), self.pid, self.started)
         return {name: address for name, address in variables.items() if assigned is None or name in assigned}
 
     def _globals(self, heap: Heap, file: str) -> dict[str, int]:
@@ -264,7 +271,7 @@ class RankReader:
             return file
         return os.path.normpath(os.path.join(procfs.link(pid or self.pid, "cwd") or "", file))
 
-    def _frame(self, frame: pyspy.SpyFrame, pid: int | None = None) -> Frame:
+    def frame(self, frame: pyspy.SpyFrame, pid: int | None = None) -> Frame:
         _, installed, package_path = frame.filename.rpartition("-packages/")
         short = package_path if installed else frame.short_filename or frame.filename
         return Frame(frame.function, self.absolute(frame.filename, pid), frame.line, short)

@@ -14,6 +14,14 @@ FaultKind = Literal[
 CUDA_ERRORS: dict[FaultKind, str] = {"cuda-ecc": "uncorrectable ecc error", "cuda-link": "uncorrectable nvlink error"}
 
 
+class GpuLoad(Struct):
+    """Shares of the driver's last sample period. On a card with other users, they are the rank's own."""
+
+    kernel_percent: int  # a kernel ran, which may be one that spins
+    memory_percent: int  # the GPU's memory was read or written
+    least_kernel_percent: int = 0  # of the idlest of the rank's GPUs; the others are of the busiest
+
+
 class Fault(Struct, frozen=True, omit_defaults=True):
     kind: FaultKind
     xid: int | None = None

@@ -11,6 +11,7 @@ from msgspec import Struct
 from hangdoc.evidence.config import Config
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.device import Device
+from hangdoc.evidence.device import GpuLoad as GpuLoad
 from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
@@ -18,6 +19,7 @@ from hangdoc.evidence.hosts import EquivalenceClass, Gap, JobMark, Reach
 from hangdoc.evidence.lifecycle import ExitedRank, Life, Place
 from hangdoc.evidence.mesh import Mesh, ProcessGroup
 from hangdoc.evidence.outside import Outside
+from hangdoc.evidence.profile import Tick
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.trainer import Trainer
@@ -39,14 +41,6 @@ class Usage(Struct, omit_defaults=True):
     cpu_seconds: float
     io_bytes: int | None = None
     wakeups: int | None = None
-
-
-class GpuLoad(Struct):
-    """Shares of the driver's last sample period. On a card with other users, they are the rank's own."""
-
-    kernel_percent: int  # a kernel ran, which may be one that spins
-    memory_percent: int  # the GPU's memory was read or written
-    least_kernel_percent: int = 0  # of the idlest of the rank's GPUs; the others are of the busiest
 
 
 class Thread(Struct, omit_defaults=True):
@@ -118,6 +112,7 @@ class Rank(Struct, omit_defaults=True):
     process_groups: list[ProcessGroup] = []  # as of the last sample; their pending calls after a close look
     versions: dict[str, str] = {}  # of the frameworks, after a close look
     devices: list[Device] = []  # after a close look
+    profile: list[Tick] = []  # of a job that moves, oldest first
 
 
 MissingReason = Literal["dead", "never-started", "out-of-sight"]

@@ -48,6 +48,10 @@ class _Deputy:
                 self._captures = {key: kept for key, kept in self._captures.items() if key not in abandoned}
             case "sample", number, ids:
                 self._captures[number].sample(ids)
+            case "tick", number, seconds, interval:
+                return self._captures[number].tick(seconds, interval)
+            case "profiles", number:
+                self._captures[number].add_profiles()
             case "retry", number:
                 return self._captures[number].retry_unresponsive()
             case "forget", number, kept:

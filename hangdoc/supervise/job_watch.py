@@ -9,20 +9,24 @@ from functools import partial
 
 from hangdoc.collect.capture import Capture
 from hangdoc.diagnose.facts import patience, ray
-from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, Case
+from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.held_up import held_up
-from hangdoc.diagnose.pipeline import claims, ending
+from hangdoc.diagnose.model.result import RankPace
+from hangdoc.diagnose.pipeline import claims, ending, pace
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
+from hangdoc.diagnose.signatures import straggler
 from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
-from hangdoc.supervise.look import look, look_closely
-from hangdoc.supervise.pace import Pace
+from hangdoc.supervise.look import add_details, look, look_closely, quiet_samples, worth_keeping
+from hangdoc.supervise.pace import TICK_SECONDS, Pace
 from hangdoc.supervise.pauses import Pauses, Tell
 from hangdoc.supervise.stall import Stall
+from hangdoc.supervise.stragglers import Stragglers
 
 PAUSE_AFTER_SECONDS = 6.0
 _RETRY_SECONDS = 10.0
+_COMPARE_SECONDS, _SELDOM_SECONDS = 5.0, 60.0
 # Nothing changes during a rest, so a close look is repeated only in case a read failed.
 LOOK_AGAIN_FACTOR = 4
 
@@ -47,19 +51,32 @@ class JobWatch:
         self._stall, self._clock = stall, clock
         self._pace = Pace(stall, for_a_table, clock())
         self._pauses = Pauses(tell)
+        self.stragglers = Stragglers(tell)
+        self.paces: list[RankPace] = []  # for a watch of several hosts
+        self._began, self._compare_at = clock(), clock() + _COMPARE_SECONDS
         self._look_at_rest = self._retry_at = 0.0
         self._unwound = self._knows_its_timeouts = False
 
     @property
-    def next_at(self) -> float:
+    def samples_at(self) -> float:
         return self._pace.next_at
+
+    @property
+    def next_at(self) -> float:
+        return min(self._pace.next_at, self._pace.tick_at)
 
     def poll(self, judges: bool = True) -> Snapshot | None:
         """Samples what is due. Gives the evidence if the job is hung."""
         ids = self.capture.living_ids()
         if self.case and len(ids) < len(self.case.ranks):
             self._follow_the_stall(ids)
-        if not ids or self._clock() < self.next_at:
+        if ids and self._clock() >= self._pace.tick_at:
+            is_due = self._clock() >= self.samples_at
+            self._pace.after_tick(self._clock(), self.capture.tick(0.0, TICK_SECONDS))
+            if not is_due:
+                self._compare_the_ranks(judges)
+                return None
+        if not ids or self._clock() < self.samples_at:
             return None
         if self._clock() >= self._retry_at:
             self._retry_at = self._clock() + _RETRY_SECONDS
@@ -88,8 +105,24 @@ class JobWatch:
                 return hung
         elif rank := next((rank for rank in case.ranks if rank.id == chosen), None):
             self._pace.after_one(self._clock(), rank)
-        self.capture.forget(partial(_worth_keeping, case))
+        self.capture.forget(partial(worth_keeping, case))
         return None
+
+    def _compare_the_ranks(self, judges: bool) -> None:
+        now = self._clock()
+        if now < self._compare_at or not self.case or self.case.quiet_seconds > 0 or self.held:
+            return
+        self._compare_at = now + min(max(_COMPARE_SECONDS, (now - self._began) / 4), _SELDOM_SECONDS)
+        self.capture.add_profiles()
+        case = Case(self.capture.snapshot())
+        self.paces = pace.paces(case)
+        if judges and now >= self.stragglers.look_at and straggler.check(case):
+            self.capture.sample()
+            add_details(self.capture)  # for the stages of a pipeline
+            if (snapshot := self.capture.snapshot()).ranks:
+                self.stragglers.follow(now, diagnose(snapshot))
+            case = Case(snapshot)
+        self.capture.forget(partial(worth_keeping, case))
 
     def _follow_the_stall(self, ids: list[str]) -> None:
         if self.held and self.case:
@@ -149,12 +182,13 @@ class JobWatch:
         self._pauses.discount()
         self._pace.start_rounds(self._clock())
 
-    def last_look(self, hurried: bool, may_pause: bool = True) -> Snapshot:
+    def last_look(self, hurried: bool, may_pause: bool = True, seconds: float = 0.0) -> Snapshot:
         """As `dump` would look, and with what is known of the present rest."""
         if self.case:
             self.capture.forget(partial(_present_rest, self.case))
         self.capture.retry_unresponsive()
-        return self._with_limits(look(self.capture, hurried, may_pause))
+        tick = TICK_SECONDS if self.rounds else 0.0  # or these few seconds would outweigh the watch's minutes
+        return self._with_limits(look(self.capture, hurried, may_pause, seconds, tick))
 
     def last_seen(self, alive_at: float) -> Snapshot:
         return self._with_limits(self.capture.snapshot(alive_at))
@@ -165,18 +199,6 @@ class JobWatch:
         return snapshot
 
 
-def _quiet_samples(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
-    began = next((rank.quiet_since for rank in case.ranks if rank.id == rank_id and rank.quiet_samples), math.inf)
-    return [sample for sample in samples if sample.time >= began]
-
-
-def _worth_keeping(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
-    """The last few, and the first since the rank last made progress, which dates its rest."""
-    recent = samples[-SETTLED_SAMPLES:]
-    first = _quiet_samples(case, rank_id, samples)[:1]
-    return first + recent if first and first[0].time < recent[0].time else recent
-
-
 def _present_rest(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
-    quiet = _quiet_samples(case, rank_id, samples)
+    quiet = quiet_samples(case, rank_id, samples)
     return quiet if len(quiet) > 1 else []

@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 from hangdoc.collect.agent.relay import RelayedCapture
 from hangdoc.collect.capture import Capture
 from hangdoc.collect.container.look import add_containers
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.outside.look import OutsideLook
+from hangdoc.collect.profiler import MOST_TICKS
 from hangdoc.collect.versions import add_versions
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
 from hangdoc.diagnose.findings import stackless
+from hangdoc.diagnose.pipeline import pace
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.evidence.snapshot import Sample, Snapshot
 
 _INTERVAL_SECONDS = 0.7
 _JITTER_SECONDS = 0.03
 _ENOUGH_SAMPLES = 4
 _MOST_SAMPLES = 7
+_TICK_SECONDS = 0.02
+_MORE_SECONDS = 6.0  # for a job in which a rank seems slow
 
 
 def start_capture(job: Job) -> Capture:
     return RelayedCapture(job, frameworks.is_user_code, frameworks.turns_to_an_engine)
 
 
-def dump(job: Job, for_a_reader_outside: bool = False) -> Snapshot:
-    snapshot = look(capture := start_capture(job))
+def dump(job: Job, for_a_reader_outside: bool = False, seconds: float = 0.0) -> Snapshot:
+    snapshot = look(capture := start_capture(job), seconds=seconds)
     if _has_no_stack(snapshot):
         snapshot = _look_from_outside(capture)
+    elif not seconds and pace.may_show_a_straggler(Case(snapshot)):
+        _keep_looking(capture, _MORE_SECONDS, _TICK_SECONDS, lambda: _may_show_a_straggler(capture))
+        snapshot = look(capture, seconds=_TICK_SECONDS)
     if for_a_reader_outside:
         add_containers(capture.readers, for_a_reader_outside)
     require_a_stack(snapshot)
     return snapshot
 
 
-def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Snapshot:
-    """A hurried look ends at the first sign of progress, and pauses no rank."""
-    detailed_at = 0
+def look(
+    capture: Capture, hurried: bool = False, may_pause: bool = True, seconds: float = 0.0, tick: float = 0.0
+) -> Snapshot:
+    """A hurried look ends at the first sign of progress, and pauses no rank. `seconds` is the least that it lasts."""
+    detailed_at, tick = 0, max(tick, _TICK_SECONDS, seconds / MOST_TICKS)
+    _keep_looking(capture, seconds, tick, lambda: True)
     for taken in range(1, _MOST_SAMPLES + 1):
         began = time.monotonic()
         capture.sample()
@@ -49,17 +62,47 @@ def look(capture: Capture, hurried: bool = False, may_pause: bool = True) -> Sna
             capture.ras.ask(case.snapshot)  # from the start, so that a second answer comes by the end
         resting = min((rank.still_samples for rank in case.readable), default=0)
         has_details = detailed_at > 0 and taken - resting < detailed_at
-        if _is_enough(case, taken) or (hurried and taken > 1 and case.quiet_seconds == 0):
+        is_enough = _is_enough(case, taken + SETTLED_SAMPLES * bool(seconds))
+        if is_enough or (hurried and taken > 1 and case.quiet_seconds == 0):
             break
         # In the time that must pass anyway. The later samples then show that it was read from a job at rest.
         if resting >= 2 and not has_details:
             add_details(capture)
             detailed_at = taken
-        time.sleep(max(0.05, began + _interval(case) - time.monotonic()))
+        capture.tick(max(0.05, began + _interval(case) - time.monotonic()), tick)
+    if seconds or not case.settled:
+        capture.add_profiles()
     if not has_details:
         return look_closely(capture, may_pause=may_pause and not hurried)
     capture.ras.finish(case.snapshot)
     return _with_native_frames(capture) if may_pause and not hurried else capture.snapshot()
+
+
+def _keep_looking(capture: Capture, seconds: float, tick: float, is_worth_it: Callable[[], bool]) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and is_worth_it():
+        capture.sample()
+        if not (case := Case(capture.snapshot())).readable:
+            return
+        capture.forget(partial(worth_keeping, case))
+        capture.tick(min(max(_INTERVAL_SECONDS, tick), end - time.monotonic()), tick)
+
+
+def _may_show_a_straggler(capture: Capture) -> bool:
+    capture.add_profiles()
+    return pace.may_show_a_straggler(Case(capture.snapshot()))
+
+
+def quiet_samples(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
+    began = next((rank.quiet_since for rank in case.ranks if rank.id == rank_id and rank.quiet_samples), math.inf)
+    return [sample for sample in samples if sample.time >= began]
+
+
+def worth_keeping(case: Case, rank_id: str, samples: list[Sample]) -> list[Sample]:
+    """The last few, and the first since the rank last made progress, which dates its rest."""
+    recent = samples[-SETTLED_SAMPLES:]
+    first = quiet_samples(case, rank_id, samples)[:1]
+    return first + recent if first and first[0].time < recent[0].time else recent
 
 
 def _interval(case: Case) -> float:

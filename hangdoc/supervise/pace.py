@@ -1,18 +1,22 @@
 """Which ranks to sample, and when. docs/watching.md gives the reasons and the cost.
 
-A job hangs only if every rank rests, so one rank that gets on clears it: the sentinel. A rover visits the others in
-turn. Only when one of the two finds a rank at rest are all ranks sampled together, in rounds.
+Ticks show when no rank's line or counts change. They do not see variables, or work on one line, so the sentinel is
+sampled in full: a job hangs only if every rank rests. A rover visits the others in turn. Only when one of the three
+finds a rest are all ranks sampled together, in rounds.
 """
 
 from __future__ import annotations
 
 import math
+import random
 
 from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
 from hangdoc.diagnose.facts.timeouts import stall_seconds
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.pipeline.claims import may_be_proven
 
+TICK_SECONDS = 0.5
+_RESTING_TICKS = 2
 _SENTINEL_SECONDS = 5.0
 _ROVER_SECONDS = 15.0
 _ROVER_SECONDS_FOR_A_TABLE = 5.0
@@ -40,6 +44,8 @@ class Pace:
         self._resting: set[str] = set()  # as of the last round
         self._rest, self._usual_rest = 0.0, 0.0  # the sentinel's: now, and the longest of late that it came out of
         self._in_hand, self._counted_at = _MOST_ROUNDS_IN_HAND, now
+        self.tick_at = self._moved_at = now
+        self._like_ticks, self._usual_tick_rest, self._has_followed_up = 0, 0.0, False
         self.start_rounds(now)
 
     @property
@@ -54,6 +60,20 @@ class Pace:
     def start_rounds(self, now: float) -> None:
         self._round_at = self._rounds_began = now
         self._rounds = 0
+
+    def after_tick(self, now: float, moved: bool) -> None:
+        # At random, or the ticks could fall on the same part of every step.
+        self.tick_at = now + TICK_SECONDS * random.uniform(0.5, 1.5)
+        if moved:
+            self._usual_tick_rest = max(now - self._moved_at, 0.999 * self._usual_tick_rest)
+            self._moved_at, self._like_ticks, self._has_followed_up = now, 0, False
+            return
+        self._like_ticks += 1
+        is_worth_rounds = self._is_worth_rounds(now - self._moved_at, self._usual_tick_rest)
+        if self._like_ticks >= _RESTING_TICKS and is_worth_rounds and not self._has_followed_up:
+            self._has_followed_up = True
+            if self._round_at > now + _QUICK_ROUND_SECONDS:
+                self.start_rounds(now)
 
     def one_rank(self, now: float, ids: list[str]) -> str | None:
         """Once `next_at` has come: the rank to sample, or None for a round."""
@@ -85,7 +105,8 @@ class Pace:
             # One sample of a rank in a collective says nothing. The next does.
             self._rover_stays = rank.waits and not self._rover_stays and self._rover_beat == _ROVER_SECONDS
         if _rests(rank) and rank.id not in self._resting:
-            if self._is_worth_rounds(rank) if is_sentinel else self._in_hand > _MOST_ROUNDS_IN_HAND / 2:
+            is_worth_rounds = self._is_worth_rounds(rank.quiet_seconds, self._usual_rest)
+            if is_worth_rounds if is_sentinel else self._in_hand > _MOST_ROUNDS_IN_HAND / 2:
                 self.start_rounds(now)
         elif not _rests(rank):
             if rank.id in self._resting:
@@ -93,9 +114,8 @@ class Pace:
             # A rank that the others waited for is sentinel only until they move again.
             self._sentinel = self._sentinel if is_sentinel or self._resting else None
 
-    def _is_worth_rounds(self, sentinel: RankState) -> bool:
-        patience = min(self._usual_rest + 1, _LONGEST_PATIENCE_SECONDS, self._limit / 2)
-        return self._in_hand > 0 or sentinel.quiet_seconds >= patience
+    def _is_worth_rounds(self, rest: float, usual_rest: float) -> bool:
+        return self._in_hand > 0 or rest >= min(usual_rest + 1, _LONGEST_PATIENCE_SECONDS, self._limit / 2)
 
     def after_round(self, now: float, case: Case) -> None:
         self._rounds += 1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.diagnose.model.result import Diagnosis, Finding
 from hangdoc.evidence.durations import duration
 from hangdoc.supervise.stall import UNUSUAL_SECONDS
 
@@ -28,12 +28,16 @@ def recovery(seconds: float) -> str:
     return f"The job is moving again, after {duration(seconds)}."
 
 
+def with_its_line(told: str, finding: Finding) -> str:
+    place = finding.location
+    return f"{told} ({os.path.basename(place.file)}:{place.line}, in {place.function})" if place else told
+
+
 def warning(diagnosis: Diagnosis, quiet_seconds: float, waiting_seconds: float, trusts_findings: bool) -> str:
     finding = diagnosis.findings[0] if diagnosis.findings else None
     names_a_cause = finding and (finding.suspect_ids or finding.fixes) and trusts_findings
     cause = finding.summary if finding and names_a_cause else diagnosis.reason
-    if finding and (place := finding.location):
-        cause += f" ({os.path.basename(place.file)}:{place.line}, in {place.function})"
+    cause = with_its_line(cause, finding) if finding else cause
     if diagnosis.test:
         cause += f" Test: {diagnosis.test}."
     lasted = f"for {duration(quiet_seconds or waiting_seconds)}"

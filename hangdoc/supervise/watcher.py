@@ -110,7 +110,7 @@ class Watcher:
         self._watch_drivers()
         for watch in list(self.watches):
             job = watch.capture.job
-            if began >= watch.next_at:
+            if began >= watch.samples_at:
                 watch.siblings = self._at_work_beside(watch)
             watch.ray = ray_drivers.view_of(watch, self.watches, self._drivers)
             snapshot = watch.poll(self.judges(job) and ray_drivers.may_be_judged(job, self.watches))

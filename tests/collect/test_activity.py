@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from hangdoc.collect import activity, procfs, pyspy, sockets
+from hangdoc.collect import activity, procfs, pyspy, sockets, stacks
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.supervise.look import start_capture
 from tests.support.jobs import started, wait_until
@@ -70,7 +70,7 @@ def test_process_with_a_thread_in_state_d_is_not_paused(tmp_path, monkeypatch):
 def test_py_spy_that_ran_out_of_time_is_tried_again_on_an_overloaded_host_or_after_a_good_read(
     tmp_path, monkeypatch, runnable, reads, timeouts, source
 ):
-    def too_late(pid):
+    def too_late(reader):
         raise pyspy.SpyFailed("timeout")
 
     monkeypatch.setattr(procfs, "runnable_threads", lambda: runnable)
@@ -80,7 +80,7 @@ def test_py_spy_that_ran_out_of_time_is_tried_again_on_an_overloaded_host_or_aft
         for _ in range(reads):
             capture.sample()
         with monkeypatch.context() as slow:
-            slow.setattr(pyspy, "dump", too_late)
+            slow.setattr(stacks.StackReader, "dump", too_late)
             slow.setattr(pyspy, "SECONDS", -1)
             for _ in range(timeouts):
                 capture.sample()

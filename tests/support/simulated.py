@@ -42,7 +42,7 @@ class SimulatedJob:
 
     def __post_init__(self):
         self.ranks = [Rank(str(rank), rank, "node", 100 + rank) for rank in range(self.size)]
-        self.stacks = {}
+        self.stacks, self._ticked = {}, None
         self.readers = []  # of real processes
         self.ras = RasWatch(Job([], self.size))  # no rank here has a GPU, so it asks nothing
         self.watch = JobWatch(self, self.stall, self.told.append, clock=lambda: self.now)
@@ -75,6 +75,16 @@ class SimulatedJob:
                 spent = last.cpu_seconds + (self.now - last.time) * at.works
                 thread = Thread(key, "MainThread", True, str(at.count))
                 rank.samples.append(Sample(self.now, at.state, "futex_wait", cpu_seconds=spent, threads=[thread]))
+
+    def tick(self, seconds, interval):
+        """It sees lines, and not variables or work. Counts stand for those of the collectives."""
+        self.now += seconds
+        places = (self.script(rank.rank, self.now) for rank in self.ranks)
+        before, self._ticked = self._ticked, [at and (at.frames, at.count) for at in places]
+        return before != self._ticked
+
+    def add_profiles(self):
+        pass
 
     def snapshot(self):
         missing = [MissingRanks([self.size], "out-of-sight")] * self.out_of_sight

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import socket
+import time
 import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -54,6 +56,20 @@ class RelayedCapture(Capture):
             super().sample(ids)
             if self._hand_over():
                 self._ask("sample", listed)
+
+    def tick(self, seconds: float, interval: float) -> bool:
+        if not self._shares:
+            return super().tick(seconds, interval)
+        asks: list[Callable[[], Any]] = [partial(super().tick, seconds, interval)] * self._has_own_share
+        asks += [partial(deputy.ask, "tick", [self._number, seconds, interval]) for deputy in self._shares]
+        end = time.monotonic() + seconds
+        answers = deadline.each(lambda ask: ask(), asks, seconds + deputies.SECONDS)
+        time.sleep(max(0.0, end - time.monotonic()))  # a deputy that has gone answers at once
+        return any(answer is not False for answer in answers)
+
+    def add_profiles(self) -> None:
+        self._ask("profiles")
+        super().add_profiles()
 
     def _hand_over(self) -> bool:
         refused = [reader for reader in self.readers if reader.is_refused and reader.reads_stacks]

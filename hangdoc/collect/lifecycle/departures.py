@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from contextlib import suppress
 
 import psutil
 
-from hangdoc.collect import procfs
+from hangdoc.collect import cgroups, procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers, number
 from hangdoc.collect.lifecycle import tcp, tracebacks
@@ -49,7 +48,7 @@ def find(
             gone.signal = procfs.signal_name(zombies[gone.pid] & 0x7F)
             gone.exit_code = None if gone.signal else zombies[gone.pid] >> 8
         if gone.signal == "SIGKILL" or gone.pid not in zombies:
-            gone.oom_kills = _oom_kills(living[0].pid)
+            gone.oom_kills = cgroups.oom_kills(living[0].pid)
         if gone.exit_code != 0 and gone.signal != "SIGKILL" and (written := _last_error(gone, job, living, len(ranks))):
             gone.error = tracebacks.keep(written[0], living[0], library, "written", written[1])
         found.append(gone)
@@ -86,16 +85,6 @@ def _heirs(living: list[RankReader], tables: tcp.Tables, absent: set[int], dead:
 def _is_adopted(child: procfs.Stat, stats: dict[int, procfs.Stat]) -> bool:
     """A child of a living rank that hangdoc cannot read is no heir."""
     return child.parent not in stats or child.parent == 1 or stats[child.parent].session != child.session
-
-
-def _oom_kills(pid: int) -> int | None:
-    for line in (procfs.read(pid, "cgroup") or "").splitlines():
-        _, controllers, path = line.split(":", 2)
-        file = f"memory{path}/memory.oom_control" if "memory" in controllers.split(",") else f"{path}/memory.events"
-        with suppress(OSError), open(f"/sys/fs/cgroup/{file}") as counts:
-            if found := re.search(r"^oom_kill (\d+)", counts.read(), re.MULTILINE):
-                return int(found[1])
-    return None
 
 
 def _last_error(gone: ExitedRank, job: Job, living: list[RankReader], count: int) -> tuple[Raised, str] | None:

@@ -1,14 +1,14 @@
-"""The stacks of a process, read from its memory as py-spy would. For a process whose agent has lent us that."""
+"""The stacks of a process, read from its memory as py-spy would."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules, find_sys, pointers_in
 from hangdoc.collect.memory.lines import line_at
 from hangdoc.collect.pyspy import Local, SpyFrame, SpyThread
 
@@ -16,84 +16,137 @@ _MAX_THREADS = 1024
 _MAX_FRAMES = 4096
 _MAX_LOCALS = 4096
 _MAX_TABLE = 1 << 22
+_MAX_CODES = 4096
 _OWNED_BY_THE_INTERPRETER = 3
 
 
-def interpreter_of(heap: Heap, thread_state: int) -> int:
-    return heap.word(thread_state + at.THREAD_INTERPRETER)
+@dataclass
+class _Code:
+    mark: object  # tells it from a later one at the same address
+    function: str
+    file: str
+    first_line: int
+    table: bytes
+    header_bytes: int
+    lines: dict[int, int] = field(default_factory=dict)  # by offset
+    names: list[str] | None = None
+
+    def place(self, heap: Heap, offset: int) -> SpyFrame:
+        if offset not in self.lines:
+            self.lines[offset] = line_at(self.table, heap.layout.frames.line_format, self.first_line, offset)
+        return SpyFrame(self.function, self.file, self.lines[offset])
 
 
-def read_threads(heap: Heap, oldest: int) -> list[SpyThread]:
-    """The oldest last."""
-    names = _thread_names(heap, interpreter_of(heap, oldest))
-    threads: list[SpyThread] = []
-    state = oldest
-    while state:
-        if len(threads) == _MAX_THREADS:
-            raise BadRead("the threads form a cycle")
-        ident = heap.word(state + heap.layout.frames.thread_ident) % 2**64
-        name, native = names.get(ident, (None, None))
-        if heap.layout.frames.has_native_id:
-            native = heap.word(state + heap.layout.frames.thread_ident + 8)
-        threads.insert(0, SpyThread(list(_frames(heap, state)), name, ident, native))
-        state = heap.word(state + at.THREAD_NEWER)
-    return threads
+Codes = dict[int, _Code]
 
 
-def _thread_names(heap: Heap, interpreter: int) -> dict[int, tuple[str, int]]:
-    found = {}
-    with suppress(BadRead, KeyError):
-        for ident, thread in heap.pairs(Modules(heap, find_sys(heap, interpreter)).globals_of("threading")["_active"]):
-            with suppress(BadRead, KeyError):
-                fields = heap.attributes(thread)
-                found[heap.integer(ident)] = heap.text(fields["_name"]), heap.integer(fields["_native_id"])
-    return found
+class Threads:
+    """Of one interpreter. Its code objects are kept, since to read them is most of the work."""
+
+    def __init__(self, heap: Heap, oldest: int) -> None:
+        self.interpreter = heap.word(oldest + at.THREAD_INTERPRETER)
+        self.states: dict[int, int] = {}  # by Python's number for the thread, as of the last read
+        self._oldest = oldest
+        self._codes: Codes = {}
+        self._active: int | None = None  # threading's dict of them
+
+    @classmethod
+    def of(cls, heap: Heap, interpreter: int) -> Threads:
+        """The list of their states is found by its content, since its offset changes between patch releases."""
+        for state in pointers_in(heap, interpreter):
+            with suppress(BadRead):
+                for _ in range(_MAX_THREADS):
+                    if heap.word(state + at.THREAD_INTERPRETER) != interpreter:
+                        break
+                    if not (older := heap.word(state + at.THREAD_OLDER)):
+                        return cls(heap, state)
+                    state = older
+        raise BadRead(f"no interpreter at {interpreter:#x}")
+
+    def read(self, heap: Heap) -> list[SpyThread]:
+        """The oldest last."""
+        names, where = self._names(heap), heap.layout.frames
+        threads: list[SpyThread] = []
+        states, state = {}, self._oldest
+        while state:
+            if len(threads) == _MAX_THREADS:
+                raise BadRead("the threads form a cycle")
+            states[ident := heap.word(state + where.thread_ident) % 2**64] = state
+            name, native = names.get(ident, (None, None))
+            if where.has_native_id:
+                native = heap.word(state + where.thread_ident + 8)
+            threads.insert(0, SpyThread(self.stack(heap, state, with_locals=True), name, ident, native))
+            state = heap.word(state + at.THREAD_NEWER)
+        self.states = states
+        return threads
+
+    def _names(self, heap: Heap) -> dict[int, tuple[str, int]]:
+        found = {}
+        with suppress(BadRead, KeyError):
+            if self._active is None:
+                self._active = Modules(heap, find_sys(heap, self.interpreter)).globals_of("threading")["_active"]
+            for ident, thread in heap.pairs(self._active):
+                with suppress(BadRead, KeyError):
+                    fields = heap.attributes(thread)
+                    found[heap.integer(ident)] = heap.text(fields["_name"]), heap.integer(fields["_native_id"])
+        return found
+
+    def stack(self, heap: Heap, state: int, with_locals: bool) -> list[SpyFrame]:
+        if heap.word(state + at.THREAD_INTERPRETER) != self.interpreter:
+            raise BadRead(f"no thread at {state:#x}")
+        if len(self._codes) > _MAX_CODES:
+            self._codes.clear()
+        where, stack = heap.layout.frames, list[SpyFrame]()
+        frame = state
+        for offset in where.current:
+            frame = heap.word(frame + offset)
+        for _ in range(_MAX_FRAMES):
+            if not frame:
+                return stack
+            is_shim = where.owner and heap.read(frame + where.owner, 1)[0] >= _OWNED_BY_THE_INTERPRETER
+            if not is_shim and (found := frame_at(heap, frame, self._codes, with_locals)):
+                stack.append(found)
+            frame = heap.word(frame + where.caller)
+        raise BadRead("the frames form a cycle")
 
 
-def _frames(heap: Heap, state: int) -> Iterator[SpyFrame]:
+def frame_at(heap: Heap, frame: int, codes: Codes, with_locals: bool = True) -> SpyFrame | None:
     where = heap.layout.frames
-    frame = state
-    for offset in where.current:
-        frame = heap.word(frame + offset)
-    for _ in range(_MAX_FRAMES):
-        if not frame:
-            return
-        is_shim = where.owner and heap.read(frame + where.owner, 1)[0] >= _OWNED_BY_THE_INTERPRETER
-        if not is_shim and (found := frame_at(heap, frame)):
-            yield found
-        frame = heap.word(frame + where.caller)
-    raise BadRead("the frames form a cycle")
-
-
-def frame_at(heap: Heap, frame: int) -> SpyFrame | None:
-    where = heap.layout.frames
-    code = heap.word(frame + where.code) & ~where.tag_bits
-    if where.instruction_bytes:
-        offset = _int32(heap, frame + where.instruction) * where.instruction_bytes
-    else:
-        offset = heap.word(frame + where.instruction) - code - heap.type_of(code).basic_size
-    if (found := place_in(heap, code, offset)) is None:
+    address = heap.word(frame + where.code) & ~where.tag_bits
+    if (code := _code_at(heap, address, codes)) is None:
         return None
-    names = heap.sequence(heap.word(code + where.local_names), min(_int32(heap, code + where.local_count), _MAX_LOCALS))
-    slots = zip(names, heap.words(frame + where.locals, len(names)), strict=True)
-    found.locals = [
-        Local(heap.text(name), held) for name, slot in slots if (held := slot & ~where.tag_bits) and slot & 3 != 3
-    ]
+    if where.instruction_bytes:
+        found = code.place(heap, _int32(heap, frame + where.instruction) * where.instruction_bytes)
+    else:
+        found = code.place(heap, heap.word(frame + where.instruction) - address - code.header_bytes)
+    if with_locals:
+        if code.names is None:
+            count = min(_int32(heap, address + where.local_count), _MAX_LOCALS)
+            code.names = list(map(heap.text, heap.sequence(heap.word(address + where.local_names), count)))
+        slots = zip(code.names, heap.words(frame + where.locals, len(code.names)), strict=True)
+        found.locals = [Local(name, held) for name, slot in slots if (held := slot & ~where.tag_bits) and slot & 3 != 3]
     return found
 
 
-def place_in(heap: Heap, code: int, offset: int) -> SpyFrame | None:
+def place_in(heap: Heap, address: int, offset: int) -> SpyFrame | None:
     """Of the instruction so many bytes into a code object."""
-    layout, where = heap.layout, heap.layout.frames
-    if not heap.is_a(code, "code"):
-        raise BadRead(f"no code at {code:#x}")
-    first_line = _int32(heap, code + layout.code_first_line)
-    table = heap.word(code + where.line_table)
+    return code.place(heap, offset) if (code := _code_at(heap, address, {})) else None
+
+
+def _code_at(heap: Heap, address: int, codes: Codes) -> _Code | None:
+    layout = heap.layout
+    first_line, table = _int32(heap, address + layout.code_first_line), heap.word(address + layout.frames.line_table)
+    mark = first_line, table, heap.read(address + layout.code_filename, 16)
+    if (known := codes.get(address)) and known.mark == mark:
+        return known
+    if not heap.is_a(address, "code"):
+        raise BadRead(f"no code at {address:#x}")
     if not first_line or not heap.is_a(table, "bytes") or heap.length(table) > _MAX_TABLE:
         return None  # the interpreter's own clean-up after __init__
-    line = line_at(heap.read(table + at.BYTES_DATA, heap.length(table)), where.line_format, first_line, offset)
-    function, file = (heap.text(heap.word(code + field)) for field in (layout.code_filename + 8, layout.code_filename))
-    return SpyFrame(function, file, line)
+    file, function = map(heap.text, heap.words(address + layout.code_filename, 2))
+    lines = heap.read(table + at.BYTES_DATA, heap.length(table))
+    codes[address] = _Code(mark, function, file, first_line, lines, heap.type_of(address).basic_size)
+    return codes[address]
 
 
 def _int32(heap: Heap, address: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from hangdoc.collect.memory.heap import MAX_TEXT, BadRead, Heap
 from hangdoc.collect.memory.layout import BYTES_DATA
 from hangdoc.evidence.mesh import Membership
 
-# The pointer to sys.__dict__ lies within this many words of the start of the interpreter's state.
+# The pointers to sys.__dict__ and to the threads lie within this many words of the start of the interpreter's state.
 _SEARCHED_WORDS = 1400
 _COUNT_OR_HASH = re.compile(r"[0-9a-f]+")
 C10D = "torch.distributed.distributed_c10d"
@@ -40,12 +40,13 @@ def find_sys(heap: Heap, interpreter: int | None, last_seen: int | None = None) 
         return None
     if last_seen and _is_sys(heap, last_seen):
         return last_seen
+    return next((address for address in pointers_in(heap, interpreter) if _is_sys(heap, address)), None)
+
+
+def pointers_in(heap: Heap, interpreter: int) -> Iterator[int]:
     with suppress(BadRead):
         for start in range(0, _SEARCHED_WORDS, 50):
-            for address in heap.words(interpreter + 8 * start, 50):
-                if address > 0xFFFF and address % 8 == 0 and _is_sys(heap, address):
-                    return address
-    return None
+            yield from (word for word in heap.words(interpreter + 8 * start, 50) if word > 0xFFFF and word % 8 == 0)
 
 
 def _is_sys(heap: Heap, address: int) -> bool:

@@ -65,6 +65,13 @@ def term_folder(folder: Path, number: int) -> Path:
     return folder / f"term-{number}"
 
 
+def nodes_in(term: Path, known: Collection[str] = ()) -> Iterator[tuple[str, bytes]]:
+    """The token and the name of each node that has joined it."""
+    for found in filter(None, map(_NODE.fullmatch, sorted(os.listdir(term)))):
+        if found[1] not in known and (given := read(term / found[0])):
+            yield found[1], given
+
+
 class Term:
     """The leader's side."""
 
@@ -78,13 +85,14 @@ class Term:
 
     @property
     def answering(self) -> list[str]:
-        known = set(self.tokens.values())
-        for found in filter(None, map(_NODE.fullmatch, sorted(os.listdir(self._folder)))):
-            if found[1] not in known and (given := read(self._folder / found[0])):
-                name = given.decode(errors="replace") if HOST_NAME.fullmatch(given.decode(errors="replace")) else "node"
-                # With one task for each GPU, a host has several.
-                self.tokens[f"{name}/{found[1][:4]}" if name in self.tokens else name] = found[1]
+        self.note_who_joined()
         return [host for host in self.tokens if host not in self.gaps]
+
+    def note_who_joined(self) -> None:
+        for token, given in nodes_in(self._folder, set(self.tokens.values())):
+            name = given.decode(errors="replace") if HOST_NAME.fullmatch(given.decode(errors="replace")) else "node"
+            # With one task for each GPU, a host has several.
+            self.tokens[f"{name}/{token[:4]}" if name in self.tokens else name] = token
 
     def send(self, request: Callable[[list[str] | None], bytes], hosts: Collection[str]) -> None:
         """All read it, those that were late too. That is how they come back."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hangdoc import __version__
 
 # Raised when the messages change within a version.
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_BYTES = 256 << 20
 # Slurm keeps a line whole up to 1,024 bytes.
 _PIECE = 900

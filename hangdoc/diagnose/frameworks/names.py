@@ -16,6 +16,7 @@ OPTION_PARSERS = frozenset({"HfArgumentParser", "TrlParser"})
 # What such a program's keys turn on: the Trainer's reports, and downloads.
 CALLS_A_CALLBACK = re.compile(r"transformers/trainer_callback\.py")
 TRACKERS = frozenset({"wandb", "swanlab", "mlflow", "comet_ml", "clearml", "neptune", "trackio", "dvclive"})
+LOGGERS = TRACKERS | {"logging", "loguru", "tensorboard", "tensorboardX"}
 FETCHES_A_FILE = re.compile(r"huggingface_hub/(file_download|_snapshot_download)\.py")
 _PACKAGED = re.compile(r".*(?:/(?:site|dist)-packages(/.*)|(/transformers_modules/.*))")
 

@@ -126,7 +126,7 @@ class Group:
     parts_at: int | None = None  # index of the outermost frame that not all groups share
 
 
-@dataclass(frozen=True)
+@dataclass
 class RankSummary:
     rank: Rank
     state: str
@@ -191,6 +191,12 @@ class RankStatus:
     location: Location | None
     seen_at: float
     quiet_seconds: float
+
+
+@dataclass(frozen=True)
+class RankPace:
+    waiting: float  # the share of its time
+    is_throttled: bool
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Traits:
     peers: Literal["job", "stage", "model"] = "job"
     reads_calls: bool = False  # it sees each rank at the op that holds it up, wherever the rank has run on to
     reads_histories: bool = False  # so it can speak of a job that has ended
+    of_a_job_that_moves: bool = False  # and of no other
     recurs: bool = False  # on any host, although the ranks do not diverge
 
     @property

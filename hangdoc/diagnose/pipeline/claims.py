@@ -25,6 +25,7 @@ from hangdoc.diagnose.findings.engines import awaited_senders
 from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.pipeline import pace
 from hangdoc.diagnose.pipeline.cluster import apart
 from hangdoc.evidence.ranges import name_ranks
 
@@ -41,7 +42,7 @@ def decide(case: Case) -> Claim:
     if case.suspended:
         claims.append(Claim(Ground.NOT_OF_NOW, "Every rank is stopped: the job is suspended, not hung."))
     if case.readable:
-        claims += [*_waits(case), Claim(Ground.REST, _why_undecided(case))]
+        claims += [*pace.claims(case), *_waits(case), Claim(Ground.REST, _why_undecided(case))]
     return verdict.decide(claims, partial(_doubts, case))
 
 

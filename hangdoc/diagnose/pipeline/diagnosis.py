@@ -20,7 +20,7 @@ from hangdoc.diagnose.findings.engines import add_the_waiting_engine
 from hangdoc.diagnose.model.result import Diagnosis, Ending, Finding, RankSummary, Verdict
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier
-from hangdoc.diagnose.pipeline import claims, files, peers
+from hangdoc.diagnose.pipeline import claims, files, pace, peers
 from hangdoc.diagnose.pipeline.cluster import absence, apart, crowds
 from hangdoc.diagnose.pipeline.fault import add_fault
 from hangdoc.diagnose.pipeline.packaged import adapt
@@ -39,6 +39,7 @@ def diagnose(snapshot: Snapshot, job_runs_on: bool = True) -> Diagnosis:
     else:
         case, status = Case(crowds.folded(snapshot)), snapshot.exit_status
         diagnosis = _of_a_live_job(case, job_runs_on) if status is None else _after_the_end(case, status)
+        pace.add_pace(case, diagnosis, job_runs_on)
         crowds.unfold(diagnosis, case.snapshot)
         if snapshot.reach or len(case.by_host) > 1:
             _across_hosts(case, diagnosis)
@@ -143,9 +144,14 @@ def _to_unwind(case: Case) -> list[str]:
 
 
 def _findings(case: Case, claim: Claim, notes: list[str]) -> list[Finding]:
-    if claim.verdict == "progressing" or (claim.ground is Ground.NOT_OF_NOW and not case.suspended):
+    if claim.ground is Ground.NOT_OF_NOW and not case.suspended:
         return []
-    findings = _by_signatures(case, signatures.SIGNATURES, notes)
+    moves = claim.verdict == "progressing"
+    findings = _by_signatures(
+        case, (each for each in signatures.SIGNATURES if each.TRAITS.of_a_job_that_moves == moves), notes
+    )
+    if moves:
+        return findings
     if findings and all_held(case) and claim.ground not in PROOFS and (doubt := other_callers.doubt(case)):
         other_callers.add_doubt(findings, doubt)
     fallback = None if findings else stackless.explain(case) or ray.explain(case, claim.verdict, unknown.ID)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import SETTLED_SECONDS
 from hangdoc.diagnose.model.result import Diagnosis, Status
-from hangdoc.diagnose.pipeline import ending
+from hangdoc.diagnose.pipeline import ending, pace
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.ranges import name_ranks
@@ -19,6 +19,7 @@ from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Beat
 from hangdoc.supervise.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
 from hangdoc.supervise.stall import Stall
+from hangdoc.supervise.stragglers import Stragglers
 
 _LONGEST_PATIENCE_SECONDS = 18.0
 _PAST_THE_STALL_SECONDS = 30.0
@@ -29,6 +30,7 @@ _SECONDS_FOR_A_HOST = 0.002
 class ClusterWatcher:
     def __init__(self, coordinator: Coordinator, tell: pauses.Tell) -> None:
         self.beats: dict[str, Beat] = {}
+        self.stragglers = Stragglers(tell)
         self._coordinator, self._tell = coordinator, tell
         self._limits = Snapshot([], stall_seconds=coordinator.wanted.stall_seconds)
         self._beat_at = self._quiet = self._waiting = self._longest_told = 0.0
@@ -117,6 +119,7 @@ class ClusterWatcher:
             rest >= unusual or (not rest and not self._told_of_waiting and self._waiting >= unusual)
         )
         if not (warns or rest >= self._next_look(stall, all(beat.all_wait for beat in living))):
+            self._look_for_stragglers()
             return None
         may_pause = rest >= PAUSE_AFTER_SECONDS and not self._unwound
         snapshot = self._coordinator.look(may_pause)
@@ -141,6 +144,14 @@ class ClusterWatcher:
                 )
             )
         return None
+
+    def _look_for_stragglers(self) -> None:
+        if self._quiet or self._absent or time.monotonic() < self.stragglers.look_at:
+            return
+        if pace.are_uneven([each for beat in self._living for each in beat.paces]):
+            snapshot = self._coordinator.look(may_pause=False)
+            if snapshot.ranks:
+                self.stragglers.follow(time.monotonic(), diagnose(snapshot))
 
     def _next_look(self, stall: float, all_wait: bool) -> float:
         """After how long a rest. A job with long steps rests in each, so those that it came out of raise the bar."""

@@ -67,7 +67,7 @@ class Collector:
                 return self._beat(watch)
             case messages.Look() if watch:
                 watch.capture.ras.is_wanted = 0 in watch.capture.job.ranks  # its evidence is always fetched
-                watch.last_look(hurried=False, may_pause=False)
+                watch.last_look(hurried=False, may_pause=False, seconds=order.seconds)
             case messages.Confirm():
                 return Listing(self._roster(watch))
             case messages.Send() if watch:
@@ -93,6 +93,7 @@ class Collector:
             max((rank.still_seconds for rank in case.waiting), default=0.0),
             watch.rounds > 1,
             watch.rounds >= _UNREADABLE_ROUNDS and watch.capture.is_refused,
+            paces=watch.paces,
         )
 
     def ended_ranks(self) -> list[int]:

@@ -129,10 +129,10 @@ def _connected(options: HostOptions, pid: int | None, stall: float | None) -> It
         cluster.fleet.close()
 
 
-def dump(options: HostOptions, pid: int | None, asks_agents: bool) -> Snapshot:
+def dump(options: HostOptions, pid: int | None, asks_agents: bool, seconds: float) -> Snapshot:
     with _connected(options, pid, None) as cluster:
         cluster.coordinator.wanted.asks_agents = asks_agents
-        snapshot = cluster.coordinator.look(may_pause=True) if cluster.find() else None
+        snapshot = cluster.coordinator.look(may_pause=True, seconds=seconds) if cluster.find() else None
         if snapshot is None or not snapshot.ranks:
             raise cluster.nothing_to_read(cluster.fleet.answering)
     require_a_stack(snapshot)

@@ -52,12 +52,13 @@ class Coordinator:
         self._number += 1
         asked = list(self.hosts.answering if hosts is None else hosts)
         self.hosts.send(lambda to: msgspec.json.encode(Request(self._number, to, self.wanted, order)), asked)
-        awaited, answers, heard_at = set(asked), {}, time.monotonic()
+        awaited, answers = set(asked), {}
+        heard_at = time.monotonic() + (order.seconds if isinstance(order, messages.Look) else 0.0)
         while awaited and time.monotonic() < heard_at + self._seconds:
             for host, answer in self.listen(0.1):
                 if host in awaited:
                     awaited.remove(host)
-                    heard_at = time.monotonic()
+                    heard_at = max(heard_at, time.monotonic())
                     if isinstance(answer, kind):
                         answers[host] = answer
                         self.troubles.pop(host, None)
@@ -86,9 +87,9 @@ class Coordinator:
                 self.last_seen[host] = [int(rank.id) for rank in beat.ranks if rank.id.isdecimal()]
         return beats
 
-    def look(self, may_pause: bool) -> Snapshot:
+    def look(self, may_pause: bool, seconds: float = 0.0) -> Snapshot:
         """It has no ranks if no host gave any."""
-        looked = self.ask(messages.Look(), Done)
+        looked = self.ask(messages.Look(seconds), Done)
         rosters = {host: each.roster for host, each in self.ask(messages.Confirm(), Listing, looked).items()}
         parts: dict[str, Snapshot] = {}
         snapshot = self._gather(rosters, parts)

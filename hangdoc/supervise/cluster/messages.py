@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Raw, Struct
 
-from hangdoc.diagnose.model.result import RankStatus
+from hangdoc.diagnose.model.result import RankPace, RankStatus
 from hangdoc.evidence.hosts import JobMark, Roster
 
 
@@ -28,6 +28,8 @@ class Pulse(Struct, tag=True):
 
 class Look(Struct, tag=True):
     """Samples for a few seconds, as `dump` does, and pauses no rank. Answered by Done."""
+
+    seconds: float = 0.0  # at least
 
 
 class Confirm(Struct, tag=True):
@@ -82,6 +84,7 @@ class Beat(Struct, tag=True, omit_defaults=True):
     has_seen_motion: bool = False
     is_refused: bool = False
     is_over: bool = False  # no rank runs here, and nothing that would start one
+    paces: list[RankPace] = []
 
 
 class Done(Struct, tag=True, omit_defaults=True):

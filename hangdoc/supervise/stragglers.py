@@ -1,0 +1,27 @@
+"""Tells of a job's slow ranks, once. A close look costs, so one that finds none puts the next off."""
+
+from __future__ import annotations
+
+from hangdoc.diagnose.model.result import Diagnosis, Finding
+from hangdoc.diagnose.signatures import straggler
+from hangdoc.supervise.pauses import Tell, with_its_line
+
+_FIRST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 15.0, 1800.0
+
+
+class Stragglers:
+    def __init__(self, tell: Tell) -> None:
+        self.found: list[Finding] = []
+        self.look_at = 0.0
+        self._tell, self._gap = tell, _FIRST_GAP_SECONDS
+
+    def follow(self, now: float, diagnosis: Diagnosis) -> None:
+        self.look_at, self._gap = now + self._gap, min(2 * self._gap, _LONGEST_GAP_SECONDS)
+        told = {id for finding in self.found for id in finding.suspect_ids}
+        for finding in (each for each in diagnosis.findings if each.id == straggler.ID):
+            # A watch has time, so it waits for more than a few steps.
+            if not told.issuperset(finding.suspect_ids) and (
+                finding.confidence == "high" or finding.fault == "machine"
+            ):
+                self.found.append(finding)
+                self._tell(f"{straggler.ID}: {with_its_line(finding.summary, finding)}")
