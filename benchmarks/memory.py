@@ -1,18 +1,15 @@
 """The memory of a watch over 100,000 polls of a stand-in job.
 
-At its own pace that would take four days, so the watch's clock jumps, and py-spy runs in one poll of 50: the others get
-one of its earlier answers. The reads of /proc and of the job's memory, and all the reasoning, are real each time.
+At its own pace that would take half a day, so the watch's clock jumps. The reads and the reasoning are real each time.
 
 Run from the top of the checkout: python -m benchmarks.memory
 """
 
-import itertools
 import tempfile
 from pathlib import Path
 
 import psutil
 
-from hangdoc.collect import pyspy
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.supervise.job_watch import JobWatch
 from hangdoc.supervise.look import start_capture
@@ -22,19 +19,7 @@ POLLS = 100_000
 SHOWN = (1_000, 10_000, 50_000, POLLS)
 
 
-def replay_most_dumps() -> None:
-    real, answers, calls = pyspy.dump, {}, itertools.count()
-
-    def dump(pid: int) -> pyspy.Dump:
-        if pid not in answers or next(calls) % 50 == 0:
-            answers[pid] = real(pid)
-        return answers[pid]
-
-    pyspy.dump = dump
-
-
 def main() -> None:
-    replay_most_dumps()
     ourselves, now = psutil.Process(), [0.0]
     print("| polls | resident memory | threads | descriptors |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder, standin(Path(folder), *ENDLESS) as job:

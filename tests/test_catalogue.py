@@ -4,11 +4,12 @@ import pytest
 
 from hangdoc.diagnose.signatures import SIGNATURES
 from tests.live.test_device_fault import JOBS as ON_PRETENDED_GPUS
+from tests.live.test_stragglers import JOBS as THAT_MOVE
 from tests.support.scenarios import BY_NAME
 
 IDS = sorted({signature.ID for signature in SIGNATURES})
 OUTSIDE_THE_CODE = {"rank-died", "rank-stopped", "transport-stall", "compile-stall", "device-fault", "stuck-kernel"}
-JOBS = [*BY_NAME.values(), *ON_PRETENDED_GPUS]
+JOBS = [*BY_NAME.values(), *ON_PRETENDED_GPUS, *THAT_MOVE]
 OUTSIDE_THE_COLLECTIVES = (
     "rank-died",
     "rank-stopped",

@@ -10,6 +10,7 @@ from dataclasses import replace
 from benchmarks.peers.jobs import pids_by_rank, started_for, wait_for_the_fault
 from hangdoc.collect import deadline, stacks
 from hangdoc.collect.discovery.target import find_job
+from hangdoc.collect.interpreters import Interpreters
 from hangdoc.supervise.look import start_capture
 from tests.support.jobs import BIN
 from tests.support.scenarios import BY_NAME
@@ -49,15 +50,27 @@ def paused_milliseconds(pids: list[int], *command: object) -> float:
     return 1000 * max(paused)
 
 
+def new_readers(pids: list[int]) -> list[stacks.StackReader]:
+    interpreters = Interpreters()
+    return [stacks.StackReader(pid, interpreters) for pid in pids]
+
+
+def read(readers: list[stacks.StackReader]) -> None:
+    assert all(deadline.each(stacks.StackReader.dump, readers, 10))
+
+
 def print_job(name: str, launcher: int, pids: list[int]) -> None:
     job = find_job(launcher, all_ranks=True)
     capture = start_capture(job)
     capture.sample()
+    read(readers := new_readers(pids))
     works = {
         "A py-spy loop": lambda: serial_loop(pids),
         "A py-spy loop with `--locals`": lambda: serial_loop(pids, "--locals"),
-        "hangdoc's stacks, with locals": lambda: deadline.each(stacks.dump, pids, 10),
+        "hangdoc's stacks, with locals, the first time": lambda: read(new_readers(pids)),
+        "The same, each later time": lambda: read(readers),
         "Its whole sample": capture.sample,
+        "A tick": lambda: capture.tick(0, 0),
     }
     for what, took in zip(works, milliseconds(*works.values()), strict=True):
         print(f"| {name} | {what} | {took:.0f} ms |")

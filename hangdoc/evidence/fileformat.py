@@ -109,6 +109,8 @@ def check_rank(snapshot: Snapshot, rank: Rank) -> None:
         for thread in sample.threads:
             _require(thread.stack in snapshot.stacks, f"a stack of rank {rank.id} is absent")
             _require(_are_indices(thread.locals, snapshot.stacks[thread.stack]), f"rank {rank.id} has stray locals")
+    for tick in rank.profile:
+        _require(tick.stack is None or snapshot.stacks.get(tick.stack), f"a stack of rank {rank.id} is absent")
     for state in rank.zero3:
         _require(state.model in snapshot.models, f"the model of rank {rank.id} is absent")
         _require(_fits(state, snapshot.models[state.model]), f"rank {rank.id} does not fit its model")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections import deque
 
 from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
 from hangdoc.diagnose.facts.timeouts import stall_seconds
@@ -16,7 +17,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.pipeline.claims import may_be_proven
 
 TICK_SECONDS = 0.5
-_RESTING_TICKS = 2
+_RESTING_TICKS, _RESTS_KEPT = 2, 16
 _SENTINEL_SECONDS = 5.0
 _ROVER_SECONDS = 15.0
 _ROVER_SECONDS_FOR_A_TABLE = 5.0
@@ -45,7 +46,8 @@ class Pace:
         self._rest, self._usual_rest = 0.0, 0.0  # the sentinel's: now, and the longest of late that it came out of
         self._in_hand, self._counted_at = _MOST_ROUNDS_IN_HAND, now
         self.tick_at = self._moved_at = now
-        self._like_ticks, self._usual_tick_rest, self._has_followed_up = 0, 0.0, False
+        self._like_ticks, self._has_followed_up = 0, False
+        self._tick_rests = deque([0.0, 0.0], maxlen=_RESTS_KEPT)  # that the job came out of
         self.start_rounds(now)
 
     @property
@@ -65,11 +67,13 @@ class Pace:
         # At random, or the ticks could fall on the same part of every step.
         self.tick_at = now + TICK_SECONDS * random.uniform(0.5, 1.5)
         if moved:
-            self._usual_tick_rest = max(now - self._moved_at, 0.999 * self._usual_tick_rest)
+            self._tick_rests.append(now - self._moved_at)
             self._moved_at, self._like_ticks, self._has_followed_up = now, 0, False
             return
         self._like_ticks += 1
-        is_worth_rounds = self._is_worth_rounds(now - self._moved_at, self._usual_tick_rest)
+        # One long rest may have been the start-up's. Two are a long step's.
+        rest, (usual, longest) = now - self._moved_at, sorted(self._tick_rests)[-2:]
+        is_worth_rounds = rest > usual and self._is_worth_rounds(rest, max(longest, self._usual_rest))
         if self._like_ticks >= _RESTING_TICKS and is_worth_rounds and not self._has_followed_up:
             self._has_followed_up = True
             if self._round_at > now + _QUICK_ROUND_SECONDS:

@@ -24,9 +24,9 @@ def rank_0_is_slow(spans, **how):
 
 @pytest.mark.parametrize("size", [2, 16])
 @pytest.mark.parametrize("at", [0, 100, 101.3, 102.6, 103.9, 111])
-def test_deadlock_is_reported_within_15_seconds(size, at):
+def test_deadlock_is_reported_within_5_seconds(size, at):
     job = SimulatedJob(lambda rank, now: training(now) if now < at else deadlock(rank), size)
-    assert 2 <= job.watch_until(HOUR) - at <= 15
+    assert 2 <= job.watch_until(HOUR) - at <= 5
 
 
 @pytest.mark.parametrize("step_seconds", [3, 6, 11, 25, 60])
@@ -46,7 +46,7 @@ def test_deadlock_straight_after_a_long_wait(works):
 
 @pytest.mark.parametrize(("step_seconds", "most"), [(0.1, 0.3), (3, 0.3), (6, 0.5), (11, 0.5), (25, 0.6), (300, 0.6)])
 def test_a_healthy_job_is_sampled_sparingly(step_seconds, most):
-    """In samples a second. Each costs 40 to 50 ms, so 0.6 is up to 3% of a core."""
+    """In whole samples a second."""
     job = SimulatedJob(lambda _, now: training(now, step_seconds), size=8)
     assert job.watch_until(600) is None
     at_first = job.samples_taken

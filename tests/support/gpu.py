@@ -52,6 +52,8 @@ int nvmlDeviceGetProcessUtilization(long card, struct sample *samples, unsigned 
 int nvmlDeviceGetTotalEccErrors(long card, int uncorrected, int lifelong, long long *errors) {
     ASK("ecc") *errors = uncorrected && !lifelong ? n[0] : 77; return 0;
 }
+int nvmlDeviceGetClockInfo(long card, int kind, unsigned *clock) { ASK("clock") *clock = n[0]; return kind != 1; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(long card, long long *bits) { ASK("throttle") *bits = n[0]; return 0; }
 int nvmlDeviceGetRemappedRows(long card, void *a, void *b, void *pending, unsigned *failed) {
     ASK("remap") *failed = n[0]; return 0;
 }

@@ -1,5 +1,6 @@
 """A job on a made-up clock, so that hours of watching take a moment. Its samples are constructed."""
 
+import random
 from dataclasses import dataclass, field
 
 from hangdoc.collect.discovery.job import Job
@@ -41,6 +42,7 @@ class SimulatedJob:
     told: list = field(default_factory=list)
 
     def __post_init__(self):
+        random.seed(0)  # of the ticks' times
         self.ranks = [Rank(str(rank), rank, "node", 100 + rank) for rank in range(self.size)]
         self.stacks, self._ticked = {}, None
         self.readers = []  # of real processes

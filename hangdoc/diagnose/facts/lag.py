@@ -102,10 +102,15 @@ def _by_part(moments: Sequence[Moment]) -> Iterator[float]:
         yield fmean(each.waits for each in moments[part * len(moments) // _PARTS : (part + 1) * len(moments) // _PARTS])
 
 
+def _is_a_line(frame: Frame) -> bool:
+    """A comprehension goes by the line that holds it."""
+    return frameworks.is_user_code(frame) and not frame.function.endswith(("comp>", "<genexpr>"))
+
+
 def _at_work(ranks: list[Profile]) -> dict[Frame, float]:
     """The share of their ticks in which each of the user's lines is on the stack."""
     moments = [each for profile in ranks for each in profile.moments]
-    lines = (dict.fromkeys(filter(frameworks.is_user_code, each.frames)) for each in moments if not each.waits)
+    lines = (dict.fromkeys(filter(_is_a_line, each.frames)) for each in moments if not each.waits)
     counts = Counter(line for own in lines for line in own)
     return defaultdict(float, {line: count / len(moments) for line, count in counts.items()})
 
@@ -186,7 +191,7 @@ def _do_the_same_work(lag: Lag) -> bool:
     theirs = [each for each in lag.typical.moments if not each.waits and each.frames]
     if len(theirs) < LEAST_TICKS:
         return True
-    functions = {(frame.file, frame.function) for each in ours.values() for frame in each.frames}
+    functions = {(frame.file, frame.function) for each in ours.values() if not each.waits for frame in each.frames}
     own = (next(filter(frameworks.is_user_code, each.frames), each.frames[-1]) for each in theirs)
     together = [not ours[each.tick.time].waits for each in theirs if each.tick.time in ours]
     is_alike = fmean((frame.file, frame.function) in functions for frame in own) >= 0.5

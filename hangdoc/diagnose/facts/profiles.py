@@ -68,6 +68,10 @@ class Profile:
         return fmean([card.load.kernel_percent for card in self.cards if card.load] or [0]) / 100
 
     @property
+    def is_throttled(self) -> bool:
+        return 2 * sum(bool(card.throttle) for card in self.cards) > len(self.cards)
+
+    @property
     def has_made_calls(self) -> bool:
         return self.moments[0].tick.calls != self.moments[-1].tick.calls
 
@@ -84,13 +88,13 @@ def profiles(case: Case) -> list[Profile]:
         return _kind_of_wait(case, case.snapshot.stacks[stack], on_a_gpu) if stack else None
 
     found = []
-    for rank in case.ranks:
+    for rank in (rank for rank in case.ranks if rank.rank.profile):
         # Training starts with the first call.
         ticks = list(dropwhile(lambda tick: not tick.calls, rank.rank.profile)) or rank.rank.profile
         moments = [Moment(tick, case.snapshot.stacks[tick.stack] if tick.stack else []) for tick in ticks]
         for each in moments:
             _mark(each, kind(each.tick.stack, rank.rank.uses_cuda), rank.rank.uses_cuda)
-        found += [Profile(rank, moments)] if moments else []
+        found.append(Profile(rank, moments))
     hosts = split(found, lambda each: each.rank.rank.host)
     for beside in hosts:
         _add_who_is_awaited(beside)

@@ -66,7 +66,7 @@ def is_the_schedulers_luck(slow: Profile, peer: Profile, lost: float) -> bool:
 def slow_clock(slow: Profile, peer: Profile) -> Lack | None:
     ours, theirs = ([card.megahertz for card in each.cards if card.megahertz] for each in (slow, peer))
     reasons = Counter(card.throttle for card in slow.cards if card.throttle)
-    if not (ours and theirs) or median(ours) > _SLOW_CLOCK * median(theirs) or 2 * reasons.total() <= len(slow.cards):
+    if not (ours and theirs) or median(ours) > _SLOW_CLOCK * median(theirs) or not slow.is_throttled:
         return None
     why = _THROTTLES[reasons.most_common(1)[0][0]]
     return Lack("clock", f"GPU runs at {median(ours):.0f} MHz, against {median(theirs):.0f}: {why}.", True)

@@ -39,7 +39,7 @@ def may_show_a_straggler(case: Case) -> bool:
 def paces(case: Case) -> list[RankPace]:
     """What a host tells of its ranks in a watch."""
     seen = (each for each in profiles(case) if len(each.moments) >= LEAST_TICKS)
-    return [RankPace(round(each.waiting, 2), any(card.throttle for card in each.cards[-1:])) for each in seen]
+    return [RankPace(round(each.waiting, 2), each.is_throttled) for each in seen]
 
 
 def are_uneven(ranks: list[RankPace]) -> bool:

@@ -11,6 +11,7 @@ from hangdoc.diagnose.facts.layout import stage_of
 from hangdoc.diagnose.facts.leaving import life_of, teardown_of
 from hangdoc.diagnose.facts.local.actors import present_look
 from hangdoc.diagnose.facts.local.lock_holders import awaited_lock, holding_rank
+from hangdoc.diagnose.facts.profiles import profiles
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.evidence.history import OF_ONE_SIZE
 from hangdoc.evidence.host import HostThread
@@ -25,11 +26,14 @@ def roster_of(snapshot: Snapshot, foreign: Collection[int | None] = ()) -> Roste
     case = Case(snapshot)
     holders = (holding_rank(case, rank, awaited_lock(case, rank)) for rank in case.awaited)
     holding = {holder.id for holder in holders if holder}
+    paces = {each.rank.id: (round(each.waiting, 1), each.is_throttled) for each in profiles(case)}
     entries = []
     for rank in case.ranks:
         members, own = op_of(rank).members or (), rank.rank
         traits = (_place(case, rank), _call(rank), _life(case, rank), _waits(rank), _history(case, rank))
-        likeness = hashlib.blake2b(repr((traits, rank.id in holding)).encode(errors="replace"), digest_size=8)
+        likeness = hashlib.blake2b(
+            repr((traits, rank.id in holding, paces.get(rank.id))).encode(errors="replace"), digest_size=8
+        )
         partners = list(members) if len(members) <= _SMALL_GROUP else []
         entries.append(Entry(own.id, own.rank, own.pid, likeness.hexdigest(), partners, own.pid in foreign))
     lives = [life_of(rank) for rank in case.ranks]
