@@ -80,6 +80,7 @@ class Leader:
         return any(beat.mark and beat.mark.world_size == len(ids) for beat in watcher.beats.values())
 
     def _note_who_left(self) -> None:
+        self._nodes.note_who_joined()  # or one that has left already would pass for silent
         hosts = {f"{token}{LEFT}": host for host, token in self._nodes.tokens.items()}
         for name in set(os.listdir(self._job_folder)) - self._seen:
             with suppress(msgspec.MsgspecError):

@@ -43,7 +43,7 @@ class Pool:
         self._share, self._stall, self._tell = share, stall, tell
         self._token = os.urandom(8).hex()
         self._leader: Leader | None = None
-        self._earlier: set[str] = set()  # what was in the folder before we came
+        self._earlier: set[str] = set()  # what was in the folder before we came, and may be an earlier job's
         self._term = self._answered = 0
         self._sign: bytes | None = None
         self._sign_at = 0.0
@@ -66,6 +66,8 @@ class Pool:
             return None
         # The first that we see may be the last word of an earlier job.
         is_news, self._answered, self._asked_at = self._answered > 0, request.number, time.monotonic()
+        if is_news:
+            self._earlier.discard(self._in_term("").name)
         reply = msgspec.json.encode(Reply(request.number, self.collector.answer(request.order)))
         self._safely(lambda: folder.write(self._in_term(f"{self._token}.reply"), reply))
         if isinstance(request.order, messages.Hung) and is_news:
@@ -152,12 +154,21 @@ class Pool:
             with suppress(FileExistsError):
                 folder.term_folder(own, latest := latest + 1).mkdir()
                 self._resign()
+                self._carry_over(own, latest)
                 self._leader = Leader(own, latest, self._earlier, self._stall, self._tell)
         if latest != self._term:
             if self._leader and self._leader.term != latest:
                 self._resign()
             self._term, self._answered, self._sign_at = latest, 0, time.monotonic()
             folder.write(self._in_term(f"{self._token}.node"), self.name.encode())
+
+    def _carry_over(self, own: Path, term: int) -> None:
+        """A node that has gone silent, as the last leader may have, joins no new term. It must still be named."""
+        last = folder.term_folder(own, term - 1)
+        if 0 < self._term == term - 1 and last.name not in self._earlier:
+            for token, name in folder.nodes_in(last):
+                if not (own / f"{token}{LEFT}").exists():
+                    folder.write(folder.term_folder(own, term) / f"{token}.node", name)
 
     def _resign(self) -> None:
         if self._leader:
