@@ -24,15 +24,19 @@ def _end_step_daemons(folder):
 
 
 @contextmanager
-def slurm(folder, cluster=None, gpus=0):
-    """Gives the environment in which srun reaches it. Each node of a cluster has `gpus`, in name only."""
+def slurm(folder, cluster=None, gpus=0, **more):
+    """Gives the environment in which srun reaches it. Each node of a cluster has `gpus`, in name only.
+
+    `more` goes into slurm.conf. Any user who can read `folder` may submit jobs.
+    """
     # A socket's path may have 107 characters, which a batch step's exceeds beneath a test's folder.
-    with tempfile.TemporaryDirectory(dir="/tmp") as spool, _slurm(folder, Path(spool), cluster, gpus) as env:
+    with tempfile.TemporaryDirectory(dir="/tmp") as spool, _slurm(folder, Path(spool), cluster, gpus, more) as env:
         yield env
 
 
 @contextmanager
-def _slurm(folder, spool, cluster, gpus):
+def _slurm(folder, spool, cluster, gpus, more):
+    spool.chmod(0o755)
     key, munge_socket, host = folder / "munge.key", spool / "munge.socket", socket.gethostname().partition(".")[0]
     key.write_bytes(os.urandom(128))
     key.chmod(0o600)
@@ -67,6 +71,9 @@ def _slurm(folder, spool, cluster, gpus):
         settings |= {"GresTypes": "gpu", "NodeName": f"{settings['NodeName']} Gres=gpu:a100:{gpus}"}
         devices = ("null", "zero", "full")[:gpus]
         (folder / "gres.conf").write_text("".join(f"Name=gpu Type=a100 File=/dev/{each}\n" for each in devices))
+    if "AuthInfo" in more:
+        more["AuthInfo"] += f",{settings['AuthInfo']}"
+    settings |= more
     login = cluster.on("login") if cluster else []
     slurmds = [[*cluster.on(name), program("slurmd"), "-N", name] for name in cluster.names] if cluster else None
     commands = [[*login, program("slurmctld")], *(slurmds or [[program("slurmd")]])]
