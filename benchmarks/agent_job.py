@@ -3,7 +3,9 @@
 The recorder's work is the same at any --width. The narrower the model, the larger its share of a step.
 """
 
+import gc
 import json
+import os
 import sys
 import time
 
@@ -80,6 +82,9 @@ def own_bytes():
 
 def main():
     options = harness.parse(pairs=0, width=64)
+    # Ranks that move between cores, and collections of garbage, make steps differ by more than the recorder does.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
     harness.join()
     sizes = {"hidden_size": options.width, "intermediate_size": 2 * options.width}
     sizes |= {"num_attention_heads": 4, "num_hidden_layers": 32}
@@ -96,6 +101,7 @@ def main():
     result = {"losses": [step()[1] for _ in range(options.steps)], "bytes": psutil.Process().memory_info().rss}
     if options.pairs:
         hooked = hooks()
+        gc.freeze()
         result["pairs"] = pairs(hooked, lambda: step()[0], options.pairs)
         result |= {"timed": timed_pairs(hooked, step, min(options.pairs, MOST_TIMED_PAIRS)), "own_bytes": own_bytes()}
         assert not sys.modules["_hangdoc_agent.recorder"]._recorder.broken

@@ -16,7 +16,7 @@ from tests.support import machine
 from tests.support.agent import closed_to_ptrace
 from tests.support.cluster import cluster_of
 from tests.support.gpu import pretend_gpu
-from tests.support.jobs import HANGDOC, dump_json, started, wait_until
+from tests.support.jobs import HANGDOC, dump_json, started
 from tests.support.standin import ENDLESS, rank_processes, standin
 
 pytestmark = [pytest.mark.live, pytest.mark.light]
@@ -72,7 +72,7 @@ def test_run_says_it_once_and_keeps_it_for_its_report_and_a_dump_without_ptrace_
         (finding,) = dump_json(job.pid, "--seconds", 6, prefix=denied)["findings"]
         job.wait_for("straggler: Rank 2 is last", seconds=120)
         (tmp_path / "stop").touch()
-        wait_until(lambda: job.process.poll() is not None, 60)
+        job.finish(60)
     assert job.log.count("straggler") == 1
     (kept,) = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert kept["suspect_ranks"] == finding["suspect_ranks"] == [2] and kept["location"] == finding["location"]

@@ -316,7 +316,8 @@ class Observer:
         else:
             diagnosis, snapshot = without_ranks(ending, self._settings.stall), None
             diagnosis.world_size = self._watcher.latest.capture.job.world_size if self._watcher.latest else None
-            diagnosis.findings = self._watcher.latest.stragglers.found if self._watcher.latest else []
+            if self._watcher.latest and diagnosis.verdict == "finished":  # or they would pass for why it failed
+                diagnosis.findings = self._watcher.latest.stragglers.found
             diagnosis.notes += self._earlier_hangs() if self._watcher.latest else ["No rank was seen."]
         notes = list(dict.fromkeys([*diagnosis.notes, *self._notes]))
         self._output.write_files(replace(diagnosis, ending=ending, notes=notes), snapshot)
