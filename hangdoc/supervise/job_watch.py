@@ -116,7 +116,7 @@ class JobWatch:
         self.capture.add_profiles()
         case = Case(self.capture.snapshot())
         self.paces = pace.paces(case)
-        if judges and now >= self.stragglers.look_at and straggler.check(case):
+        if judges and now >= self.stragglers.look_at and self.stragglers.is_news(straggler.check(case)):
             self.capture.sample()
             add_details(self.capture)  # for the stages of a pipeline
             if (snapshot := self.capture.snapshot()).ranks:

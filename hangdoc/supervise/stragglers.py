@@ -17,11 +17,13 @@ class Stragglers:
 
     def follow(self, now: float, diagnosis: Diagnosis) -> None:
         self.look_at, self._gap = now + self._gap, min(2 * self._gap, _LONGEST_GAP_SECONDS)
-        told = {id for finding in self.found for id in finding.suspect_ids}
-        for finding in (each for each in diagnosis.findings if each.id == straggler.ID):
-            # A watch has time, so it waits for more than a few steps.
-            if not told.issuperset(finding.suspect_ids) and (
-                finding.confidence == "high" or finding.fault == "machine"
-            ):
-                self.found.append(finding)
-                self._tell(f"{straggler.ID}: {with_its_line(finding.summary, finding)}")
+        for finding in filter(self.is_news, diagnosis.findings):
+            self.found.append(finding)
+            self._tell(f"{straggler.ID}: {with_its_line(finding.summary, finding)}")
+
+    def is_news(self, finding: Finding | None) -> bool:
+        """A watch has time, so it waits for more than a few steps."""
+        if finding is None or finding.id != straggler.ID:
+            return False
+        told = {id for each in self.found for id in each.suspect_ids}
+        return not told.issuperset(finding.suspect_ids) and (finding.confidence == "high" or finding.fault == "machine")

@@ -58,6 +58,17 @@ def test_wait_that_is_no_longer_than_earlier_ones_is_progress():
     assert report_of(snapshot)["verdict"] == "waiting"
 
 
+def test_long_kernel_on_a_line_without_a_name_for_its_wait_is_progress():
+    snapshot = profiled(lambda *_: [Phase(MODEL, 0.3), Phase(COMPARE, 3)], cuda=True, wait=COMPARE)
+    for sample in (sample for rank in snapshot.ranks for sample in rank.samples):
+        sample.threads[0].locals_digest, sample.threads[0].stack = "", stack_key(COMPARE)
+        sample.gpu = GpuLoad(100, 0, 100)
+    assert answer(snapshot) == []
+    for rank in snapshot.ranks:
+        rank.profile = []
+    assert report_of(snapshot)["verdict"] == "inconclusive"
+
+
 def test_several_slow_ranks_and_one_quick_one():
     assert answer(profiled(slow({2, 3}), 4)) == [([2, 3], 4, "code")]
     assert answer(profiled(slow({0, 2, 3}), 4)) == []
@@ -110,6 +121,12 @@ def test_ranks_with_parts_of_their_own_are_none():
 
 def test_rank_that_is_slower_on_every_line_may_have_a_slower_machine():
     assert answer(profiled(lambda rank, _: usual(0.2 + 0.1 * (rank == 1)))) == [([1], 5, "unknown")]
+
+
+def test_slow_workers_may_be_the_datas_or_the_hosts():
+    frames = [library("torch/utils/data/dataloader.py", "__next__"), own("main", 3)]
+    (finding,) = report_of(profiled(slow({1}, frames=frames, state="S")))["findings"]
+    assert finding["fault"] == "unknown" and "num_workers" in finding["fixes"][0]["detail"]
 
 
 def card(megahertz=1980, throttle=None, kernel=100, memory=40):

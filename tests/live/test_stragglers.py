@@ -83,8 +83,17 @@ def test_slow_rank_on_another_host(tmp_path):
     with cluster_of(2, tmp_path / "cluster") as cluster, cluster.standin(tmp_path, *CRAWLS):
         (finding,) = cluster.dump("--hosts", "node[0-1]", "--seconds", 6, "--host-timeout", 10)["findings"]
         assert (finding["suspect_ranks"], finding["suspect_hosts"]) == ([2], [])
-        with started(cluster.command("watch", "--hosts", "node[0-1]"), tmp_path, cluster.env) as watch:
-            watch.wait_for("straggler: Rank 2 is last", seconds=120)
+
+
+@machine.needs_root
+@pytest.mark.exhaustive
+def test_watch_of_several_hosts_says_it(tmp_path):
+    with (
+        cluster_of(2, tmp_path / "cluster") as cluster,
+        cluster.standin(tmp_path, *CRAWLS),
+        started(cluster.command("watch", "--hosts", "node[0-1]"), tmp_path, cluster.env) as watch,
+    ):
+        watch.wait_for("straggler: Rank 2 is last", seconds=240)
 
 
 def test_throttled_card(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import dropwhile, groupby
@@ -75,10 +75,13 @@ class Profile:
     def has_made_calls(self) -> bool:
         return self.moments[0].tick.calls != self.moments[-1].tick.calls
 
+    def runs(self, by: Callable[[Moment], object]) -> list[list[Moment]]:
+        """Of ticks that are alike in this. A new op begins a new one."""
+        runs = groupby(self.moments, lambda each: (by(each), [issued for issued, _ in each.tick.calls.values()]))
+        return [list(run) for _, run in runs]
+
     def waits(self) -> list[list[Moment]]:
-        """Each with all its ticks. A new op makes a new wait."""
-        runs = groupby(self.moments, lambda each: (each.waits, [issued for issued, _ in each.tick.calls.values()]))
-        return [list(run) for (waits, _), run in runs if waits]
+        return [run for run in self.runs(lambda each: each.waits) if run[0].waits]
 
 
 @once_per_case
@@ -162,7 +165,8 @@ def _unnamed_waits(beside: list[Profile]) -> Iterator[Frame | None]:
             yield place
 
 
-def longest_wait(case: Case) -> float:
-    """Of those that a rank was seen to come out of."""
-    ended = (wait for profile in profiles(case) for wait in profile.waits() if wait[-1] is not profile.moments[-1])
-    return max((wait[-1].tick.time - wait[0].tick.time for wait in ended), default=0.0)
+def longest_rest(case: Case) -> float:
+    """On one line, of those that a rank was seen to come out of."""
+    runs = (profile.runs(lambda each: each.tick.stack)[:-1] for profile in profiles(case))
+    ended = (run for own in runs for run in own if run[0].frames)
+    return max((run[-1].tick.time - run[0].tick.time for run in ended), default=0.0)

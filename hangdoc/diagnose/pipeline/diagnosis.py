@@ -66,7 +66,7 @@ def _of_a_live_job(case: Case, job_runs_on: bool) -> Diagnosis:
         reason=_reason(claim, findings),
         stall_seconds=timeouts.stall_seconds(case),
         still_seconds=round(min(rank.still_seconds for rank in case.readable), 1) if case.settled else None,
-        working=any(rank.busy for rank in case.ranks) or case.is_an_idle_engine,
+        working=any(rank.busy for rank in case.ranks) or case.is_an_idle_engine or decided == "progressing",
         test=snapshot.test,
         output_age_seconds=min(ages, default=None),
         # GPU ranks count on past the step that holds them up.

@@ -11,7 +11,7 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.chores import is_a_chore
 from hangdoc.diagnose.facts.describe import sentence
 from hangdoc.diagnose.facts.lag import LEAST_LOST, LEAST_TICKS, lag_of, lost_shares
-from hangdoc.diagnose.facts.profiles import longest_wait, profiles
+from hangdoc.diagnose.facts.profiles import longest_rest, profiles
 from hangdoc.diagnose.model.result import Diagnosis, RankPace
 from hangdoc.evidence.ranges import name_ranks
 
@@ -24,7 +24,7 @@ def claims(case: Case) -> Iterator[Claim]:
         rank.still_seconds for rank in case.readable if rank.still_samples > 1 and rank.state != "running"
     ]
     is_whole = not case.dead and all(rank.state not in ("stopped", "prompt") for rank in case.ranks)
-    if is_whole and (longest := longest_wait(case)) and max(rests, default=0.0) <= _AS_LONG * longest:
+    if is_whole and (longest := longest_rest(case)) and max(rests, default=0.0) <= _AS_LONG * longest:
         yield Claim(Ground.COUNTS_GROW, "The job moved while hangdoc looked.")
 
 

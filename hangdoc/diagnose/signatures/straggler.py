@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import takewhile
 from statistics import median
 
 from hangdoc.diagnose import frameworks
@@ -15,12 +16,13 @@ from hangdoc.diagnose.facts.lag import Lag, lag_of, peers_of
 from hangdoc.diagnose.facts.profiles import Profile
 from hangdoc.diagnose.facts.slowness import Lack
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.frameworks.frames import awaits_batch
 from hangdoc.diagnose.frameworks.names import SLEEP_IN_SOURCE
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Link, Location
+from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.hosts import to_exclude
 from hangdoc.evidence.ranges import name_ranks
+from hangdoc.evidence.snapshot import Frame
 
 ID = "straggler"
 TRAITS = Traits(Tier.WORK, of_a_job_that_moves=True)
@@ -118,11 +120,17 @@ def _doing(case: Case, lag: Lag) -> str:
     line = case.code.line(lag.lines[0].file, lag.lines[0].line) or ""
     if lag.is_on_the_device:
         return "waiting for its GPU"
-    if 2 * sum(any(map(awaits_batch, each.frames)) and each.tick.state != "R" for each in extra) > len(extra):
+    if 2 * sum(each.tick.state == "S" and _is_in_a_loader(each.frames) for each in extra) > len(extra):
         return "waiting for its DataLoader's workers"
     if 2 * sum(each.tick.state == "R" for each in extra) > len(extra):
         return "computing"
     return "sleeping" if SLEEP_IN_SOURCE.search(line) else "blocked"
+
+
+def _is_in_a_loader(frames: list[Frame]) -> bool:
+    """And not in the dataset's own code."""
+    own = takewhile(lambda frame: not frameworks.is_user_code(frame), frames)
+    return any(frameworks.role(frame) is Role.DATA_LOADING for frame in own)
 
 
 def _blame_the_line(case: Case, finding: Finding, lag: Lag) -> None:
@@ -137,7 +145,7 @@ def _blame_the_line(case: Case, finding: Finding, lag: Lag) -> None:
         finding.evidence.append("Nothing shows whether it has more to do, or a slower machine.")
     if "DataLoader" in doing:
         title = "Give its DataLoader more workers, or spread the slow samples over the ranks."
-        finding.fixes = [Fix(title, "Raise `num_workers` and `prefetch_factor`.", "CPU time and memory.")]
+        finding.fixes = [Fix(title, "Raise `num_workers` and `prefetch_factor`.", "More CPU time and memory.")]
     elif doing == "sleeping":
         finding.fixes = [Fix("Remove or shorten the sleep on that line.", "", "Whatever the sleep was for.")]
     elif lag.lines:
