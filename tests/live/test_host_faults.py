@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from hangdoc import __version__
+from hangdoc.collect.remote.framing import PROTOCOL
 from tests.support.cluster import cluster_of
 from tests.support.jobs import BIN, HANGDOC, hangdoc, started, wait_until
 from tests.support.slurm import slurm
@@ -56,7 +57,7 @@ def via(cluster, script):
 
 
 def test_each_kind_of_bad_host_costs_only_itself(cluster, tmp_path):
-    greeting = f"#hangdoc-hello {__version__} 1 0123456789abcdef ;"
+    greeting = f"#hangdoc-hello {__version__} {PROTOCOL} 0123456789abcdef ;"
     forged = f"echo '{greeting}'; while read x; do echo '#hangdoc 0123456789abcdef 0 .AAAA;'; done"
     kinds = {
         "sh -c 'sleep 1000'; exit": ("silent", "no answer within 8 s"),

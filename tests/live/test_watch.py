@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -128,8 +129,12 @@ def test_watcher_that_was_suspended_in_the_middle_of_a_look_reads_the_ranks_agai
     with standin(tmp_path, *ENDLESS) as job:
         with started([*HANGDOC, "watch", job.pid, "--stall", 2, "--kill"], tmp_path) as watcher:
             watcher.wait_for("Watching")
-            while not psutil.Process(watcher.pid).children():
-                pass
+            # A rank is read in a thread of its own, for a few milliseconds.
+            process, end = psutil.Process(watcher.pid), time.monotonic() + 60
+            fewest = process.num_threads()
+            while (threads := process.num_threads()) <= fewest:
+                fewest = threads
+                assert time.monotonic() < end
             watcher.process.send_signal(signal.SIGSTOP)
             assert_is_not_hung_by(watcher, 6.5)
             watcher.process.send_signal(signal.SIGCONT)
