@@ -56,7 +56,7 @@ def new_readers(pids: list[int]) -> list[stacks.StackReader]:
 
 
 def read(readers: list[stacks.StackReader]) -> None:
-    assert all(deadline.each(stacks.StackReader.dump, readers, 10))
+    assert all(deadline.each(stacks.StackReader.dump, readers, 10, in_turn=True))
 
 
 def print_job(name: str, launcher: int, pids: list[int]) -> None:

@@ -68,7 +68,9 @@ class Capture:
     def sample(self, ids: Collection[str] | None = None) -> None:
         """Of these ranks, or of all."""
         asked = [reader for reader in self.readers if ids is None or reader.rank.id in ids]
-        answers = deadline.each(lambda reader: self._sample_one(reader, ids is not None), asked, _SAMPLE_SECONDS)
+        answers = deadline.each(
+            lambda reader: self._sample_one(reader, ids is not None), asked, _SAMPLE_SECONDS, in_turn=True
+        )
         for reader, answer in zip(asked, answers, strict=True):
             if answer is None:
                 self._give_up_on(reader)

@@ -10,6 +10,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_TURN_SECONDS, _TURNS_SECONDS = 0.06, 0.3
 _abandoned: list[threading.Thread] = []
 
 
@@ -19,8 +20,13 @@ def any_still_stuck() -> bool:
     return bool(_abandoned)
 
 
-def each(work: Callable[[Item], Result], items: Sequence[Item], seconds: float) -> list[Result | None]:
-    """Works on all items at once. One that is not done in time gives None, and its thread is abandoned."""
+def each(
+    work: Callable[[Item], Result], items: Sequence[Item], seconds: float, in_turn: bool = False
+) -> list[Result | None]:
+    """Works on all items at once. One that is not done in time gives None, and its thread is abandoned.
+
+    `in_turn` gives each a head start on the next. Threads that make many small reads lose half their time to the GIL.
+    """
     results: list[Result | None] = [None] * len(items)
     errors: list[Exception] = []
 
@@ -32,8 +38,10 @@ def each(work: Callable[[Item], Result], items: Sequence[Item], seconds: float) 
 
     # Not concurrent.futures: it joins its threads at exit, which is the very wait to avoid.
     threads = [threading.Thread(target=run, args=(position,), daemon=True) for position in range(len(items))]
+    turns_end = time.monotonic() + _TURNS_SECONDS * in_turn
     for thread in threads:
         thread.start()
+        thread.join(max(0.0, min(_TURN_SECONDS, turns_end - time.monotonic())))
     end = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0.0, end - time.monotonic()))

@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from hangdoc.collect import procfs
+from hangdoc.collect.memory.frames import Codes
 
 _WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (\w+) (\S+ [1-9]\d*) ", re.MULTILINE)
-_FIRST_SEARCH_SECONDS = 0.3
 
 
 class Interpreters:
     def __init__(self) -> None:
+        self.codes = Codes()
         self._known: dict[str, tuple[int, str]] = {}  # by device and inode: the offset, and Python's version
-        self._first, self._searched = threading.Lock(), threading.Event()
-
-    @contextmanager
-    def after_the_first(self) -> Iterator[None]:
-        """The others wait a moment for what the first search finds."""
-        if not self._first.acquire(blocking=False):
-            self._searched.wait(_FIRST_SEARCH_SECONDS)
-        try:
-            yield
-        finally:
-            self._searched.set()
 
     def learn(self, pid: int, address: int, python: str) -> None:
         for start, end, offset, file in _mapped_files(pid):

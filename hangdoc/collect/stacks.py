@@ -56,20 +56,21 @@ class StackReader:
         if found := self._read():
             return found
         self._root = procfs.through(self._pid, "root") if procfs.has_another_root(self._pid) else ""
-        with self._interpreters.after_the_first():
-            known = self._interpreters.of(self._pid)
-            if known and procfs.may_read_memory(self._pid) and (found := self._start(*known, by_agent=False)):
-                return found
-            first = dump(self._pid)
-            if first.interpreter and first.python and not first.by_agent:
-                self._interpreters.learn(self._pid, first.interpreter, first.python)
+        known = self._interpreters.of(self._pid)
+        if known and procfs.may_read_memory(self._pid) and (found := self._start(*known, by_agent=False)):
+            return found
+        first = dump(self._pid)
+        if first.interpreter and first.python and not first.by_agent:
+            self._interpreters.learn(self._pid, first.interpreter, first.python)
         # Read again, so that all its samples are made alike.
         return self._start(first.interpreter, first.python, first.by_agent) or first
 
     def _start(self, interpreter: int | None, python: str | None, by_agent: bool) -> Dump | None:
         self._python, self._by_agent = python, by_agent
         with open_heap(self._pid, python) as heap, suppress(BadRead):
-            self._threads = frames.Threads.of(heap, interpreter) if heap and interpreter else None
+            self._threads = (
+                frames.Threads.of(heap, interpreter, self._interpreters.codes) if heap and interpreter else None
+            )
         return self._read()
 
     def _read(self) -> Dump | None:
@@ -118,7 +119,7 @@ def _through_the_agent(pid: int) -> Dump | None:
 def _lent_by(session: sessions.Session) -> Dump | None:
     with open_heap(session.pid, session.python) as heap, suppress(BadRead):
         if heap and session.thread_state:
-            return _from_memory(session.pid, session.python, frames.Threads(heap, session.thread_state))
+            return _from_memory(session.pid, session.python, frames.Threads(heap, session.thread_state, frames.Codes()))
     return None
 
 

@@ -106,7 +106,7 @@ def _awaiting(heap: Heap, coroutine: int, offset: int) -> list[SpyFrame]:
     while len(stack) < _MAX_DEPTH and _is_a_coroutine(heap, coroutine):
         frame = coroutine + offset
         height = int.from_bytes(heap.read(frame + _STACK_TOP, 4), "little", signed=True)
-        if height <= 0 or (found := frames.frame_at(heap, frame, {})) is None:  # it runs, or has ended
+        if height <= 0 or (found := frames.frame_at(heap, frame, frames.Codes())) is None:  # it runs, or has ended
             break
         found.short_filename = stacks.shortened(found.filename)
         stack.insert(0, found)

@@ -22,7 +22,6 @@ _OWNED_BY_THE_INTERPRETER = 3
 
 @dataclass
 class _Code:
-    mark: object  # tells it from a later one at the same address
     function: str
     file: str
     first_line: int
@@ -37,21 +36,26 @@ class _Code:
         return SpyFrame(self.function, self.file, self.lines[offset])
 
 
-Codes = dict[int, _Code]
+@dataclass
+class Codes:
+    """The code objects that were read. That is most of the work, and the ranks of a job have much the same."""
+
+    of_the_job: dict[object, _Code] = field(default_factory=dict)
+    by_address: dict[int, tuple[object, _Code]] = field(default_factory=dict)  # with what tells it from a later one
 
 
 class Threads:
-    """Of one interpreter. Its code objects are kept, since to read them is most of the work."""
+    """Of one interpreter."""
 
-    def __init__(self, heap: Heap, oldest: int) -> None:
+    def __init__(self, heap: Heap, oldest: int, codes: Codes) -> None:
         self.interpreter = heap.word(oldest + at.THREAD_INTERPRETER)
         self.states: dict[int, int] = {}  # by Python's number for the thread, as of the last read
         self._oldest = oldest
-        self._codes: Codes = {}
+        self._codes = Codes(codes.of_the_job)
         self._active: int | None = None  # threading's dict of them
 
     @classmethod
-    def of(cls, heap: Heap, interpreter: int) -> Threads:
+    def of(cls, heap: Heap, interpreter: int, codes: Codes) -> Threads:
         """The list of their states is found by its content, since its offset changes between patch releases."""
         for state in pointers_in(heap, interpreter):
             with suppress(BadRead):
@@ -59,7 +63,7 @@ class Threads:
                     if heap.word(state + at.THREAD_INTERPRETER) != interpreter:
                         break
                     if not (older := heap.word(state + at.THREAD_OLDER)):
-                        return cls(heap, state)
+                        return cls(heap, state, codes)
                     state = older
         raise BadRead(f"no interpreter at {interpreter:#x}")
 
@@ -94,8 +98,6 @@ class Threads:
     def stack(self, heap: Heap, state: int, with_locals: bool) -> list[SpyFrame]:
         if heap.word(state + at.THREAD_INTERPRETER) != self.interpreter:
             raise BadRead(f"no thread at {state:#x}")
-        if len(self._codes) > _MAX_CODES:
-            self._codes.clear()
         where, stack = heap.layout.frames, list[SpyFrame]()
         frame = state
         for offset in where.current:
@@ -122,7 +124,9 @@ def frame_at(heap: Heap, frame: int, codes: Codes, with_locals: bool = True) -> 
     if with_locals:
         if code.names is None:
             count = min(_int32(heap, address + where.local_count), _MAX_LOCALS)
-            code.names = list(map(heap.text, heap.sequence(heap.word(address + where.local_names), count)))
+            code.names = [
+                heap.name(each) or "" for each in heap.sequence(heap.word(address + where.local_names), count)
+            ]
         slots = zip(code.names, heap.words(frame + where.locals, len(code.names)), strict=True)
         found.locals = [Local(name, held) for name, slot in slots if (held := slot & ~where.tag_bits) and slot & 3 != 3]
     return found
@@ -130,23 +134,27 @@ def frame_at(heap: Heap, frame: int, codes: Codes, with_locals: bool = True) -> 
 
 def place_in(heap: Heap, address: int, offset: int) -> SpyFrame | None:
     """Of the instruction so many bytes into a code object."""
-    return code.place(heap, offset) if (code := _code_at(heap, address, {})) else None
+    return code.place(heap, offset) if (code := _code_at(heap, address, Codes())) else None
 
 
 def _code_at(heap: Heap, address: int, codes: Codes) -> _Code | None:
     layout = heap.layout
     first_line, table = _int32(heap, address + layout.code_first_line), heap.word(address + layout.frames.line_table)
     mark = first_line, table, heap.read(address + layout.code_filename, 16)
-    if (known := codes.get(address)) and known.mark == mark:
-        return known
+    if (known := codes.by_address.get(address)) and known[0] == mark:
+        return known[1]
     if not heap.is_a(address, "code"):
         raise BadRead(f"no code at {address:#x}")
     if not first_line or not heap.is_a(table, "bytes") or heap.length(table) > _MAX_TABLE:
         return None  # the interpreter's own clean-up after __init__
     file, function = map(heap.text, heap.words(address + layout.code_filename, 2))
     lines = heap.read(table + at.BYTES_DATA, heap.length(table))
-    codes[address] = _Code(mark, function, file, first_line, lines, heap.type_of(address).basic_size)
-    return codes[address]
+    if max(len(codes.by_address), len(codes.of_the_job)) > _MAX_CODES:
+        codes.by_address.clear()
+        codes.of_the_job.clear()
+    content = function, file, first_line, lines, heap.type_of(address).basic_size
+    codes.by_address[address] = mark, (code := codes.of_the_job.setdefault(content, _Code(*content)))
+    return code
 
 
 def _int32(heap: Heap, address: int) -> int:

@@ -185,12 +185,14 @@ class Heap:
         return {name: value for key, value in pairs if (name := names[key]) is not None}
 
     def _key_name(self, key: int) -> str | None:
-        if not self.is_a(key, "str"):
-            return None
-        length, state = _LENGTH_AND_STATE.unpack(self.read(key + at.OBJECT_BODY, _LENGTH_AND_STATE.size))
+        return self.name(key) if self.is_a(key, "str") else None
+
+    def name(self, address: int) -> str | None:
+        """Of what is known to be a string, and quicker than `text`."""
+        length, state = _LENGTH_AND_STATE.unpack(self.read(address + at.OBJECT_BODY, _LENGTH_AND_STATE.size))
         if state & _COMPACT_ASCII == _COMPACT_ASCII and 0 <= length <= MAX_TEXT:  # as nearly all names are
-            return self.read(key + self.layout.ascii_data, length).decode("latin-1")
-        return self.text(key) if self.length(key) <= MAX_TEXT else None
+            return self.read(address + self.layout.ascii_data, length).decode("latin-1")
+        return self.text(address) if self.length(address) <= MAX_TEXT else None
 
     @contextmanager
     def remembering(self, keys: dict[int, str | None]) -> Iterator[None]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from hangdoc.collect.memory.heap import MAX_TEXT, BadRead, Heap
-from hangdoc.collect.memory.layout import BYTES_DATA
+from hangdoc.collect.memory.layout import BYTES_DATA, OBJECT_BODY
 from hangdoc.evidence.mesh import Membership
 
 # The pointers to sys.__dict__ and to the threads lie within this many words of the start of the interpreter's state.
@@ -99,7 +99,8 @@ class Modules:
         with suppress(BadRead):
             # Not heap.mapping: it would read thousands of keys to find one near the start.
             for key, module in self._heap.pairs(self._table) if self._table else ():
-                if self._heap.is_a(key, "str") and self._heap.text(key) == name:
+                is_as_long = self._heap.word(key + OBJECT_BODY) == len(name)
+                if is_as_long and self._heap.is_a(key, "str") and self._heap.text(key) == name:
                     return module
         return None
 
