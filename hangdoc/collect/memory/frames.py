@@ -153,7 +153,10 @@ def _code_at(heap: Heap, address: int, codes: Codes) -> _Code | None:
         codes.by_address.clear()
         codes.of_the_job.clear()
     content = function, file, first_line, lines, heap.type_of(address).basic_size
-    codes.by_address[address] = mark, (code := codes.of_the_job.setdefault(content, _Code(*content)))
+    code = _Code(*content)
+    if "<" not in function + file:  # two lambdas, or two dataclasses' __init__, may differ in their variables alone
+        code = codes.of_the_job.setdefault(content, code)
+    codes.by_address[address] = mark, code
     return code
 
 
