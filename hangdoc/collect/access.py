@@ -110,7 +110,7 @@ def obstacle(pid: int, command: str) -> tuple[str, str]:
         if root_is_capable:
             return cause, f"Run it as {name}, or as root: sudo {command}"
         return cause, f"Run it as its owner: sudo -u {shlex.quote(f'#{uid}' if ' ' in name else name)} {command}"
-    if own.get("Seccomp") == "2" and _may_open_memory(pid):
+    if own.get("Seccomp") == "2" and procfs.may_read_memory(pid):
         return (
             "a seccomp filter on hangdoc refuses the calls that read another process",
             "Run hangdoc outside that sandbox, or allow `process_vm_readv` in its seccomp profile.",
@@ -125,15 +125,6 @@ def obstacle(pid: int, command: str) -> tuple[str, str]:
     if scope:
         return f"the kernel refused ptrace (kernel.yama.ptrace_scope is {scope})", as_root
     return "the kernel refused ptrace, as for a process that changed its user or made itself not dumpable", as_root
-
-
-def _may_open_memory(pid: int) -> bool:
-    """That takes the same permission as ptrace, by a call which filters leave alone."""
-    try:
-        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
 
 
 def _own_command(started: restart.Origin) -> str:

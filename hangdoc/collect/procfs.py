@@ -153,7 +153,7 @@ def memory(pid: int) -> Iterator[int | None]:
 
 
 def may_read_memory(pid: int) -> bool:
-    """Without an agent's help."""
+    """Without an agent's help. That takes the same permission as ptrace, by a call which filters leave alone."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
     except OSError:
