@@ -15,8 +15,8 @@ from contextlib import suppress
 import psutil
 
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.supervise.job_watch import JobWatch
-from hangdoc.supervise.look import start_capture
+from hangdoc.supervise.dump import start_capture
+from hangdoc.supervise.watch.job_watch import JobWatch
 from tests.support.jobs import BIN, launcher_command, started, wait_until
 from tests.support.scenarios import copy_jobs
 

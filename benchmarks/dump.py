@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import psutil
 
-from hangdoc.collect import activity
+from hangdoc.collect.system import activity
 from tests.support.jobs import BIN, dump_at_rest, launcher_command, started
 from tests.support.scenarios import copy_jobs
 

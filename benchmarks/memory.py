@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.supervise.job_watch import JobWatch
-from hangdoc.supervise.look import start_capture
+from hangdoc.supervise.dump import start_capture
+from hangdoc.supervise.watch.job_watch import JobWatch
 from tests.support.standin import ENDLESS, standin
 
 POLLS = 100_000

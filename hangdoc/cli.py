@@ -129,9 +129,9 @@ def _name_companions(also: list[int] | None, job: int | None = None, far: "HostO
             "--also names a process of this host only.", "Leave it out: each host follows its own sockets."
         )
     if also:
-        from hangdoc.collect.host import companions
+        from hangdoc.collect.local_waits import servers
 
-        companions.name(also, job)
+        servers.name(also, job)
 
 
 def _host_options(
@@ -179,8 +179,8 @@ def dump(
     _require_linux()
     from hangdoc.collect.agent import sessions
     from hangdoc.collect.discovery.target import find_job
-    from hangdoc.supervise.look import dump as dump_job
-    from hangdoc.supervise.output import Output
+    from hangdoc.supervise.dump import dump as dump_job
+    from hangdoc.supervise.output.delivery import Output
 
     _require_seconds("--seconds", seconds)
     output = Output(json, verbose, report or [], save, for_ci=True)
@@ -223,9 +223,9 @@ def watch(
 ) -> None:
     """Watch a job until it ends or hangs."""
     _require_linux()
-    from hangdoc.supervise.hook import Hook
-    from hangdoc.supervise.output import Output
-    from hangdoc.supervise.watch import watch as watch_job
+    from hangdoc.supervise.ending.on_hang import Hook
+    from hangdoc.supervise.output.delivery import Output
+    from hangdoc.supervise.watch.command import watch as watch_job
 
     _require_seconds("--stall", stall)
     output = Output(json, verbose, report or [], save, for_ci=True)
@@ -267,11 +267,11 @@ def run(
 ) -> None:
     """Run a job. If it hangs, report why, and end it once the hang is certain."""
     _require_linux()
-    from hangdoc.supervise.files import check_folder
-    from hangdoc.supervise.hook import Hook
-    from hangdoc.supervise.output import Output
+    from hangdoc.supervise.ending.on_hang import Hook
+    from hangdoc.supervise.output.delivery import Output
+    from hangdoc.supervise.output.files import check_folder
+    from hangdoc.supervise.output.streams import STDERR
     from hangdoc.supervise.run import protocol, supervisor
-    from hangdoc.supervise.streams import STDERR
 
     if json:
         raise CannotLook("run has no --json, since its standard output is the job's.", "Use --report FILE.json.")
@@ -290,7 +290,7 @@ def agent(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where t
     """Write out the agent, for a job that another system starts, and print the variable that loads it."""
     from hangdoc.report.printable import printable
     from hangdoc.supervise import agent_folder
-    from hangdoc.supervise.streams import STDOUT
+    from hangdoc.supervise.output.streams import STDOUT
 
     STDOUT.write(f"{printable(agent_folder.write(folder))}\n")
 
@@ -319,7 +319,7 @@ def analyze(
 ) -> None:
     """Diagnose from logs, pasted stacks, Flight Recorder dumps or saved snapshots."""
     from hangdoc.supervise.analyze import load
-    from hangdoc.supervise.output import Output
+    from hangdoc.supervise.output.delivery import Output
 
     output = Output(json, verbose, report or [], for_ci=True, inputs=files)
     raise typer.Exit(output.deliver(load(files, report or [])))
@@ -362,7 +362,7 @@ def explain(
 ) -> None:
     """Explain a kind of hang and its fixes, or list the kinds."""
     from hangdoc.explain.terminal import render_for
-    from hangdoc.supervise.streams import STDOUT
+    from hangdoc.supervise.output.streams import STDOUT
 
     STDOUT.write(render_for(STDOUT.file, signature))
     STDOUT.drain()
@@ -386,7 +386,7 @@ def demo(
     """Start a small job that hangs, diagnose it, and clean up."""
     _require_linux()
     from hangdoc.demo.run import run_demo
-    from hangdoc.supervise.output import Output
+    from hangdoc.supervise.output.delivery import Output
 
     output = Output(json, verbose, report or [], save, offers_a_patch=False)
     raise typer.Exit(run_demo(real, python or sys.executable, output))
@@ -396,7 +396,7 @@ def main() -> None:
     try:
         status = _call()
     finally:
-        if streams := sys.modules.get("hangdoc.supervise.streams"):
+        if streams := sys.modules.get("hangdoc.supervise.output.streams"):
             streams.STDOUT.drain()
             streams.STDERR.drain()
     # Under `run`, 2 would pass for the job's own status. Once the job has started, `run` does not come back here.
@@ -409,7 +409,7 @@ def _call() -> int | str | None:
     except SystemExit as ending:
         return ending.code
     except Exception as error:
-        from hangdoc.supervise.streams import complain
+        from hangdoc.supervise.output.streams import complain
 
         if os.environ.get("HANGDOC_DEBUG"):
             raise

@@ -38,16 +38,16 @@ USUAL_PROJECTS = {"clip_and_still_chat", "qwen_vl_sft"}
 
 # By module: a test, or one case of it. A whole module carries the marker itself.
 TESTS = {
-    "live/test_analyze.py": [
+    "end_to_end/test_real_tools.py": [
         "test_dumps_agree_with_the_live_look[router-folders1]",
         "test_dumps_agree_with_the_live_look[lookalike-loader-folders2]",
     ],
-    "live/test_host_faults.py": [
+    "supervise/cluster/test_host_faults.py": [
         "test_one_srun_reaches_many_nodes_and_is_split_around_a_frozen_one",
         "test_watch_keeps_its_connections_outlasts_a_frozen_host_and_ends_with_the_job",
     ],
-    "live/test_hosts.py": ["test_cut_link_and_then_a_dead_host"],
-    "live/test_hung_or_slow.py": [
+    "supervise/cluster/test_ssh_and_slurm.py": ["test_cut_link_and_then_a_dead_host"],
+    "end_to_end/test_hung_or_slow.py": [
         "test_job_that_keeps_moving_survives_dump_watch_and_a_short_stall_time",
         "test_healthy_job_is_never_hung_and_trains_to_the_same_loss",
         "test_provable_deadlock_is_ended_with_defaults[mismatch-in-ddp-torchrun]",
@@ -59,31 +59,34 @@ TESTS = {
         "test_look_alike_under_nccls_timing_finishes[ahead]",
         "test_look_alike_under_nccls_timing_finishes[checkpoint]",
     ],
-    "live/test_install.py": ["test_demo_runs_when_installed[git_url-3.13]"],
-    "live/test_launchers.py": [
+    "end_to_end/test_install.py": ["test_demo_runs_when_installed[git_url-3.13]"],
+    "collect/discovery/test_launchers.py": [
         "test_from_the_launcher_and_from_a_rank[torch.distributed.launch]",
         "test_from_the_launcher_and_from_a_rank[fork]",
         "test_shell_above_that_carries_a_rank_of_its_own[spawn]",
     ],
-    "live/test_parallelism.py": [
+    "end_to_end/test_parallelism.py": [
         "test_job_that_trains_is_progressing_and_each_rank_has_its_place[staged_engine.py-axes1]",
         "test_job_that_trains_is_progressing_and_each_rank_has_its_place[sliced.py-axes2]",
     ],
-    "live/test_patience.py": [
+    "end_to_end/test_patience.py": [
         "test_work_that_the_wait_may_lead_to_is_progress[server]",
         "test_job_that_waits_on_purpose_is_told_of_and_finishes[poll]",
     ],
-    "live/test_run_scope.py": ["test_launcher_uses_its_restart[hangs-again]"],
-    "live/test_device_fault.py": ["test_ranks_that_wait_on_their_cards[has_only_harmless_faults]"],
-    "live/test_recorder.py": [
+    "supervise/run/test_scope.py": ["test_launcher_uses_its_restart[hangs-again]"],
+    "end_to_end/test_device_fault.py": ["test_ranks_that_wait_on_their_cards[has_only_harmless_faults]"],
+    "agent/test_recorder.py": [
         "test_a_swap_that_crashes_keeps_the_jobs_status",
         "test_losses_and_graphs_are_the_same_without_the_agent[zero3]",
     ],
-    "live/test_slurm_shapes.py": [
+    "collect/remote/test_slurm.py": [
         "test_step_gets_all_the_jobs_cards_on_each_node[-N2 --gpus=a100:4-expected1]",
         "test_step_gets_all_the_jobs_cards_on_each_node[-N2 --gres=gpu:1-expected3]",
     ],
-    "live/test_testbed.py": ["test_the_watchdog_ends_a_rank_that_waits", "test_nvml_names_a_neighbour_while_it_lives"],
+    "testbed/test_timing.py": [
+        "test_the_watchdog_ends_a_rank_that_waits",
+        "test_nvml_names_a_neighbour_while_it_lives",
+    ],
 }
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from hangdoc.diagnose.signatures import SIGNATURES
-from tests.live.test_device_fault import JOBS as ON_PRETENDED_GPUS
-from tests.live.test_stragglers import JOBS as THAT_MOVE
+from tests.end_to_end.test_device_fault import JOBS as ON_PRETENDED_GPUS
+from tests.end_to_end.test_stragglers import JOBS as THAT_MOVE
 from tests.support.scenarios import BY_NAME
 
 IDS = sorted({signature.ID for signature in SIGNATURES})

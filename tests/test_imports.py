@@ -15,7 +15,7 @@ PLANTED = {
     "diagnose/source/index": "subprocess",
     "diagnose/facts/work": "psutil",
     "diagnose/facts/links": "hangdoc.readers.pyspy",
-    "diagnose/facts/leaving": "hangdoc.collect.procfs",
+    "diagnose/facts/leaving": "hangdoc.collect.system.procfs",
     "report/terminal": "hangdoc.diagnose.core.verdict",
     "evidence/mesh": "hangdoc.diagnose.model.ops",
     "agent/ring": "msgspec",

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from benchmarks.peers.jobs import pids_by_rank, started_for, wait_for_the_fault
-from hangdoc.collect import deadline, stacks
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.interpreters import Interpreters
-from hangdoc.supervise.look import start_capture
+from hangdoc.collect.stacks import reader
+from hangdoc.collect.stacks.interpreters import Interpreters
+from hangdoc.collect.system import deadline
+from hangdoc.supervise.dump import start_capture
 from tests.support.jobs import BIN
 from tests.support.scenarios import BY_NAME
 
@@ -50,13 +51,13 @@ def paused_milliseconds(pids: list[int], *command: object) -> float:
     return 1000 * max(paused)
 
 
-def new_readers(pids: list[int]) -> list[stacks.StackReader]:
+def new_readers(pids: list[int]) -> list[reader.StackReader]:
     interpreters = Interpreters()
-    return [stacks.StackReader(pid, interpreters) for pid in pids]
+    return [reader.StackReader(pid, interpreters) for pid in pids]
 
 
-def read(readers: list[stacks.StackReader]) -> None:
-    assert all(deadline.each(stacks.StackReader.dump, readers, 10, in_turn=True))
+def read(readers: list[reader.StackReader]) -> None:
+    assert all(deadline.each(reader.StackReader.dump, readers, 10, in_turn=True))
 
 
 def print_job(name: str, launcher: int, pids: list[int]) -> None:

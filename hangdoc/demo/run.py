@@ -15,9 +15,9 @@ from pathlib import Path
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.errors import CannotLook
-from hangdoc.supervise.look import dump
-from hangdoc.supervise.output import EXIT_HUNG, Output
-from hangdoc.supervise.streams import tell
+from hangdoc.supervise.dump import dump
+from hangdoc.supervise.output.delivery import EXIT_HUNG, Output
+from hangdoc.supervise.output.streams import tell
 
 JOBS = Path(__file__).parent / "jobs"
 _LAST_GOOD_STEP = "step 2 done"

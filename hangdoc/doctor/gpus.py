@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hangdoc.collect import deadline, gpu
-from hangdoc.collect.cards import Card as Card
-from hangdoc.collect.cards import answer, describe, text, visible
+from hangdoc.collect.gpu import usage
+from hangdoc.collect.gpu.cards import Card as Card
+from hangdoc.collect.gpu.cards import answer, describe, text, visible
+from hangdoc.collect.system import deadline
 
 Link = Literal["nvlink", "pcie", "none", "unknown"]
 
@@ -38,7 +39,7 @@ class Gpus:
 
 def read(environment: Mapping[str, str], root: Path) -> Gpus:
     def ask() -> Gpus:
-        if (nvml := gpu.library()) is None:
+        if (nvml := usage.library()) is None:
             has_a_driver = (root / "dev/nvidiactl").exists()
             return Gpus(unknown="NVIDIA's driver is here, but NVML does not start; see nvidia-smi." * has_a_driver)
         try:
@@ -80,7 +81,7 @@ def _link(nvml: Any, one: Any, other: Any) -> Link:
 
 def in_use(cards: list[Card]) -> dict[Card, str]:
     """With the sign of it. A card that cannot be shown to be idle counts as in use."""
-    signs = deadline.within(_SECONDS, lambda: [_use(gpu.library(), card) for card in cards])
+    signs = deadline.within(_SECONDS, lambda: [_use(usage.library(), card) for card in cards])
     told = signs if signs is not None else [NO_ANSWER] * len(cards)
     return {card: sign for card, sign in zip(cards, told, strict=True) if sign}
 

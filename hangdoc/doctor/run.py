@@ -15,7 +15,7 @@ from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.probe.run import SECONDS, Probe, probe
 from hangdoc.doctor.result import Check, Remedy
 from hangdoc.errors import CannotLook
-from hangdoc.supervise.streams import STDOUT, tell
+from hangdoc.supervise.output.streams import STDOUT, tell
 
 _EXIT_FAILED, _EXIT_UNDECIDED = 1, 2
 

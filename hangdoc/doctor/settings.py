@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangdoc.collect import deadline, redact
+from hangdoc.collect.source import redact
+from hangdoc.collect.system import deadline
 from hangdoc.evidence.values import MASK
 
 _SECONDS = 3.0

@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from hangdoc.collect import procfs
 from hangdoc.collect.agent import deputies, plain_job, rights
 from hangdoc.collect.agent.relay import Seen
-from hangdoc.collect.capture import Capture
+from hangdoc.collect.capture.sampler import Capture
 from hangdoc.collect.discovery import engines, ray, retitled, spawn, strays
-from hangdoc.collect.host import companions
+from hangdoc.collect.local_waits import servers
+from hangdoc.collect.system import procfs
 from hangdoc.diagnose import frameworks
-from hangdoc.supervise.look import add_details
+from hangdoc.supervise.dump import add_details
 
 _PROBES = {
     deputies.name_of(probe): probe
@@ -83,9 +83,9 @@ def serve(run: int) -> None:
     _write(deputies.READY)
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=deputies.Request)
-        companions.learn(request.companions)
+        servers.learn(request.companions)
         result = deputy.answer(request.order, request.arguments)
-        _write(b"%s\n%s\n" % (msgspec.json.encode(deputies.Reply(companions.all_known())), msgspec.json.encode(result)))
+        _write(b"%s\n%s\n" % (msgspec.json.encode(deputies.Reply(servers.all_known())), msgspec.json.encode(result)))
 
 
 def _write(data: bytes) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.collect.lifecycle.messages import redacted
+from hangdoc.collect.lifecycle.error_messages import redacted
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.device import Device, Fault
 from hangdoc.evidence.lifecycle import Error, ExitedRank

@@ -1,9 +1,10 @@
-"""This kernel may have no Yama, so its refusal is given here. Real ones are in tests/live/test_doctor.py."""
+"""This kernel may have no Yama, so its refusal is given here. Real ones are in tests/doctor/test_command.py."""
 
 import os
 from contextlib import nullcontext
 
-from hangdoc.collect import access, procfs, pyspy
+from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.system import procfs
 from hangdoc.doctor.checks import attach
 
 CHILD, STRANGER = 7, 8

@@ -1,4 +1,4 @@
-"""Limits, the network, variables and locks. tests/live/test_doctor.py has real interfaces, mounts and limits."""
+"""Limits, the network, variables and locks. tests/doctor/test_command.py has real interfaces, mounts and limits."""
 
 import os
 import resource
@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hangdoc.collect import procfs
-from hangdoc.collect.host import channels, openers
+from hangdoc.collect.local_waits import channels, openers
+from hangdoc.collect.system import procfs
 from hangdoc.doctor import interfaces, python, run
 from hangdoc.doctor.checks import build_locks, limits, network, variables
 from hangdoc.doctor.interfaces import Interface, address

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from tests.frameworks.environments import HERE
 from tests.frameworks.ray.support import sandbox
 from tests.support.jobs import BIN, JOBS, ROOT, hangdoc

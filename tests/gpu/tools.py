@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from hangdoc.collect import pyspy
+from hangdoc.collect.stacks import pyspy
 from tests import testbed
 from tests.support.jobs import wait_until
 

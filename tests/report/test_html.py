@@ -1,4 +1,4 @@
-"""The page as a file. tests/live/test_page.py has it in a browser."""
+"""The page as a file. tests/report/test_browser.py has it in a browser."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from hangdoc.diagnose.model.result import Ending
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
 from hangdoc.report.closeup import tree
 from hangdoc.report.html import overview
-from hangdoc.supervise.output import Output
+from hangdoc.supervise.output.delivery import Output
 from tests.support import pastes
 from tests.support.constructed import c10d, job, own, recorded
 from tests.support.pages import AS_SHOWN, HOSTILE, page_of, spoiled

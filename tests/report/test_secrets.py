@@ -1,4 +1,4 @@
-"""The last check of every output. tests/live/test_secrets.py plants secrets in real processes."""
+"""The last check of every output. tests/end_to_end/test_secrets.py plants secrets in real processes."""
 
 import pytest
 

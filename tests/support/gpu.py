@@ -67,7 +67,7 @@ int nvmlDeviceGetFieldValues(long card, int fields, unsigned *field) {
 # The product has no switch for these paths.
 _WITH_PATHS = """
 import os
-from hangdoc.collect import cards, kernel_log
+from hangdoc.collect.gpu import cards, kernel_log
 kernel_log.PATH, cards.ADDRESSES = (f"{os.environ['GPU_STATE']}/{name}" for name in ("kmsg", "gpus"))
 """
 LOST, FORBIDDEN = 15, 4

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from tests.support.jobs import started, wait_until
 
 LAST = signal.SIGRTMAX

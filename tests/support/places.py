@@ -6,7 +6,7 @@ import msgspec
 
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.evidence.snapshot import Sample, Snapshot, Thread, stack_key
-from hangdoc.supervise.look import start_capture
+from hangdoc.supervise.dump import start_capture
 from tests.support.constructed import SYNCHRONIZE
 from tests.support.jobs import JOBS, free_port, started, wait_until
 

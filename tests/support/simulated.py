@@ -4,10 +4,10 @@ import random
 from dataclasses import dataclass, field
 
 from hangdoc.collect.discovery.job import Job
-from hangdoc.collect.outside.ras_watch import RasWatch
+from hangdoc.collect.without_stacks.ras_watch import RasWatch
 from hangdoc.evidence.mesh import Membership, ProcessGroup
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Sample, Snapshot, Thread, stack_key
-from hangdoc.supervise.job_watch import JobWatch
+from hangdoc.supervise.watch.job_watch import JobWatch
 from tests.support.constructed import c10d, own
 
 REDUCE, BARRIER = (c10d("all_reduce"), own("main", 5)), (c10d("barrier"), own("main", 9))

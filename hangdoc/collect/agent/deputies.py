@@ -13,9 +13,9 @@ import msgspec
 
 from hangdoc import __version__
 from hangdoc.agent import wire
-from hangdoc.collect import deadline, procfs
 from hangdoc.collect.agent import sessions
-from hangdoc.collect.host import companions
+from hangdoc.collect.local_waits import servers as companions
+from hangdoc.collect.system import deadline, procfs
 
 Result = TypeVar("Result")
 

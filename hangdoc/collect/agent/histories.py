@@ -8,7 +8,7 @@ from typing import cast, get_args
 
 from hangdoc.agent import wire
 from hangdoc.collect.agent.rings import Record, Ring
-from hangdoc.collect.source import SourceLibrary
+from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.evidence.history import History, IssuedOp, Pass, Route, Sharding
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Frame, Snapshot

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import EnginePart, Job, Member, RayPart
 from hangdoc.collect.discovery.table import Process, scan
+from hangdoc.collect.system import procfs
 from hangdoc.evidence.ray import RayView
 
 

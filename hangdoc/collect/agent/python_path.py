@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hangdoc import agent
-from hangdoc.collect import deadline
+from hangdoc.collect.system import deadline
 
 _BOOT = os.fsencode(Path(agent.__file__).with_name("boot"))
 # Beside other entries, sitecustomize.py takes the folder in this spelling for an empty one.

@@ -14,11 +14,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hangdoc.collect import deadline
 from hangdoc.collect.agent import deputies, plain_job
 from hangdoc.collect.agent.deputies import Deputy
-from hangdoc.collect.capture import Capture
+from hangdoc.collect.capture.sampler import Capture
 from hangdoc.collect.discovery.job import Job
+from hangdoc.collect.system import deadline
 from hangdoc.evidence.merge import Merger
 from hangdoc.evidence.snapshot import Frame, Sample, Snapshot
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from hangdoc.collect.agent import rings, sessions
 from hangdoc.collect.agent.histories import Histories
-from hangdoc.collect.source import SourceLibrary
+from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.evidence.snapshot import Frame, Rank, Snapshot
 
 

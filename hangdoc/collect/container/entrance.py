@@ -9,8 +9,8 @@ import shutil
 import sys
 from contextlib import suppress
 
-from hangdoc.collect import procfs
 from hangdoc.collect.container.identity import Identity, identify, is_apart
+from hangdoc.collect.system import procfs
 
 _POD_LOGS = "/var/log/pods"
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.evidence.container import Runtime
 
 _ID = "([0-9a-f]{12})[0-9a-f]{52}"

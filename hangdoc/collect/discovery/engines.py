@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from hangdoc.collect import pyspy, stacks
 from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import EnginePart, Job, Member
 from hangdoc.collect.discovery.table import Process, title_of
-from hangdoc.collect.memory import engines
+from hangdoc.collect.frameworks import engines
 from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.evidence.engine import CORE, is_a_core
 from hangdoc.readers import titles
 
@@ -118,7 +118,7 @@ def _job(
 
 def probe(pid: int) -> _Probe:
     with suppress(pyspy.SpyFailed):
-        dump = stacks.whole(pid)
+        dump = reader.whole(pid)
         with open_heap(pid, dump.python) as heap:
             size = Modules(heap, find_sys(heap, dump.interpreter)).default_group_size() if heap else None
             return _Probe(not engines.read(heap, dump, title_of(pid)).in_hand, size)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import Marker, markers
 from hangdoc.collect.discovery.table import Process, Table
+from hangdoc.collect.system import procfs
 
 
 @dataclass

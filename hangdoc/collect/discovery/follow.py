@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Collection, Iterable
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers
 from hangdoc.collect.discovery.table import Process, scan
 from hangdoc.collect.discovery.target import jobs_among
+from hangdoc.collect.system import procfs
 
 # A search may take up this share of the time, unless the wait would then pass the longest one.
 _SHARE_OF_TIME = 0.01

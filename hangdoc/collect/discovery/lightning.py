@@ -5,10 +5,10 @@ Those get LOCAL_RANK, NODE_RANK and WORLD_SIZE. None gets RANK, and the first sh
 
 from __future__ import annotations
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import NODE_RANK, number
 from hangdoc.collect.discovery.table import Process, Table
+from hangdoc.collect.system import procfs
 
 _STORE = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
 

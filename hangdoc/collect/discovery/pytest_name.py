@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.retitled import live_environment
 from hangdoc.collect.discovery.table import Process
+from hangdoc.collect.system import procfs
 from hangdoc.evidence import redaction
 
 _VARIABLE = "PYTEST_CURRENT_TEST"

@@ -8,15 +8,17 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from hangdoc.collect import procfs, pyspy, ray_threads, stacks
 from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job, Member, RayPart
 from hangdoc.collect.discovery.markers import VARIABLES, Marker, markers
 from hangdoc.collect.discovery.ray_processes import Application, applications, raylets
 from hangdoc.collect.discovery.table import Process, Table
-from hangdoc.collect.host import companions
+from hangdoc.collect.frameworks import ray
+from hangdoc.collect.local_waits import servers
 from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.stacks import pyspy, reader
+from hangdoc.collect.system import procfs
 from hangdoc.evidence.ray import RayGroup, RayView
 
 _SECONDS = 2 * pyspy.SECONDS
@@ -59,7 +61,7 @@ def _jobs_of(application: Application, nodes: list[Process]) -> list[Job]:
     ranks = {member.process for job in jobs for member in job.members}
     daemons = frozenset(daemon.pid for daemon in application.daemons)
     rest = [Member(None, driver, "driver", daemons)] if driver else []
-    others = (worker for worker in application.workers if worker not in ranks and worker.pid not in companions.named())
+    others = (worker for worker in application.workers if worker not in ranks and worker.pid not in servers.named())
     rest += [Member(None, worker, f"worker {worker.pid}") for worker in others]
     return jobs + ([Job(rest, None, ray=part(None))] if rest else [])
 
@@ -93,10 +95,10 @@ def _own_marker(worker: Process) -> Marker | None:
 
 def probe(pid: int) -> _Probe:
     with suppress(pyspy.SpyFailed):
-        dump = stacks.dump(pid)
+        dump = reader.dump(pid)
         with open_heap(pid, dump.python) as heap:
             environment = Modules(heap, find_sys(heap, dump.interpreter)).environment(*VARIABLES) if heap else {}
-        return _Probe(ray_threads.is_idle(dump), environment)
+        return _Probe(ray.is_idle(dump), environment)
     return _Probe()
 
 

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hangdoc.collect import deadline, procfs
 from hangdoc.collect.discovery.table import Process, Table, scan
+from hangdoc.collect.system import deadline, procfs
 
 _SECONDS = 3.0
 _RAYLET = "raylet"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect import pyspy, stacks
 from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.markers import VARIABLES, markers
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.stacks import pyspy, reader
 
 
 def restore_environments(launchers: list[Process]) -> None:
@@ -34,7 +34,7 @@ def rank_variables(pid: int) -> dict[str, str]:
 
 def live_environment(pid: int, *names: str) -> dict[str, str]:
     with suppress(pyspy.SpyFailed):
-        dump = stacks.dump(pid)
+        dump = reader.dump(pid)
         with open_heap(pid, dump.python) as heap:
             if heap:
                 return Modules(heap, find_sys(heap, dump.interpreter)).environment(*names)

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from hangdoc.collect import procfs, pyspy, stacks
 from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import number
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.stacks import pyspy, reader
+from hangdoc.collect.system import procfs
 
 _PARENT_SECONDS = 3 * pyspy.SECONDS
 
@@ -93,7 +94,7 @@ def _index_at_exit(heap: Heap, dump: pyspy.Dump) -> int | None:
 
 def probe_child(pid: int) -> _Spawned | None:
     try:
-        dump = stacks.whole(pid)
+        dump = reader.whole(pid)
     except pyspy.SpyFailed as error:
         # It cannot be told from a worker. Counting it lets the user hear of the refusal.
         is_spawned = error.failure == "refused" and "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")
@@ -116,7 +117,7 @@ def started_by(parent: int) -> tuple[int | None, dict[int, int]]:
     """How many the parent has started, and the index of each by its PID as the parent sees it."""
     count, indices = None, {}
     with suppress(pyspy.SpyFailed, BadRead, KeyError):
-        dump = stacks.dump(parent)
+        dump = reader.dump(parent)
         with open_heap(parent, dump.python) as heap:
             if heap and (frame := _spawn_frame(dump, "start_processes")):
                 count = heap.integer(heap.without_cell(frame.addresses["nprocs"]))

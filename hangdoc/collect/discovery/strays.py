@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect import pyspy, stacks
 from hangdoc.collect.agent import deputies
 from hangdoc.collect.discovery.job import Job
+from hangdoc.collect.stacks import pyspy, reader
 
 _MAX_PROBES = 16
 
@@ -28,7 +28,7 @@ def reunited(jobs: list[Job]) -> list[Job]:
 
 def is_joining(pid: int) -> bool:
     with suppress(pyspy.SpyFailed):
-        main = stacks.dump(pid).main
+        main = reader.dump(pid).main
         return main is not None and any(frame.function == "init_process_group" for frame in main.frames)
     return False
 

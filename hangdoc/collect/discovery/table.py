@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from hangdoc.collect import deadline, procfs
 from hangdoc.collect.discovery.markers import VARIABLES
+from hangdoc.collect.system import deadline, procfs
 from hangdoc.evidence.engine import TITLE
 
 _READERS = 8

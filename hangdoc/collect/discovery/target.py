@@ -8,12 +8,13 @@ from contextlib import suppress
 
 import psutil
 
-from hangdoc.collect import access, procfs
 from hangdoc.collect.discovery import engines, environment, lightning, ray, retitled, spawn, strays
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import SRUN_PORT, markers
 from hangdoc.collect.discovery.table import Process, Table, scan
-from hangdoc.collect.host import companions
+from hangdoc.collect.local_waits import servers
+from hangdoc.collect.stacks import access
+from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook, NoRanksYet
 
 _LIST_JOBS = "Run `hangdoc dump` with no PID to find your job."
@@ -92,7 +93,7 @@ def _worth_a_look(jobs: list[Job]) -> list[Job]:
     # Tools such as SkyPilot run any command in a Ray task. Their driver has no group, and is of no interest.
     leaders = [job for job in drivers if job.ray and job.ray.view.other_groups]
     found = active + leaders or drivers or jobs
-    return (companions.without_companions(found) or found) if len(found) > 1 else found
+    return (servers.without_companions(found) or found) if len(found) > 1 else found
 
 
 def _works_for(job: Job, driver: Job) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.evidence.host import FREEZER_WAITS, STOPPED_STATES
 from hangdoc.evidence.lifecycle import Process, Stop
 

@@ -10,7 +10,7 @@ from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, pointers_in
 from hangdoc.collect.memory.lines import line_at
-from hangdoc.collect.pyspy import Local, SpyFrame, SpyThread
+from hangdoc.collect.stacks.pyspy import Local, SpyFrame, SpyThread
 
 _MAX_THREADS = 1024
 _MAX_FRAMES = 4096

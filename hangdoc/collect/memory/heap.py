@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hangdoc.collect import procfs
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.layout import LAYOUTS, Layout
+from hangdoc.collect.system import procfs
 
 MAX_ITEMS = 1 << 18
 MAX_TEXT = 4096

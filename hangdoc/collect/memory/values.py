@@ -6,11 +6,12 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 
-from hangdoc.collect.memory import layout, requests
+from hangdoc.collect.frameworks.pytorch import p2p_requests
+from hangdoc.collect.frameworks.pytorch.tensors import shape_and_dtype
+from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import GroupTable
-from hangdoc.collect.memory.tensors import shape_and_dtype
-from hangdoc.collect.redact import Vocabulary, is_secret_name
+from hangdoc.collect.source.redact import Vocabulary, is_secret_name
 from hangdoc.evidence.values import BOTH_WAYS, Value
 
 _FIRST_ITEMS = 8
@@ -80,7 +81,7 @@ class ValueReader:
         if any(base.startswith("ProcessGroup") for base in bases):
             return self._process_group(kind.name, address)
         if kind.name == "Work":
-            return Value("object", kind.name, transfer=requests.direction(heap, address))
+            return Value("object", kind.name, transfer=p2p_requests.direction(heap, address))
         if "range" in bases:
             return Value("sequence", kind.name, length=heap.integer(heap.word(address + layout.RANGE_LENGTH)))
         value = self._object(address, depth)
@@ -132,7 +133,7 @@ class ValueReader:
         value = Value("sequence", kind.name, length=heap.length(address))
         elements = heap.sequence(address, _FIRST_ITEMS)
         if elements and heap.is_a(elements[0], "Work"):
-            directions = {requests.direction(heap, element) for element in heap.sequence(address, _MAX_KEYS)}
+            directions = {p2p_requests.direction(heap, element) for element in heap.sequence(address, _MAX_KEYS)}
             value.transfer = directions.pop() if len(directions) == 1 else None if None in directions else BOTH_WAYS
         if depth > 0:
             named = {str(position): element for position, element in enumerate(elements)}

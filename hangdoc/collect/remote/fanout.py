@@ -17,7 +17,7 @@ from ClusterShell.Event import EventHandler
 from ClusterShell.Task import task_self
 from ClusterShell.Worker.Exec import ExecClient, ExecWorker
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook
 
 _DESCRIPTORS_EACH, _DESCRIPTORS_BESIDES = 3, 64

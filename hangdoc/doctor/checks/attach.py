@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from hangdoc.collect import access, pyspy
+from hangdoc.collect.stacks import access, pyspy
 from hangdoc.doctor.children import child
 from hangdoc.doctor.result import Check, Remedy, Status
 from hangdoc.errors import CannotLook

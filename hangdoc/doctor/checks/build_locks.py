@@ -8,8 +8,9 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from hangdoc.collect import deadline, procfs, redact
-from hangdoc.collect.host import lock_files
+from hangdoc.collect.local_waits import lock_files
+from hangdoc.collect.source import redact
+from hangdoc.collect.system import deadline, procfs
 from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
 from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, size
 

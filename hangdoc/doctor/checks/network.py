@@ -6,7 +6,7 @@ import shlex
 import socket
 import time
 
-from hangdoc.collect import deadline
+from hangdoc.collect.system import deadline
 from hangdoc.doctor import interfaces
 from hangdoc.doctor.interfaces import Address, Interface
 from hangdoc.doctor.machine import Machine

@@ -15,8 +15,8 @@ from typing import Literal
 
 import msgspec
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.markers import FAMILIES
+from hangdoc.collect.system import procfs
 from hangdoc.doctor import children
 from hangdoc.doctor.probe.errors import shown
 

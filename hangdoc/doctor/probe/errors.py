@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from hangdoc.collect import redact
+from hangdoc.collect.source import redact
 from hangdoc.evidence.values import MASK
 
 _SHORTEST_SECRET, _SHORTEST_UNNAMED_SECRET = 3, 8

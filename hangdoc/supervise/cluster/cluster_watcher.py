@@ -14,12 +14,12 @@ from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise import pauses
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Beat
-from hangdoc.supervise.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
-from hangdoc.supervise.stall import Stall
-from hangdoc.supervise.stragglers import Stragglers
+from hangdoc.supervise.watch import pauses
+from hangdoc.supervise.watch.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
+from hangdoc.supervise.watch.stall import Stall
+from hangdoc.supervise.watch.stragglers import Stragglers
 
 _LONGEST_PATIENCE_SECONDS = 18.0
 _PAST_THE_STALL_SECONDS = 30.0

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import msgspec
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import SLURM_NODE
+from hangdoc.collect.system import procfs
 from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.diagnose.pipeline.status import status_of
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Roster
-from hangdoc.supervise import kill
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.messages import Answer, Beat, Done, Evidence, Failure, Listing, Order
-from hangdoc.supervise.job_watch import JobWatch
-from hangdoc.supervise.watcher import Watcher
+from hangdoc.supervise.ending import kill
+from hangdoc.supervise.watch.job_watch import JobWatch
+from hangdoc.supervise.watch.watcher import Watcher
 
 # In case the next request never comes.
 _LONGEST_HOLD_SECONDS = 120.0

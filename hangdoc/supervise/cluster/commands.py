@@ -17,18 +17,18 @@ from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import Gap, Reach, name_hosts
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise import kill
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.choice import choose
 from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Done, Offers, Wanted
-from hangdoc.supervise.display import Display
-from hangdoc.supervise.hook import Hook
-from hangdoc.supervise.look import require_a_stack
-from hangdoc.supervise.output import Output
-from hangdoc.supervise.watch import report_and_end, report_the_end
-from hangdoc.supervise.watcher import limit_told
+from hangdoc.supervise.dump import require_a_stack
+from hangdoc.supervise.ending import kill
+from hangdoc.supervise.ending.on_hang import Hook
+from hangdoc.supervise.output.delivery import Output
+from hangdoc.supervise.watch.command import report_and_end, report_the_end
+from hangdoc.supervise.watch.display import Display
+from hangdoc.supervise.watch.watcher import limit_told
 
 _RECONNECT_SECONDS = 30.0
 _FIND_SECONDS = 3.0

@@ -21,7 +21,7 @@ from hangdoc.errors import NoRanksYet
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.collector import Collector, foreign_pids
 from hangdoc.supervise.cluster.messages import Answer, Offer, Offers, Reply, Request, Wanted
-from hangdoc.supervise.watcher import Watcher
+from hangdoc.supervise.watch.watcher import Watcher
 
 _SEARCH_SECONDS = 10.0
 # So that nothing stays behind a connection that was cut without a word.

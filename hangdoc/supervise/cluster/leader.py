@@ -17,7 +17,7 @@ from hangdoc.evidence.hosts import Gap, Reach
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
-from hangdoc.supervise.pauses import Tell
+from hangdoc.supervise.watch.pauses import Tell
 
 # The suffix of the file in which a node lists its ranks, once they have ended.
 LEFT = ".left"

@@ -15,18 +15,18 @@ from typing import TypeVar
 
 import msgspec
 
-from hangdoc.collect import deadline
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import SLURM_NODE
 from hangdoc.collect.remote import folder, framing
+from hangdoc.collect.system import deadline
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.collector import Collector
 from hangdoc.supervise.cluster.leader import LEFT, Leader
 from hangdoc.supervise.cluster.messages import Reply, Request
-from hangdoc.supervise.pauses import Tell
-from hangdoc.supervise.watcher import Watcher
+from hangdoc.supervise.watch.pauses import Tell
+from hangdoc.supervise.watch.watcher import Watcher
 
 _Result = TypeVar("_Result")
 _FOLDER_SECONDS = 5.0

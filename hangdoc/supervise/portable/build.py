@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 import hangdoc
-from hangdoc.collect import pyspy
+from hangdoc.collect.stacks import pyspy
 from hangdoc.errors import CannotLook
 
 _HERE = Path(__file__).parent

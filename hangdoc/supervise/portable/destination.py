@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from hangdoc.errors import CannotLook
-from hangdoc.supervise import files
+from hangdoc.supervise.output import files
 
 
 def check(name: str, instead_of_a_terminal: str) -> None:

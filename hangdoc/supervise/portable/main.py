@@ -16,13 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hangdoc import __version__
-from hangdoc.collect import access, procfs, pyspy
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.host import companions
+from hangdoc.collect.local_waits import servers
+from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.report.printable import printable
-from hangdoc.supervise import look
+from hangdoc.supervise import dump
 from hangdoc.supervise.portable import destination
 
 _EXIT_CANNOT_LOOK = 2
@@ -44,8 +45,8 @@ def main(machine: str, py_spy: bytes) -> int:
     try:
         destination.check(given.save, "Add --save hang.json, or pipe it into `hangdoc analyze -`.")
         pyspy.use(_runnable(machine, py_spy))
-        companions.name(given.also or [], given.pid)
-        snapshot = look.dump(find_job(given.pid, given.all_ranks), for_a_reader_outside=True)
+        servers.name(given.also or [], given.pid)
+        snapshot = dump.dump(find_job(given.pid, given.all_ranks), for_a_reader_outside=True)
         destination.write(given.save, fileformat.encode(snapshot))
     except CannotLook as error:
         lent = ["In place of `hangdoc dump`, give this file the same arguments."] * ("hangdoc dump" in error.remedy)

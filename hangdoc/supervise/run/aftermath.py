@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.supervise.run.scope import Processes, Scope
 
 Sleep = Callable[[float], None]

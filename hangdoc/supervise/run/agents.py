@@ -9,7 +9,7 @@ from hangdoc.collect.agent.hub import Hub
 from hangdoc.diagnose import frameworks
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise.job_watch import JobWatch
+from hangdoc.supervise.watch.job_watch import JobWatch
 
 # A rank greets us before its script starts. It can be seen sooner, and Python starts slowly from a network file system.
 _START_SECONDS = 3.0

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 
-from hangdoc.collect import deadline
 from hangdoc.collect.discovery.job import Job, Member
+from hangdoc.collect.system import deadline
 from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.diagnose.pipeline.diagnosis import without_ranks
 from hangdoc.evidence.durations import duration
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise.job_watch import JobWatch
-from hangdoc.supervise.look import look, start_capture
+from hangdoc.supervise.dump import look, start_capture
 from hangdoc.supervise.run.protocol import Report, Settings
-from hangdoc.supervise.watcher import Watcher
+from hangdoc.supervise.watch.job_watch import JobWatch
+from hangdoc.supervise.watch.watcher import Watcher
 
 _WORST_FIRST = ("hung", "waiting", "inconclusive", "progressing")
 _SECONDS = 30.0

@@ -9,17 +9,18 @@ import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
 from hangdoc.collect.discovery.follow import Follower
+from hangdoc.collect.system import procfs
 from hangdoc.diagnose.model.result import Diagnosis, Ending
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
 from hangdoc.diagnose.pipeline.ending import allowed_in
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal
-from hangdoc.supervise import keepsake, kill
 from hangdoc.supervise.cluster.pool import Pool
+from hangdoc.supervise.ending import kill, last_snapshot
+from hangdoc.supervise.output.streams import STDERR, tell
 from hangdoc.supervise.run import handoff
 from hangdoc.supervise.run.agents import Agents
 from hangdoc.supervise.run.last_look import last_look
@@ -35,9 +36,8 @@ from hangdoc.supervise.run.protocol import (
     Word,
 )
 from hangdoc.supervise.run.scope import Scope, scope_of, takes_a_ray_cluster_along
-from hangdoc.supervise.stall import DYING_SECONDS
-from hangdoc.supervise.streams import STDERR, tell
-from hangdoc.supervise.watcher import TICK_SECONDS, Hang, Watcher
+from hangdoc.supervise.watch.stall import DYING_SECONDS
+from hangdoc.supervise.watch.watcher import TICK_SECONDS, Hang, Watcher
 
 _START_SECONDS = 8.0
 # Until all nodes have heard of the hang. One that ended its ranks sooner would make the others' crash.
@@ -262,7 +262,7 @@ class Observer:
     def _keep(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> Diagnosis:
         """Before the report, whose files may block until the job has gone."""
         if snapshot:
-            diagnosis = keepsake.keep(diagnosis, snapshot)
+            diagnosis = last_snapshot.keep(diagnosis, snapshot)
             self._kept.append(diagnosis.next_steps[0])
         return diagnosis
 

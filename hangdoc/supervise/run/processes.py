@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 
-from hangdoc.collect import procfs
 from hangdoc.collect.agent.hub import Hub
+from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotStart
 
 _PR_SET_PDEATHSIG = 1

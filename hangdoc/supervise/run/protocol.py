@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from hangdoc.diagnose.model.result import Ending
-from hangdoc.supervise.hook import Hook
-from hangdoc.supervise.output import Output
+from hangdoc.supervise.ending.on_hang import Hook
+from hangdoc.supervise.output.delivery import Output
 
 # Time enough for a last checkpoint. A job that runs on for longer has taken a signal in its stride.
 CANCELLED_SECONDS = 300.0

@@ -6,16 +6,16 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hangdoc.collect import procfs
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers
 from hangdoc.collect.discovery.ray import without_idle_members
 from hangdoc.collect.discovery.ray_processes import serves_other_drivers
 from hangdoc.collect.discovery.table import Process, scan
 from hangdoc.collect.discovery.target import jobs_among
-from hangdoc.collect.host import companions
-from hangdoc.supervise.ray_drivers import groups_of
-from hangdoc.supervise.watcher import Watcher
+from hangdoc.collect.local_waits import servers as companions
+from hangdoc.collect.system import procfs
+from hangdoc.supervise.watch.ray_drivers import groups_of
+from hangdoc.supervise.watch.watcher import Watcher
 
 Processes = dict[int, int]  # start times by PID
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 from hangdoc.supervise.run.processes import rename, start_helper
 
 # The last two come from the terminal to the whole group, which they must stop.

@@ -12,12 +12,14 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import NoReturn
 
-from hangdoc.collect import procfs, pyspy
 from hangdoc.collect.agent.hub import Hub
+from hangdoc.collect.stacks import pyspy
+from hangdoc.collect.system import procfs
 from hangdoc.diagnose.model.result import Ending
 from hangdoc.diagnose.pipeline.diagnosis import without_ranks
 from hangdoc.errors import CannotStart
-from hangdoc.supervise import hook, kill
+from hangdoc.supervise.ending import kill, on_hang
+from hangdoc.supervise.output.streams import STDERR, complain
 from hangdoc.supervise.run import aftermath, processes, signals
 from hangdoc.supervise.run.observer import Observer, say
 from hangdoc.supervise.run.protocol import (
@@ -33,7 +35,6 @@ from hangdoc.supervise.run.protocol import (
 )
 from hangdoc.supervise.run.scope import Scope
 from hangdoc.supervise.run.signals import Arrival, Signals
-from hangdoc.supervise.streams import STDERR, complain
 
 EXIT_HUNG = 124
 # Signals so close together are one cancellation, and get one report.
@@ -228,7 +229,7 @@ class _Supervisor:
         self._job, began = None, time.monotonic()
         self._ask(Close(ending))
         output = self._settings.output
-        limit = began + _FILES_SECONDS + (hook.SECONDS if self._settings.hook else 0)
+        limit = began + _FILES_SECONDS + (on_hang.SECONDS if self._settings.hook else 0)
 
         def is_over() -> bool:
             """A further signal is not kept waiting."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from hangdoc.collect.lifecycle import tcp
+from hangdoc.collect.system import tcp
 from tests.support import network
 from tests.support.jobs import free_port, is_alive, started, wait_until
 from tests.support.scenarios.scenario import Scenario

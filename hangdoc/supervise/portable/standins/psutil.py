@@ -6,7 +6,7 @@ import os
 from types import SimpleNamespace
 from typing import NoReturn
 
-from hangdoc.collect import procfs
+from hangdoc.collect.system import procfs
 
 
 class Error(Exception):

@@ -1,0 +1,1 @@
+"""What each framework keeps in a rank's memory."""

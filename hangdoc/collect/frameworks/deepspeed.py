@@ -1,0 +1,116 @@
+"""DeepSpeed's engine, its model and its ZeRO-3 coordinator, read from a rank's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal
+
+from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading, ModuleTree
+from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.evidence.zero3 import Model, Zero3State
+
+_PRIVATE = "_PartitionedParameterCoordinator__"
+_TRACE_MODES: dict[str, Literal["record", "complete", "invalid"]] = {
+    "RECORD": "record",
+    "COMPLETE": "complete",
+    "INVALID": "invalid",
+}
+_MAX_ENGINES = 4
+_MAX_ATTRIBUTES = 400
+_NEVER_HOLDS_AN_ENGINE = {"type", "module", "function", "TensorBase", "_TensorBase", "Module"}
+
+
+def find_engines(heap: Heap, variables: Iterable[int]) -> list[int]:
+    return find_instances(heap, variables, frozenset({"DeepSpeedEngine"}))[:_MAX_ENGINES]
+
+
+def find_instances(heap: Heap, variables: Iterable[int], classes: frozenset[str]) -> list[int]:
+    """Those that these variables are, or hold as an attribute, as a trainer object does."""
+    found: list[int] = []
+    holders = []
+    for variable in dict.fromkeys(variables):
+        with suppress(BadRead):
+            address = heap.without_cell(variable)
+            bases = heap.type_of(address).base_names
+            if bases & classes:
+                found.append(address)
+            elif not bases & _NEVER_HOLDS_AN_ENGINE:
+                holders.append(address)
+    for holder in dict.fromkeys(holders):
+        with suppress(BadRead):
+            fields = heap.attributes(holder)
+            if connector := fields.get("_accelerator_connector"):  # Lightning's Trainer, whose strategy has the model
+                fields = heap.attributes(heap.attributes(connector).get("strategy", connector))
+            held = list(fields.values())[:_MAX_ATTRIBUTES]
+            found += [address for address in held if heap.type_of(address).base_names & classes]
+    return list(dict.fromkeys(found))
+
+
+def read_counters(heap: Heap, engines: list[int]) -> dict[str, int]:
+    """Cheap enough for every sample. With several engines, the steps are those of the one that trains."""
+    counters: dict[str, int] = {}
+    for engine in engines:
+        with suppress(BadRead, KeyError):
+            fields = heap.attributes(engine)
+            counters["steps"] = max(counters.get("steps", 0), heap.integer(fields["global_steps"]))
+            counters["micro_steps"] = counters.get("micro_steps", 0) + heap.integer(fields["micro_steps"])
+            entered = heap.integer(_coordinator(heap, fields)[_PRIVATE + "step_id"])
+            counters["modules_entered"] = counters.get("modules_entered", 0) + entered
+    return counters
+
+
+def _offload(heap: Heap, engine: dict[str, int]) -> dict[str, int]:
+    """An engine without an optimizer keeps the offload object in its place."""
+    optimizer = heap.attributes(engine["optimizer"])
+    return heap.attributes(optimizer["parameter_offload"]) if "parameter_offload" in optimizer else optimizer
+
+
+def _coordinator(heap: Heap, engine: dict[str, int]) -> dict[str, int]:
+    offload = _offload(heap, engine)
+    if "param_coordinator" in offload:
+        return heap.attributes(offload["param_coordinator"])
+    # DeepSpeed before 0.16 keeps one for training and one for evaluation.
+    by_mode = {heap.integer(mode): held for mode, held in heap.pairs(offload["param_coordinators"])}
+    return heap.attributes(by_mode[heap.integer(heap.attributes(offload["module"])["training"])])
+
+
+def read_engine(
+    heap: Heap, engine: int, on_stack: set[int], entering: int | None, known: dict[str, Model], deadline: float
+) -> tuple[ModelReading, Zero3State] | None:
+    """None unless this is a ZeRO-3 engine that could be read whole."""
+    try:
+        fields = heap.attributes(engine)
+        coordinator = _coordinator(heap, fields)
+        tree = ModuleTree(heap, _offload(heap, fields)["module"], deadline)
+        owners = {weight: module for module, weight in reversed(tree.parameters)}
+        trace = heap.text(heap.attributes(coordinator[_PRIVATE + "trace_mode"])["_name_"])
+        state = Zero3State(
+            model=tree.key,
+            trace=_TRACE_MODES[trace],
+            order=[tree.index[module] for module in heap.sequence(coordinator[_PRIVATE + "submodule_order"])],
+            entered=heap.integer(coordinator[_PRIVATE + "step_id"]),
+            entering=tree.index.get(entering or 0),
+            running=engine in on_stack or not on_stack.isdisjoint(tree.index),
+            steps=heap.integer(fields["global_steps"]),
+            micro_steps=heap.integer(fields["micro_steps"]),
+            pending=tree.pending,
+            gradients=sorted({owners[weight] for weight in _bucket(heap, fields) if weight in owners}),
+        )
+        return tree.reading(known, lambda weight: _whole_size(heap, tree, weight), fields["optimizer"]), state
+    except (BadRead, KeyError, RecursionError, TimeoutError):
+        return None
+
+
+def _whole_size(heap: Heap, tree: ModuleTree, weight: int) -> int:
+    return tree.count(heap.attributes(weight), "ds_numel")
+
+
+def _bucket(heap: Heap, engine: dict[str, int]) -> list[int]:
+    with suppress(BadRead, KeyError):
+        optimizer = heap.attributes(engine["optimizer"])
+        if "params_in_ipg_bucket" in optimizer:  # before 0.17
+            return list(heap.sequence(optimizer["params_in_ipg_bucket"]))
+        buckets = [heap.attributes(bucket) for _, bucket in heap.pairs(optimizer["ipg_buckets"])]
+        return [weight for bucket in buckets for weight in heap.sequence(bucket["params"])]
+    return []

@@ -1,0 +1,1 @@
+"""PyTorch's process groups, Flight Recorder, modules and tensors."""

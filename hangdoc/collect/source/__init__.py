@@ -1,0 +1,1 @@
+"""The job's source and config files, masked as they are read."""

@@ -1,0 +1,75 @@
+"""A process's TCP sockets from /proc/PID/net, which shows its own network namespace."""
+
+from __future__ import annotations
+
+import ipaddress
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+from hangdoc.collect.system import procfs, sockets
+
+ESTABLISHED, CONNECTING, LISTENING = 1, 2, 10
+End = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Socket:
+    local: End
+    remote: End
+    state: int
+    unacknowledged_bytes: int
+    retries: int  # retransmits or probes since the peer last answered
+    inode: int
+
+
+class Tables:
+    """Each namespace is read once."""
+
+    def __init__(self) -> None:
+        self._by_namespace: dict[str, list[Socket]] = {}
+        self._owned: dict[int, list[Socket]] = {}
+
+    def around(self, pid: int) -> list[Socket]:
+        namespace = procfs.link(pid, "ns/net") or str(pid)
+        if namespace not in self._by_namespace:
+            texts = (procfs.read(pid, f"net/{name}") or "" for name in ("tcp", "tcp6"))
+            self._by_namespace[namespace] = [entry for text in texts for entry in parse(text)]
+        return self._by_namespace[namespace]
+
+    def of(self, pid: int) -> list[Socket]:
+        if pid not in self._owned:
+            inodes = set(sockets.inodes(pid))
+            self._owned[pid] = [entry for entry in self.around(pid) if entry.inode in inodes] if inodes else []
+        return self._owned[pid]
+
+
+def parse(table: str) -> list[Socket]:
+    rows = (line.split() for line in table.splitlines()[1:])
+    return [
+        Socket(
+            _end(row[1]),
+            _end(row[2]),
+            int(row[3], 16),
+            int(row[4].partition(":")[0], 16),
+            max(int(row[6], 16), int(row[8])),
+            int(row[9]),
+        )
+        for row in rows
+        if len(row) > 9
+    ]
+
+
+def _end(text: str) -> End:
+    host, _, port = text.partition(":")
+    packed = b"".join(struct.pack("=I", int(host[start : start + 8], 16)) for start in range(0, len(host), 8))
+    address = ipaddress.ip_address(packed)
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+
+
+def holders(inodes: set[int], among: Iterable[int] | None = None) -> list[int]:
+    """Only the names of descriptors are read."""
+    pids = psutil.pids() if among is None else among
+    return [pid for pid in pids if not inodes.isdisjoint(sockets.inodes(pid))] if inodes else []

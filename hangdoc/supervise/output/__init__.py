@@ -1,0 +1,1 @@
+"""Where results go: the terminal, report files and the patch."""
