@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from hangdoc.evidence import paths
+
 _WORKER_LOOP = "ray/_private/workers/default_worker.py"
 # Beneath the job's code on a thread of Ray's: Ray Train's, or one of an actor with max_concurrency.
 _CALLS_THE_JOB = re.compile(
@@ -19,8 +21,8 @@ _CALLS_THE_JOB = re.compile(
 _EVENT_LOOP_THREAD = "AsyncIO Thread"
 _TRAINS = re.compile(r"(.*/)?(torch/(distributed/distributed_c10d|autograd/\w+|nn/modules/module)\.py|deepspeed/)")
 # Ray Data and RLlib do the job's work, and the rest of Ray only serves it.
-_OF_RAY = re.compile(r"(.*-packages/|.*/python/)?ray/(?!data/|rllib/)")
-_OF_PYTHON = re.compile(r"<|(.*/lib(64)?/python\d\.\d+t?/(?!.*-packages/))|(threading|queue|selectors)\.py|asyncio/")
+_OF_RAY = re.compile(rf"(.*{paths.PACKAGES_FOLDER}/|.*/python/)?ray/(?!data/|rllib/)")
+_OF_PYTHON = re.compile(r"<|(threading|queue|selectors)\.py|asyncio/")
 
 
 class RayGroup(Struct):
@@ -53,4 +55,6 @@ def runs_a_task(files: Sequence[str], thread_name: str | None) -> bool:
         return True
     is_rays = is_worker_loop(files[-1]) or any(map(_CALLS_THE_JOB.fullmatch, files))
     is_rays = is_rays or (thread_name or "").startswith(_EVENT_LOOP_THREAD)
-    return is_rays and not all(_OF_RAY.match(file) or _OF_PYTHON.match(file) for file in files)
+    return is_rays and not all(
+        _OF_RAY.match(file) or _OF_PYTHON.match(file) or paths.in_standard_library(file) for file in files
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
-from hangdoc.evidence import redaction
+from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import Value
 from hangdoc.readers.cleanup import Line
@@ -75,8 +75,8 @@ class Trace:
 @lru_cache(maxsize=4096)
 def frame(function: str, file: str, line: int) -> Frame:
     file = redaction.path(file[:400].replace("\\", "/").replace("/./", "/"))
-    _, installed, short = file.rpartition("-packages/")
-    if not installed and file.startswith(_NOT_FROM_A_PACKAGE) and (found := _CHECKOUT.search(file)):
+    short = paths.in_packages(file) or file
+    if not paths.is_installed(file) and file.startswith(_NOT_FROM_A_PACKAGE) and (found := _CHECKOUT.search(file)):
         short = found[1]
     elif file == "distributed_c10d.py":  # PyCharm gives no folders, and people leave them out
         short = f"torch/distributed/{file}"

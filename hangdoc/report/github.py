@@ -6,6 +6,7 @@ import os
 import re
 
 from hangdoc.diagnose.model.result import Diagnosis, Location
+from hangdoc.evidence import paths
 from hangdoc.report import terminal
 from hangdoc.report.printable import printable
 
@@ -40,7 +41,7 @@ def _place(diagnosis: Diagnosis, workspace: str | None) -> Location | None:
 
 
 def _is_in(place: Location, workspace: str) -> bool:
-    return place.file.startswith(f"{workspace.rstrip('/')}/") and "-packages/" not in place.file
+    return place.file.startswith(f"{workspace.rstrip('/')}/") and not paths.is_installed(place.file)
 
 
 def _escaped(text: str, special: str) -> str:

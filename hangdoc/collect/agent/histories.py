@@ -9,6 +9,7 @@ from typing import cast, get_args
 from hangdoc.agent import wire
 from hangdoc.collect.agent.rings import Record, Ring
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.evidence import paths
 from hangdoc.evidence.history import History, IssuedOp, Pass, Route, Sharding
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Frame, Snapshot
@@ -67,7 +68,7 @@ class Histories:
         if not record.site:
             return None
         function, file = ring.named(record.site, "site")
-        place = Place(function, file, record.line, file.rpartition("-packages/")[2] if "-packages/" in file else "")
+        place = Place(function, file, record.line, paths.in_packages(file))
         if place not in self._sites:
             self._sites[place] = len(self._sites)
             frame = Frame(function, file, place.line, place.short_file)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -11,6 +10,7 @@ from hangdoc.collect.frameworks.trainers import methods_of, read_trainer
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.values import ValueReader
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.trainer import Hook
 
@@ -46,7 +46,7 @@ def _hook(
         file, line = heap.function_place(function)
         file = reader.absolute(file)
         # "<" stands for a function whose name is not known.
-        frame = Frame("<hook>", file, line, file.partition("-packages/")[2] or os.path.basename(file))
+        frame = Frame("<hook>", file, line, paths.short_file(file))
         if library.is_user_code(frame):
             library.add_frame(frame, reader.pid, reader.started)
             library.add_helpers(frame, reader.pid, reader.started)

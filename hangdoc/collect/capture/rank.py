@@ -24,6 +24,7 @@ from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks import access, pyspy, reader
 from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.system import activity, procfs
+from hangdoc.evidence import paths
 from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import HostWaits, Sleeper
 from hangdoc.evidence.lifecycle import Place
@@ -276,8 +277,7 @@ class RankReader:
         return os.path.normpath(os.path.join(procfs.link(pid or self.pid, "cwd") or "", file))
 
     def frame(self, frame: pyspy.SpyFrame, pid: int | None = None) -> Frame:
-        _, installed, package_path = frame.filename.rpartition("-packages/")
-        short = package_path if installed else frame.short_filename or frame.filename
+        short = paths.in_packages(frame.filename) or frame.short_filename or frame.filename
         return Frame(frame.function, self.absolute(frame.filename, pid), frame.line, short)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.evidence import paths
 
 _SECONDS = 1.0
 _FRAMEWORKS = (
@@ -15,7 +16,7 @@ _FRAMEWORKS = (
     r"|trl|peft|nvidia_nccl_cu\d\d"
 )
 _INSTALLED = re.compile(rf"({_FRAMEWORKS})-(\d[\w.+!]{{0,63}})\.dist-info", re.ASCII)
-_PACKAGES = re.compile(r"/\S*?/(?:site|dist)-packages(?=/)")
+_PACKAGES = re.compile(rf"/\S*?/{paths.PACKAGES_FOLDER}(?=/)")
 _MAX_FOLDERS = 8
 
 

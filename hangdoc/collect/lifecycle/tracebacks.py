@@ -9,6 +9,7 @@ from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.lifecycle.error_messages import redacted
 from hangdoc.collect.memory.errors import Raised
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Error, Place
 from hangdoc.evidence.snapshot import Frame, as_places
 
@@ -54,8 +55,7 @@ def keep_places(places: list[tuple[str, str, int]], reader: RankReader, library:
     kept = []
     half = _MAX_FRAMES // 2
     for function, file, line in places if len(places) <= _MAX_FRAMES else places[:half] + places[-half:]:
-        _, installed, inside = file.rpartition("-packages/")
-        frame = Frame(function, reader.absolute(file), line, inside if installed else file.rpartition("/")[2])
+        frame = Frame(function, reader.absolute(file), line, paths.short_file(file))
         if library.is_user_code(frame):
             library.add_frame(frame, reader.pid, reader.started)
         kept.append(frame)

@@ -11,6 +11,7 @@ from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import find_sys
 from hangdoc.collect.stacks.pyspy import Dump, SpyFrame, SpyThread
+from hangdoc.evidence import paths
 from hangdoc.evidence.host import Lock, LockKind
 
 _KINDS: dict[str, LockKind] = {
@@ -76,7 +77,7 @@ class LockFinder:
     def _closures_in(self, thread: SpyThread) -> Iterator[tuple[str, dict[str, int]]]:
         heap = self._heap
         for frame in reversed(thread.frames):
-            addresses = [] if "-packages/" in frame.filename else list(frame.addresses.values())
+            addresses = [] if paths.is_installed(frame.filename) else list(frame.addresses.values())
             with suppress(BadRead, KeyError):
                 if frame.function == "run":  # of a Thread, a Process or a pool's task
                     runner = heap.attributes(heap.without_cell(frame.addresses["self"]))
@@ -137,7 +138,7 @@ class LockFinder:
 
     def _is_own_module(self, attributes: Mapping[str, int]) -> bool:
         file = path_in(self._heap, attributes.get("__file__", 0))
-        return file is not None and "/lib/python" not in file and "-packages/" not in file
+        return file is not None and not (paths.in_standard_library(file) or paths.is_installed(file))
 
     def _add(self, address: int) -> int | None:
         """Its key, if it is something to wait on."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from hangdoc.collect.local_waits.thread_waits import waits_for_ranks
 from hangdoc.collect.memory.heap import Heap, open_heap
 from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import activity, deadline, procfs, sockets
+from hangdoc.evidence import paths
 from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import Companion, Peer, Sleeper
 from hangdoc.evidence.snapshot import Sample
@@ -29,8 +29,6 @@ _MAX_SLEEPERS = 32
 _DUMP_IS_FRESH_SECONDS = 0.4
 _DEVICES_ARE_FRESH_SECONDS = 30.0
 _SURELY_BUSY_GPU_MEMORY_PERCENT = 10
-# Its frames change with each timeout inside one wait.
-_STANDARD = re.compile(r".*/lib(64)?/python3[.\dt]+/(?!(site|dist)-packages/)")
 _dumping = threading.Lock()
 
 ReadSleeper = Callable[[int, Heap | None, pyspy.Dump, pyspy.SpyThread], Sleeper]
@@ -51,7 +49,10 @@ class Waits:
         self, sample: Sample, dump: pyspy.Dump, children: dict[int, procfs.Stat], read: ReadSleeper, leaves: bool
     ) -> None:
         """Only for a rank that is where it last was, and not with the other ranks. A healthy job seldom pays for it."""
-        frames = [each for each in dump.main.frames if not _STANDARD.match(each.filename)] if dump.main else []
+        # The standard library's frames change with each timeout inside one wait.
+        frames = (
+            [each for each in dump.main.frames if not paths.in_standard_library(each.filename)] if dump.main else []
+        )
         before, self._place = self._place, [(each.filename, each.line) for each in frames]
         self.receivers = []
         if before != self._place or (waits_for_ranks(dump) and not leaves):

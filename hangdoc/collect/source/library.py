@@ -17,6 +17,7 @@ from functools import cached_property
 from hangdoc.collect.source import callees, literals
 from hangdoc.collect.source.redact import Vocabulary, mask_line, mask_statements, path
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.zero3 import Method
 
@@ -137,7 +138,7 @@ class SourceLibrary:
     def add_helpers(self, frame: Frame, pid: int, started: float) -> None:
         """The user's functions that this frame's own one calls: what they decide and do is on no stack."""
         text = None if frame in self._helped else self._text(frame.file, pid, started)
-        if text is None or text.tree is None or "-packages/" in frame.file:
+        if text is None or text.tree is None or paths.is_installed(frame.file):
             return
         self._helped.add(frame)
         around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
@@ -170,7 +171,7 @@ class SourceLibrary:
 
     def _add_function(self, file: str, text: _Text, node: ast.stmt) -> set[str]:
         """With the imports of a file of the user's: they say whose `gather` or `save` it calls."""
-        for run in text.top_level if "-packages/" not in file else ():
+        for run in () if paths.is_installed(file) else text.top_level:
             if all(isinstance(each, ast.Import | ast.ImportFrom) for each in run):
                 self._add_block(file, text, run)
         return self._add_block(file, text, [node])

@@ -17,6 +17,7 @@ from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.stacks.pyspy import Dump, SpyFailed
 from hangdoc.collect.system import procfs
+from hangdoc.evidence import paths
 
 _ATTEMPTS = 12
 # An idle engine spins through short calls, so that about one read in three ends early.
@@ -141,8 +142,8 @@ def _from_memory(pid: int, python: str | None, threads: frames.Threads, root: st
 @functools.lru_cache(maxsize=4096)
 def shortened(file: str, root: str = "") -> str:
     """From the top of its package, as py-spy gives it. An installed file shows that by its path alone."""
-    if "-packages/" in file or not file.startswith("/"):
-        return file.rpartition("-packages/")[2]
+    if paths.is_installed(file) or not file.startswith("/"):
+        return paths.in_packages(file) or file
     folder = os.path.dirname(file)
     while folder != "/" and os.path.exists(f"{root}{folder}/__init__.py"):
         folder = os.path.dirname(folder)

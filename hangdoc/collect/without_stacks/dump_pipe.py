@@ -11,6 +11,7 @@ from contextlib import suppress
 from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.source import redact
 from hangdoc.collect.system import procfs
+from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import GroupRecord, RecorderGap
 from hangdoc.evidence.values import MASK
@@ -107,5 +108,6 @@ def _redacted(pid: int, place: Place) -> Place:
     if not file.startswith(("/", "<")):
         file = os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", file))
     file = redact.path(file)
-    short = file.rpartition("-packages/")[2] if "-packages/" in file else os.path.basename(file)
-    return Place(place.function if _FUNCTION.fullmatch(place.function) else MASK, file, place.line, short)
+    return Place(
+        place.function if _FUNCTION.fullmatch(place.function) else MASK, file, place.line, paths.short_file(file)
+    )

@@ -9,11 +9,11 @@ from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.rewinding import at_their_calls
 from hangdoc.diagnose.facts.skips import Skip
-from hangdoc.diagnose.frameworks import is_installed
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.source.evaluate import operands
 from hangdoc.diagnose.source.guards import names_in
+from hangdoc.evidence import paths
 
 
 @dataclass
@@ -41,7 +41,7 @@ def short_reduce(case: Case) -> ShortReduce | None:
         ]
         guarded = [each for each in guarded if _may_differ(each[1])]
         # A package's own conditions, such as peft's on its adapters, seldom depend on the batch.
-        guarded = [each for each in guarded if not is_installed(each[1].hop.scope.file)] or guarded
+        guarded = [each for each in guarded if not paths.is_installed(each[1].hop.scope.file)] or guarded
         modules = tree.outermost(module for module, _ in guarded)
         searches = {
             module: each for module in modules if (each := find_branch(replicas.model, module, sides)).candidates

@@ -25,6 +25,7 @@ from hangdoc.diagnose.frameworks.names import training_tool
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.result import Origin
 from hangdoc.diagnose.model.roles import Framework, Meaning, Role
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 
 _FRAMEWORKS: tuple[Framework, ...] = tuple(
@@ -42,7 +43,6 @@ _LIBRARIES = {
 }
 _COPIES = re.compile(r"_?to|_?cuda|to_py_obj|(default_)?restore_location|_deserialize|load_file")
 _MODEL_CODE = re.compile(r"transformers/models/|.*transformers_modules/")
-_STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python\d\.\d+t?/")
 
 
 @lru_cache(maxsize=4096)
@@ -57,11 +57,7 @@ def meaning(frame: Frame) -> Meaning | None:
 
 def _module_path(frame: Frame) -> str:
     """py-spy shortens the path of a standard module only if it can see the folder."""
-    if in_a_checkout := _in_a_checkout(frame):
-        return in_a_checkout
-    found = _STANDARD_LIBRARY.match(frame.file)
-    is_standard = found and frame.file.startswith("/") and not is_installed(frame.file)
-    return frame.file[found.end() :] if found and is_standard else frame.short_file or frame.file
+    return _in_a_checkout(frame) or paths.in_standard_library(frame.file) or frame.short_file or frame.file
 
 
 def _in_a_checkout(frame: Frame) -> str | None:
@@ -167,18 +163,15 @@ def origin(frame: Frame) -> Origin:
     is_cloned = _in_a_checkout(frame) or megatron.FILES.search(frame.file)
     if (package(frame) in _PACKAGES and "/" in frame.short_file) or is_cloned:
         return "framework"
-    if is_installed(frame.file) or re.search(r"/bin/[^/.]+$", frame.file):
+    if paths.is_installed(frame.file) or re.search(r"/bin/[^/.]+$", frame.file):
         return "library"
     if frame.file == frame.short_file and not frame.file.startswith("/"):
         if package(frame) in _LIBRARIES:
             return "library"
         if package(frame) in sys.stdlib_module_names:
             return "stdlib"
-    return "stdlib" if _STANDARD_LIBRARY.match(frame.file) or frame.file.endswith("<string>") else "user"
-
-
-def is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
+    has_no_file = frame.file.startswith("<frozen ") or frame.file.endswith("<string>")
+    return "stdlib" if has_no_file or paths.in_standard_library(frame.file) else "user"
 
 
 @lru_cache(maxsize=4096)

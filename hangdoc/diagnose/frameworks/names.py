@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 
 Among = Literal["job", "host"]
@@ -18,7 +19,7 @@ CALLS_A_CALLBACK = re.compile(r"transformers/trainer_callback\.py")
 TRACKERS = frozenset({"wandb", "swanlab", "mlflow", "comet_ml", "clearml", "neptune", "trackio", "dvclive"})
 LOGGERS = TRACKERS | {"logging", "loguru", "tensorboard", "tensorboardX"}
 FETCHES_A_FILE = re.compile(r"huggingface_hub/(file_download|_snapshot_download)\.py")
-_PACKAGED = re.compile(r".*(?:/(?:site|dist)-packages(/.*)|(/transformers_modules/.*))")
+_PACKAGED = re.compile(rf".*(?:/{paths.PACKAGES_FOLDER}(/.*)|(/transformers_modules/.*))")
 
 # Functions and attributes that give the rank, or say whether it is the first; and environment variables.
 RANK_NUMBERS: dict[str, Among] = {

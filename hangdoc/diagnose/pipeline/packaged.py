@@ -9,6 +9,7 @@ from hangdoc.diagnose.fixes.config.packages import kept_outside
 from hangdoc.diagnose.fixes.config.switches import turning_off
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 
 # In these the suspect is held by what its own stack shows.
@@ -28,7 +29,7 @@ def adapt(case: Case, finding: Finding) -> None:
 
 def _in_the_program(rank: RankState) -> Frame | None:
     """The innermost frame of the installed package that the rank was started in."""
-    installed = [frame for frame in rank.frames if frameworks.is_installed(frame.file)]
+    installed = [frame for frame in rank.frames if paths.is_installed(frame.file)]
     if not installed or frameworks.origin(installed[-1]) != "library":
         return None
     return next(frame for frame in installed if frameworks.package(frame) == frameworks.package(installed[-1]))

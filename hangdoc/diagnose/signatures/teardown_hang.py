@@ -22,6 +22,7 @@ from hangdoc.diagnose.model.result import Edit, Finding, Fix, Hint, Link, Locati
 from hangdoc.diagnose.model.roles import OF_THE_GROUP, OF_THE_INTERPRETER, TRAINING, Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.source.index import last_line
+from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Frame, as_frames, as_places
@@ -143,7 +144,7 @@ def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Linge
 
 def _as_daemon(case: Case, lingerer: Lingerer) -> Edit | None:
     at = lingerer.made_at
-    scope = case.code.scope(at.file, at.line) if at and not frameworks.is_installed(at.file) else None
+    scope = case.code.scope(at.file, at.line) if at and not paths.is_installed(at.file) else None
     for call in scope.calls if scope and at else []:
         given = {keyword.arg: keyword for keyword in call.keywords}
         if not (at and "target" in given and given["target"].lineno == at.line):

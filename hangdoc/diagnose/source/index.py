@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from hangdoc.diagnose.model.result import Location
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame, SourceFile
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -138,7 +139,7 @@ class CodeIndex:
 
     def own_scopes(self) -> list[Scope]:
         """Of all files that are not an installed package's."""
-        return [scope for file in self._sources if "-packages/" not in file for scope in self.scopes(file)]
+        return [scope for file in self._sources if not paths.is_installed(file) for scope in self.scopes(file)]
 
     def top_level(self, file: str) -> Scope:
         return self.scopes(file)[-1]

@@ -11,6 +11,7 @@ from hangdoc.diagnose.frameworks.hugging_face import AFTER_FIRST_TOKEN
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.index import CodeIndex
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 
 _ASKS_FOR_THE_RANK = re.compile(r"rank|is_main|process_zero|process_index", re.IGNORECASE)
@@ -55,7 +56,7 @@ def _needs_peers_for_a_later_token(rank: RankState) -> bool:
 def _callers(rank: RankState) -> list[Frame]:
     outermost = max(index for index, frame in enumerate(rank.frames) if frameworks.role(frame) is Role.GENERATE)
     callers = [frame for frame in rank.frames[outermost:] if frameworks.is_user_code(frame)]
-    return [frame for frame in callers if not frameworks.is_installed(frame.file)] or callers
+    return [frame for frame in callers if not paths.is_installed(frame.file)] or callers
 
 
 def _depends_on_the_rank(frame: Frame, code: CodeIndex) -> bool:

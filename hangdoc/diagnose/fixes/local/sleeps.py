@@ -9,6 +9,7 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.frameworks.names import SLEEP_IN_SOURCE
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.source.index import CodeIndex, last_line
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 
 
@@ -30,7 +31,7 @@ def end_the_wait(code: CodeIndex, frame: Frame, polls: bool) -> Fix:
 
 def _without_the_sleep(code: CodeIndex, frame: Frame) -> Edit | None:
     """Not in a `while` loop, which would then spin."""
-    scope = code.scope_of(frame) if frameworks.is_user_code(frame) and not frameworks.is_installed(frame.file) else None
+    scope = code.scope_of(frame) if frameworks.is_user_code(frame) and not paths.is_installed(frame.file) else None
     around = scope.statements_around(frame.line) if scope else []
     if not around or any(isinstance(statement, ast.While) for statement in around[-2:]):
         return None

@@ -7,10 +7,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.result import Edit
 from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line, parse_block
+from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import MASK
 
@@ -23,7 +23,7 @@ def command(words: str, path: str | None) -> list[str]:
 
 
 def editable_scope(code: CodeIndex, frame: Frame | None) -> Scope | None:
-    return code.scope(frame.file, frame.line) if frame and not frameworks.is_installed(frame.file) else None
+    return code.scope(frame.file, frame.line) if frame and not paths.is_installed(frame.file) else None
 
 
 def is_named(call: ast.Call, pattern: re.Pattern[str]) -> bool:
@@ -38,7 +38,7 @@ def kept_nodes(case: Case) -> Iterator[tuple[str, ast.AST]]:
     """Of all the user's source in the snapshot, each with its file."""
     for file, source in case.snapshot.sources.items():
         seen: set[int] = set()
-        for first, block in source.blocks.items() if not frameworks.is_installed(file) else ():
+        for first, block in source.blocks.items() if not paths.is_installed(file) else ():
             for statement in parse_block(block, first) if first not in seen else ():
                 seen.update(range(statement.lineno, last_line(statement) + 1))
                 yield from ((file, node) for node in ast.walk(statement))
