@@ -1,6 +1,6 @@
 """The right answer for each job with an inference engine, live or recorded.
 
-With HANGDOC_RECORD=1 the live checks also write the snapshots that tests/diagnose/test_engines.py reads.
+With HANGDOC_RECORD=1 the live checks also write the snapshots that tests/diagnose/signatures/test_engines.py reads.
 """
 
 import json

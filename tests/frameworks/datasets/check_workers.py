@@ -1,6 +1,6 @@
 """A rank that polls stuck workers is hung, and one whose workers get on is not.
 
-With HANGDOC_RECORD=1 this also writes the snapshots that tests/diagnose/test_polled_workers.py checks.
+With HANGDOC_RECORD=1 this also writes the snapshots that tests/diagnose/signatures/test_polled_workers.py checks.
 """
 
 import json

@@ -1,6 +1,6 @@
 """A job hangs, is diagnosed live, and finishes after the first printed fix.
 
-With HANGDOC_RECORD=1 this also writes the snapshot that tests/diagnose/test_recorded_tools.py checks.
+With HANGDOC_RECORD=1 this also writes the snapshot that tests/diagnose/fixes/test_recorded_tools.py checks.
 """
 
 import os

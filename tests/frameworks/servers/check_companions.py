@@ -1,6 +1,6 @@
 """Each pair of a client and a server is followed to the line that is stuck, and left alone while that works.
 
-With HANGDOC_RECORD=1 this also writes the snapshots that tests/diagnose/test_companions.py checks.
+With HANGDOC_RECORD=1 this also writes the snapshots that tests/diagnose/facts/test_companions.py checks.
 """
 
 import os

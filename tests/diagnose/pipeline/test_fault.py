@@ -1,4 +1,4 @@
-"""`fault` and `suspect_hosts`, on recorded jobs. tests/diagnose/test_hosts.py has those of silent hosts."""
+"""`fault` and `suspect_hosts`, on recorded jobs. test_hosts.py has those of silent hosts."""
 
 import pytest
 
