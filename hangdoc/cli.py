@@ -129,7 +129,7 @@ def _name_companions(also: list[int] | None, job: int | None = None, far: "HostO
             "--also names a process of this host only.", "Leave it out: each host follows its own sockets."
         )
     if also:
-        from hangdoc.collect.local_waits import servers
+        from hangdoc.collect.discovery import servers
 
         servers.name(also, job)
 
@@ -177,8 +177,8 @@ def dump(
 ) -> None:
     """Look at a live job for a few seconds, and report."""
     _require_linux()
-    from hangdoc.collect.agent import sessions
     from hangdoc.collect.discovery.target import find_job
+    from hangdoc.collect.system import agents
     from hangdoc.supervise.dump import dump as dump_job
     from hangdoc.supervise.output.delivery import Output
 
@@ -191,7 +191,7 @@ def dump(
 
         raise typer.Exit(output.deliver(dump_hosts(far, pid, not no_agent, seconds or 0.0)))
     if no_agent:
-        sessions.ask_no_agent()
+        agents.ask_no_agent()
     raise typer.Exit(output.deliver(dump_job(find_job(pid, all_ranks), seconds=seconds or 0.0)))
 
 

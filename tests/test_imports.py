@@ -20,6 +20,8 @@ PLANTED = {
     "evidence/mesh": "hangdoc.diagnose.model.ops",
     "agent/ring": "msgspec",
     "collect/rank": "torch",
+    "collect/system/tcp": "psutil",
+    "collect/memory/heap": "hangdoc.collect.stacks.pyspy",
 }
 CYCLE = {"diagnose/facts/records": "hangdoc.diagnose.facts.activity"}
 

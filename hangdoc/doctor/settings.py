@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import deadline
+from hangdoc.evidence import redaction
 from hangdoc.evidence.values import MASK
 
 _SECONDS = 3.0
@@ -37,7 +37,7 @@ class Settings:
 
     def told(self, name: str) -> str:
         value = self.get(name) or ""
-        shown = redact.path(value) if _PLAIN_VALUE.fullmatch(value) else MASK
+        shown = redaction.path(value) if _PLAIN_VALUE.fullmatch(value) else MASK
         return f"{name}={shown}" + (f" (in {file})" if (file := self.file_of(name)) else "")
 
     @property
@@ -60,11 +60,11 @@ def read(environment: Mapping[str, str], root: Path) -> Settings:
     files = [own, str(root / "etc/nccl.conf")]
     for file, text in zip(files, deadline.each(_text, files, _SECONDS), strict=True):
         if text is None:
-            found.unread_files.append(redact.path(file))
+            found.unread_files.append(redaction.path(file))
         for line in (text or "").splitlines():
             name, equals, value = line.partition("=")
             if equals and not name.startswith("#"):
-                found.from_files.setdefault(name, (value, redact.path(file)))
+                found.from_files.setdefault(name, (value, redaction.path(file)))
     return found
 
 

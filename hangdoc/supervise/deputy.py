@@ -11,12 +11,11 @@ from typing import Any
 
 import msgspec
 
-from hangdoc.collect.agent import deputies, plain_job, rights
-from hangdoc.collect.agent.relay import Seen
+from hangdoc.collect.capture import plain_job
+from hangdoc.collect.capture.relay import Seen
 from hangdoc.collect.capture.sampler import Capture
-from hangdoc.collect.discovery import engines, ray, retitled, spawn, strays
-from hangdoc.collect.local_waits import servers
-from hangdoc.collect.system import procfs
+from hangdoc.collect.discovery import deputies, engines, ray, retitled, servers, spawn, strays
+from hangdoc.collect.system import procfs, rights
 from hangdoc.diagnose import frameworks
 from hangdoc.supervise.dump import add_details
 
@@ -83,7 +82,7 @@ def serve(run: int) -> None:
     _write(deputies.READY)
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=deputies.Request)
-        servers.learn(request.companions)
+        servers.learn(request.known_servers)
         result = deputy.answer(request.order, request.arguments)
         _write(b"%s\n%s\n" % (msgspec.json.encode(deputies.Reply(servers.all_known())), msgspec.json.encode(result)))
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from hangdoc.collect.agent.relay import RelayedCapture
 from hangdoc.collect.capture.containers import add_containers
 from hangdoc.collect.capture.profiler import MOST_TICKS
+from hangdoc.collect.capture.relay import RelayedCapture
 from hangdoc.collect.capture.sampler import Capture
 from hangdoc.collect.capture.versions import add_versions
 from hangdoc.collect.discovery.job import Job

@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 from hangdoc.agent import wire
-from hangdoc.collect.agent import sessions
-from hangdoc.collect.system import activity, procfs
+from hangdoc.collect.system import activity, agents, procfs
 from hangdoc.supervise import agent_folder
 from tests.support import machine
 from tests.support.agent import NOT_DUMPABLE, closed_to_ptrace, first_on_the_path, with_agent
@@ -224,7 +223,7 @@ def test_what_the_agent_does_for_another_hangdoc_is_not_the_jobs_work(tmp_path):
         job.wait_for("ready\n")
         wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_SLEEPING)
         before = activity.spent_beneath(job.pid)[1]
-        assert asked(job.pid, b"read maps").startswith(wire.DONE) and sessions.known(job.pid) is None
+        assert asked(job.pid, b"read maps").startswith(wire.DONE) and agents.known(job.pid) is None
         assert activity.spent_beneath(job.pid)[1] == before
         assert list(activity.read(job.pid, procfs.read_stat(job.pid)).threads) == [job.pid]
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from hangdoc.agent import wire
-from hangdoc.collect.agent import rings, sessions
+from hangdoc.collect.agent import rings
+from hangdoc.collect.system import agents
 from tests.support import machine
 from tests.support.agent import with_agent
 from tests.support.jobs import started
@@ -77,7 +78,7 @@ def job_at_its_end(folder, script, python=sys.executable, changes=()):
 def recorded(job, folder, kind):
     """Each such record, with the comment on its line."""
     lines = ["", *(folder / "job.py").read_text().splitlines()]
-    records = rings.read(sessions.find(job.pid)).records
+    records = rings.read(agents.find(job.pid)).records
     return [(each, lines[each.line].partition("# ")[2]) for each in records if each.kind == kind]
 
 
@@ -131,9 +132,9 @@ def test_on_a_python_without_memfd_create_as_condas_are(tmp_path):
 
 def test_a_process_with_no_ranks_variable_listens_once_it_joins(tmp_path):
     with job_at_its_end(tmp_path, "") as job:
-        assert sessions.find(job.pid) is None
+        assert agents.find(job.pid) is None
     with job_at_its_end(tmp_path, "dist.init_process_group()") as job:
-        assert sessions.find(job.pid).thread_id
+        assert agents.find(job.pid).thread_id
 
 
 def test_the_recorder_goes_on_where_no_thread_can_start(tmp_path):

@@ -3,7 +3,8 @@
 import os
 from contextlib import nullcontext
 
-from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.discovery import access
+from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import procfs
 from hangdoc.doctor.checks import attach
 

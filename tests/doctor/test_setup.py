@@ -187,7 +187,7 @@ def lock(monkeypatch, tmp_path):
     path.parent.mkdir(parents=True)
     os.close(os.open(path, os.O_CREAT | os.O_EXCL))
     os.utime(path, (path.stat().st_mtime - 60,) * 2)
-    monkeypatch.setattr(openers.psutil, "pids", lambda: [os.getpid()])
+    monkeypatch.setattr(procfs, "pids", lambda: [os.getpid()])
     monkeypatch.setattr(openers, "open_files", lambda: openers._search.__wrapped__(0))
     monkeypatch.setattr(build_locks.lock_files, "_work_of", lambda *_: (True, []))
     monkeypatch.setattr(channels, "mount_of", lambda *_: ("/", "ext4"))

@@ -1,1 +1,1 @@
-"""hangdoc's side of the agents: their sockets, and what can be read through them."""
+"""hangdoc's side of the agents: how `run` brings them in and is greeted, and what their recorders hold."""

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import hangdoc
 from hangdoc.agent import wire
-from hangdoc.collect.agent import python_path, rights, sessions
+from hangdoc.collect.agent import python_path
+from hangdoc.collect.system import agents, rights
 
 # Descriptors in an unread greeting count against the job's own limit, so few may wait.
 _BACKLOG = 128
@@ -49,7 +50,7 @@ class Hub:
         self._socket.close()
 
     def serve(self) -> None:
-        sessions.ask_no_run()
+        agents.ask_no_run()
         rights.let_nobody_in()
         self._socket.setblocking(False)
         threading.Thread(target=self._serve, daemon=True).start()
@@ -60,9 +61,9 @@ class Hub:
         while arrivals.poll():
             if time.monotonic() - tidied_at > _TIDY_SECONDS:
                 tidied_at = time.monotonic()
-                sessions.forget_the_ended()
+                agents.forget_the_ended()
             if not self.take_greetings():
-                sessions.forget_the_ended()  # out of descriptors, perhaps
+                agents.forget_the_ended()  # out of descriptors, perhaps
                 time.sleep(0.1)
 
     def take_greetings(self) -> bool:
@@ -74,19 +75,19 @@ class Hub:
                 except OSError as error:
                     return isinstance(error, BlockingIOError)
                 with connection, suppress(OSError, RuntimeError):
-                    pid, user = sessions.peer_of(connection)
+                    pid, user = agents.peer_of(connection)
                     if user == os.geteuid():
                         connection.settimeout(1)
                         self._take(connection, pid)
 
     def _take(self, connection: socket.socket, pid: int) -> None:
         if connection.recv(1, socket.MSG_PEEK) == wire.DONE:
-            sessions.receive_greeting(connection, pid, unasked=True)
+            agents.receive_greeting(connection, pid, unasked=True)
             return
         request, proofs, _, _ = socket.recv_fds(connection, 64, 1)
         try:
             wanted = request.removeprefix(wire.HELLO).strip()
-            session = sessions.known(int(wanted)) if wanted.isdigit() else None
+            session = agents.known(int(wanted)) if wanted.isdigit() else None
             if session and session.is_current and (pid in self._deputies or _may_read(proofs, session)):
                 socket.send_fds(connection, [session.greeting], list(session.descriptors.values()))
         finally:
@@ -116,7 +117,7 @@ class Hub:
         del self._deputies[deputy.pid]
 
 
-def _may_read(proofs: list[int], session: sessions.Session) -> bool:
+def _may_read(proofs: list[int], session: agents.Session) -> bool:
     """The kernel has let the visitor open that same memory. A descriptor of the mere path raises here."""
     memory = session.descriptors.get("memory")
     return memory is not None and any(

@@ -6,9 +6,10 @@ import os
 import socket
 from collections.abc import Callable
 
-from hangdoc.collect.agent import rings, sessions
+from hangdoc.collect.agent import rings
 from hangdoc.collect.agent.histories import Histories
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.collect.system import agents
 from hangdoc.evidence.snapshot import Frame, Rank, Snapshot
 
 
@@ -18,7 +19,7 @@ def snapshot(status: int, is_user_code: Callable[[Frame], bool], on_gpus: bool) 
     histories = Histories(library)
     ranks: dict[int, Rank] = {}
     sizes: set[int] = set()
-    for session in reversed(sessions.all_known()):
+    for session in reversed(agents.all_known()):
         ring = rings.read(session) if session.is_the_commands else None
         if ring is None or (place := ring.place) is None:
             continue

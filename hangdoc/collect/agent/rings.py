@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from hangdoc.agent import wire
-from hangdoc.collect.agent.sessions import Session
+from hangdoc.collect.system.agents import Session
 
 _CHUNK = 1 << 18
 

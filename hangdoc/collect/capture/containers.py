@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.container.identity import identify, is_apart
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.system import deadline, procfs
 from hangdoc.evidence.container import Container
 

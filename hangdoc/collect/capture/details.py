@@ -8,17 +8,17 @@ from contextlib import suppress
 from functools import partial
 
 from hangdoc.collect.capture.hooks import add_trainer
-from hangdoc.collect.capture.rank import RankReader
+from hangdoc.collect.capture.methods import add_methods
 from hangdoc.collect.frameworks import deepspeed
 from hangdoc.collect.frameworks.mesh import read_mesh
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
 from hangdoc.collect.frameworks.pytorch.replica import read_replicas
 from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
-from hangdoc.collect.memory.values import ValueReader
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.config_files import read_config
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.source.methods import add_methods
+from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.system import deadline
 from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.snapshot import as_frames

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.frameworks.trainers import methods_of, read_trainer
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.values import ValueReader
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.collect.source.values import ValueReader
 from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.trainer import Hook

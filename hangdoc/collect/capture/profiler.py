@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.memory.heap import BadRead
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks.pyspy import SpyFrame
 from hangdoc.collect.system import cgroups, deadline, procfs

@@ -9,20 +9,21 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
-from hangdoc.collect.agent import rings, sessions
+from hangdoc.collect.agent import rings
 from hangdoc.collect.agent.histories import Histories
 from hangdoc.collect.capture.details import add_details
+from hangdoc.collect.capture.devices import add_devices
 from hangdoc.collect.capture.profiler import Profiler
-from hangdoc.collect.capture.rank import RankReader
+from hangdoc.collect.discovery import access
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.pytest_name import current_test
-from hangdoc.collect.gpu.card_faults import add_devices
 from hangdoc.collect.lifecycle import exited, living
 from hangdoc.collect.local_waits.server_finder import Finder
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.stacks.interpreters import Interpreters
-from hangdoc.collect.system import activity, deadline, procfs, tcp
+from hangdoc.collect.system import activity, agents, deadline, procfs, tcp
 from hangdoc.collect.without_stacks.ras_watch import RasWatch
 from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.lifecycle import ExitedRank, Place
@@ -186,7 +187,7 @@ class Capture:
     def _add_histories(self) -> None:
         asked = [reader for reader in self.readers if reader.pid not in self._stuck]
         # Anew, since an agent has its ring only from the first collective on.
-        found = deadline.each(lambda reader: sessions.find(reader.pid, anew=True), asked, _SAMPLE_SECONDS)
+        found = deadline.each(lambda reader: agents.find(reader.pid, anew=True), asked, _SAMPLE_SECONDS)
         for reader, session in zip(asked, found, strict=True):
             if session and (ring := rings.read(session)):
                 reader.rank.history = self._histories.read(ring, reader.pid, reader.started)

@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import suppress
 
-from hangdoc.collect.capture.rank import RankReader
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.system import deadline, procfs
 from hangdoc.evidence import paths
 

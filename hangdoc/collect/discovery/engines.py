@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from hangdoc.collect.agent import deputies
+from hangdoc.collect.discovery import deputies
 from hangdoc.collect.discovery.job import EnginePart, Job, Member
 from hangdoc.collect.discovery.table import Process, title_of
 from hangdoc.collect.frameworks import engines

@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from hangdoc.collect.agent import deputies
+from hangdoc.collect.discovery import deputies, servers
 from hangdoc.collect.discovery.job import Job, Member, RayPart
 from hangdoc.collect.discovery.markers import VARIABLES, Marker, markers
 from hangdoc.collect.discovery.ray_processes import Application, applications, raylets
 from hangdoc.collect.discovery.table import Process, Table
 from hangdoc.collect.frameworks import ray
-from hangdoc.collect.local_waits import servers
 from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
 from hangdoc.collect.stacks import pyspy, reader

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect.agent import deputies
+from hangdoc.collect.discovery import deputies
 from hangdoc.collect.discovery.markers import VARIABLES, markers
 from hangdoc.collect.discovery.table import Process
 from hangdoc.collect.memory.heap import open_heap

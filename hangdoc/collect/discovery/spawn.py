@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from hangdoc.collect.agent import deputies
+from hangdoc.collect.discovery import deputies
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import number
 from hangdoc.collect.discovery.table import Process

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect.agent import deputies
+from hangdoc.collect.discovery import deputies
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.stacks import pyspy, reader
 

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import psutil
-
 from hangdoc.collect.discovery.markers import VARIABLES
 from hangdoc.collect.system import deadline, procfs
 from hangdoc.evidence.engine import TITLE
@@ -75,7 +73,7 @@ class Table:
 
 
 def scan() -> Table:
-    processes = [Process(pid, stat) for pid in psutil.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))]
+    processes = [Process(pid, stat) for pid in procfs.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))]
     for process in processes:  # so that a rank whose details cannot be read in time is not taken for dead
         process.is_python = process.stat.name.startswith(_PYTHONS)
     waiting = iter(processes)

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
 
-import psutil
-
-from hangdoc.collect.discovery import engines, environment, lightning, ray, retitled, spawn, strays
+from hangdoc.collect.discovery import access, engines, environment, lightning, ray, retitled, servers, spawn, strays
 from hangdoc.collect.discovery.job import Job, Member
 from hangdoc.collect.discovery.markers import SRUN_PORT, markers
 from hangdoc.collect.discovery.table import Process, Table, scan
-from hangdoc.collect.local_waits import servers
-from hangdoc.collect.stacks import access
-from hangdoc.collect.system import procfs
+from hangdoc.collect.system import procfs, tcp
 from hangdoc.errors import CannotLook, NoRanksYet
 
 _LIST_JOBS = "Run `hangdoc dump` with no PID to find your job."
@@ -93,7 +88,7 @@ def _worth_a_look(jobs: list[Job]) -> list[Job]:
     # Tools such as SkyPilot run any command in a Ray task. Their driver has no group, and is of no interest.
     leaders = [job for job in drivers if job.ray and job.ray.view.other_groups]
     found = active + leaders or drivers or jobs
-    return (servers.without_companions(found) or found) if len(found) > 1 else found
+    return (servers.without_servers(found) or found) if len(found) > 1 else found
 
 
 def _works_for(job: Job, driver: Job) -> bool:
@@ -253,18 +248,14 @@ def _writers_upstream(table: Table, reader: Process) -> list[Process]:
 
 def _started_by_srun(jobs: list[Job], target: Process) -> list[Job]:
     """srun's tasks descend from slurmstepd. They are told a port on which their srun listens."""
-    ports = set()
-    for process in (target, *target.descendants()):
-        if process.program == "srun":
-            with suppress(psutil.Error):
-                listening = [entry for entry in psutil.net_connections("tcp") if entry.pid == process.pid]
-                ports |= {str(entry.laddr.port) for entry in listening if entry.status == "LISTEN" and entry.laddr}
+    sruns, tables = (each for each in (target, *target.descendants()) if each.program == "srun"), tcp.Tables()
+    ports = {str(entry.local[1]) for srun in sruns for entry in tables.of(srun.pid) if entry.state == tcp.LISTENING}
     return [job for job in jobs if (job.members[0].process.environment or {}).get(SRUN_PORT) in ports]
 
 
 def _single_process(target: Process) -> Job:
     """No rank was found. A Python process that no launcher started is still worth a look."""
-    if target.environment is None and access.owner(target.pid) != os.geteuid():
+    if target.environment is None and procfs.owner(target.pid) != os.geteuid():
         raise _refused(target)
     target = _behind_front_end(target)
     family = [target, *target.descendants()]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
+from hangdoc.collect.frameworks.instances import find_instances
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading, ModuleTree
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.evidence.zero3 import Model, Zero3State
@@ -17,34 +18,10 @@ _TRACE_MODES: dict[str, Literal["record", "complete", "invalid"]] = {
     "INVALID": "invalid",
 }
 _MAX_ENGINES = 4
-_MAX_ATTRIBUTES = 400
-_NEVER_HOLDS_AN_ENGINE = {"type", "module", "function", "TensorBase", "_TensorBase", "Module"}
 
 
 def find_engines(heap: Heap, variables: Iterable[int]) -> list[int]:
     return find_instances(heap, variables, frozenset({"DeepSpeedEngine"}))[:_MAX_ENGINES]
-
-
-def find_instances(heap: Heap, variables: Iterable[int], classes: frozenset[str]) -> list[int]:
-    """Those that these variables are, or hold as an attribute, as a trainer object does."""
-    found: list[int] = []
-    holders = []
-    for variable in dict.fromkeys(variables):
-        with suppress(BadRead):
-            address = heap.without_cell(variable)
-            bases = heap.type_of(address).base_names
-            if bases & classes:
-                found.append(address)
-            elif not bases & _NEVER_HOLDS_AN_ENGINE:
-                holders.append(address)
-    for holder in dict.fromkeys(holders):
-        with suppress(BadRead):
-            fields = heap.attributes(holder)
-            if connector := fields.get("_accelerator_connector"):  # Lightning's Trainer, whose strategy has the model
-                fields = heap.attributes(heap.attributes(connector).get("strategy", connector))
-            held = list(fields.values())[:_MAX_ATTRIBUTES]
-            found += [address for address in held if heap.type_of(address).base_names & classes]
-    return list(dict.fromkeys(found))
 
 
 def read_counters(heap: Heap, engines: list[int]) -> dict[str, int]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from hangdoc.collect.frameworks.deepspeed import find_instances
+from hangdoc.collect.frameworks.instances import find_instances
 from hangdoc.collect.frameworks.pytorch.replica import WRAPPERS, sharing_groups
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import GroupTable, Modules

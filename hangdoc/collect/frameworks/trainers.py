@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hangdoc.collect.frameworks.deepspeed import find_instances
+from hangdoc.collect.frameworks.instances import find_instances
 from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.evidence.trainer import Trainer

@@ -69,7 +69,7 @@ class Connections:
     peers: set[str]  # the addresses of those
 
 
-def connections(pids: list[int], tables: tcp.Tables) -> dict[int, Connections]:
+def of_ranks(pids: list[int], tables: tcp.Tables) -> dict[int, Connections]:
     """For each rank that has any."""
     made = {pid: [entry for entry in tables.of(pid) if entry.state == tcp.ESTABLISHED] for pid in pids}
     owners = {(entry.local, entry.remote): pid for pid, entries in made.items() for entry in entries}

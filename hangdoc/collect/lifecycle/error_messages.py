@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container
 
-from hangdoc.collect.source.redact import is_secret_name
+from hangdoc.evidence.redaction import is_secret_name
 from hangdoc.evidence.values import MASK
 
 _MAX_WORDS = 30

@@ -6,16 +6,14 @@ import json
 import os
 from contextlib import suppress
 
-import psutil
-
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers, number
 from hangdoc.collect.lifecycle import tracebacks
-from hangdoc.collect.lifecycle.log_files import read_end
 from hangdoc.collect.memory.errors import Raised
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.system import cgroups, procfs, tcp
+from hangdoc.collect.system.files import read_end
 from hangdoc.evidence.lifecycle import ExitedRank, Process
 
 _MAX_RANKS = 16
@@ -71,7 +69,7 @@ def _heirs(living: list[RankReader], tables: tcp.Tables, absent: set[int], dead:
     own = {entry for pid in pids for entry in tables.of(pid)}
     ends = {(entry.remote, entry.local) for entry in own if entry.state == tcp.ESTABLISHED}
     far = {entry.inode for entry in tables.around(pids[0]) if (entry.local, entry.remote) in ends and entry not in own}
-    stats = {pid: stat for pid in (psutil.pids() if far else []) if (stat := procfs.read_stat(pid))}
+    stats = {pid: stat for pid in (procfs.pids() if far else []) if (stat := procfs.read_stat(pid))}
     family = {*pids, *procfs.descendants(pids), *(stats[pid].parent for pid in pids if pid in stats)}
     orphans = [pid for pid, stat in stats.items() if stat.forked and pid not in family and _is_adopted(stat, stats)]
     found: dict[int, list[int]] = {}

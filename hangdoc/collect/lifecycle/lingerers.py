@@ -7,15 +7,15 @@ import warnings
 from contextlib import suppress
 from itertools import takewhile
 
-from hangdoc.collect.capture.rank import RankReader
-from hangdoc.collect.lifecycle.log_files import read_end
 from hangdoc.collect.lifecycle.tracebacks import keep_places
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import Modules
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.stacks import reader as stacks
 from hangdoc.collect.system import procfs
+from hangdoc.collect.system.files import read_end
 from hangdoc.evidence.lifecycle import Lingerer, Place
 from hangdoc.evidence.snapshot import Frame
 

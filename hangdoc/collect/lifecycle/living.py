@@ -5,17 +5,16 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.discovery.job import Job
-from hangdoc.collect.lifecycle import connections as network
-from hangdoc.collect.lifecycle import lingerers, stops, tracebacks
-from hangdoc.collect.lifecycle.log_files import read_end
+from hangdoc.collect.lifecycle import connections, lingerers, stops, tracebacks
 from hangdoc.collect.memory.errors import ErrorReader
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks.pyspy import SpyThread
 from hangdoc.collect.system import deadline, procfs, tcp
+from hangdoc.collect.system.files import read_end
 from hangdoc.evidence.lifecycle import Error, Life
 
 SECONDS = 4.0
@@ -26,18 +25,18 @@ def add_lives(job: Job, readers: list[RankReader], tables: tcp.Tables, library: 
     """Gives the addresses of the job's other hosts, if its connections leave no doubt."""
     pids = [reader.pid for reader in readers]
     of_the_job = [*pids, *(launcher.pid for launcher in job.launchers)]
-    connections = deadline.within(SECONDS, lambda: network.connections(pids, tables)) or {}
-    any_unanswered = any(each.unanswered for each in connections.values())
+    by_pid = deadline.within(SECONDS, lambda: connections.of_ranks(pids, tables)) or {}
+    any_unanswered = any(each.unanswered for each in by_pid.values())
     lives = deadline.each(partial(_life, library, tables, of_the_job), readers, SECONDS + 0.2 * len(readers))
     for reader, life in zip(readers, lives, strict=True):
         reader.rank.life = life
-        if life and reader.pid in connections:
-            found = connections[reader.pid]
+        if life and reader.pid in by_pid:
+            found = by_pid[reader.pid]
             life.unanswered = found.unanswered
             # Another host's connection to this one may be the one without an answer.
             addresses = (found.inward if any_unanswered else set()) | (found.outward if job.is_a_part else set())
             life.addresses = sorted(addresses)
-    peers = {address for each in connections.values() for address in each.peers}
+    peers = {address for each in by_pid.values() for address in each.peers}
     is_complete = job.is_a_part and (len(peers) + 1) * len(job.members) == job.world_size
     return sorted(peers) if is_complete else []
 
@@ -55,11 +54,11 @@ def _life(library: SourceLibrary, tables: tcp.Tables, of_the_job: list[int], rea
         life.error = _error(heap, sys_dict, dump.main, reader, library)
         life.script_ended = _script_ended(heap, modules, dump.main, life.error)
         life.lingerers = lingerers.find(heap, modules, reader, library)
-        life.meeting = network.meeting(heap, modules, dump.main)
+        life.meeting = connections.meeting(heap, modules, dump.main)
         if reader.rank.uses_cuda:
             life.nccl_settings = [name for name, value in modules.environment(*_NCCL_SETTINGS).items() if value != "0"]
     if life.meeting and life.meeting.port:
-        network.add_store(life.meeting, reader.pid, tables, of_the_job)
+        connections.add_store(life.meeting, reader.pid, tables, of_the_job)
     return life
 
 

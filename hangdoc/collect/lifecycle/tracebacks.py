@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.lifecycle.error_messages import redacted
 from hangdoc.collect.memory.errors import Raised
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Error, Place

@@ -7,12 +7,11 @@ import re
 from contextlib import suppress
 from itertools import pairwise
 
-from hangdoc.collect.agent import sessions
 from hangdoc.collect.discovery.table import title_of
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.collect.stacks.pyspy import SpyFrame, SpyThread
-from hangdoc.collect.system import procfs
+from hangdoc.collect.system import agents, procfs
 
 _ONE_CHILD = re.compile(r".*/(subprocess|multiprocess(ing)?/popen_\w+)\.py")
 _WORKERS = re.compile(r".*/(multiprocess(ing)?/|torch/utils/data/dataloader\.py)")
@@ -87,7 +86,7 @@ def children(heap: Heap | None, main: SpyThread | None, descendants: dict[int, p
 
 def runs_python(pid: int) -> bool:
     program = procfs.link(pid, "exe")
-    return os.path.basename(program).startswith(("python", "pypy")) if program else sessions.find(pid) is not None
+    return os.path.basename(program).startswith(("python", "pypy")) if program else agents.find(pid) is not None
 
 
 def own_stacks(pid: int) -> pyspy.Dump | None:

@@ -11,9 +11,8 @@ from contextlib import suppress
 from typing import Literal
 
 from hangdoc.collect.local_waits import openers
-from hangdoc.collect.source import redact
-from hangdoc.collect.stacks import access
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.evidence import redaction
 from hangdoc.evidence.host import Channel, Party
 
 _STAT_SECONDS = 0.5
@@ -76,16 +75,16 @@ def of_path(pid: int, path: str, writes: bool, may_ask: bool, through: str | Non
     status = status_of(through or seen_by(pid, path)) if may_ask else None
     if isinstance(status, os.stat_result) and stat.S_ISFIFO(status.st_mode):
         ends = deadline.within(2.5, lambda: _other_end(pid, openers.open_files().of_file(path, status), writes))
-        return Channel("fifo", redact.path(path), other_end=ends)
+        return Channel("fifo", redaction.path(path), other_end=ends)
     if path.startswith("/dev/") and not path.startswith("/dev/shm/"):
         return Channel("device", path)
     mount, file_system = mount_of(pid, path)
-    return Channel("file", redact.path(path), mount=mount and redact.path(mount), file_system=file_system)
+    return Channel("file", redaction.path(path), mount=mount and redaction.path(mount), file_system=file_system)
 
 
 def _other_end(pid: int, everyone: list[openers.Opener], we_write: bool) -> list[Party] | None:
     found = openers.parties({each.pid for each in everyone if each.can(os.O_RDONLY if we_write else os.O_WRONLY)})
-    return found if found or openers.open_files().hides_none_of(access.owner(pid)) else None
+    return found if found or openers.open_files().hides_none_of(procfs.owner(pid)) else None
 
 
 def _tcp_peer(pid: int, inode: str) -> str | None:

@@ -15,9 +15,9 @@ from typing import Literal
 from hangdoc.collect.local_waits import channels, openers
 from hangdoc.collect.local_waits.objects import path_in
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.source import redact
 from hangdoc.collect.stacks.pyspy import SpyThread
 from hangdoc.collect.system import activity, deadline, procfs
+from hangdoc.evidence import redaction
 from hangdoc.evidence.host import LockFile, Party
 
 Kind = Literal["baton", "soft", "kernel"]
@@ -49,7 +49,7 @@ def polled_for(heap: Heap, thread: SpyThread) -> tuple[str, Kind] | None:
 def read(pid: int, path: str, kind: Kind, through: str | None = None) -> LockFile:
     path = channels.absolute(pid, path)
     through = through or channels.seen_by(pid, path)
-    found = LockFile(redact.path(path), kind, file_system=channels.mount_of(pid, path)[1])
+    found = LockFile(redaction.path(path), kind, file_system=channels.mount_of(pid, path)[1])
     status = channels.status_of(through)
     found.exists = None if status is None else status != "absent"
     if not isinstance(status, os.stat_result):

@@ -8,9 +8,6 @@ import time
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-import psutil
-
-from hangdoc.collect.stacks import access
 from hangdoc.collect.system import procfs
 from hangdoc.evidence.host import Party
 
@@ -77,7 +74,7 @@ def open_files() -> OpenFiles:
 def _search(_moment: int) -> OpenFiles:
     found = OpenFiles()
     end = time.monotonic() + _SEARCH_SECONDS
-    for pid in reversed(psutil.pids()):
+    for pid in reversed(procfs.pids()):
         if time.monotonic() > end:
             found.cut_short = True
             break
@@ -86,7 +83,7 @@ def _search(_moment: int) -> OpenFiles:
                 _add(found, Opener(pid, int(descriptor)))
         except PermissionError:
             if (stat := procfs.read_stat(pid)) and not stat.ended:
-                found.hidden_users.add(access.owner(pid))
+                found.hidden_users.add(procfs.owner(pid))
         except OSError:
             continue
     return found

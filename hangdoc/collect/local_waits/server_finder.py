@@ -8,13 +8,11 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from hangdoc.collect.agent import threads as agents
+from hangdoc.collect.discovery import servers
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.table import lineage
 from hangdoc.collect.local_waits import receivers, socket_peers, syscalls
-from hangdoc.collect.local_waits import servers as companions
-from hangdoc.collect.stacks import access
-from hangdoc.collect.system import procfs, sockets
+from hangdoc.collect.system import agents, procfs, sockets
 from hangdoc.evidence.host import Peer
 from hangdoc.evidence.snapshot import Frame
 
@@ -47,10 +45,10 @@ class Finder:
             ranks += [parent, *parent.children]
         self._of_the_job = {each.pid for each in (*ranks, *job.own_launchers)} | {os.getpid()}
         if not job.is_a_driver:  # whose actors may be servers
-            companions.require_none_named(self._of_the_job)
+            servers.require_none_named(self._of_the_job)
         self._job = job
         self._above = {above.pid for rank in ranks for above in rank.ancestors()}
-        self._user = access.owner(ranks[0].pid) if ranks else None
+        self._user = procfs.owner(ranks[0].pid) if ranks else None
         self._store = (ranks[0].environment or {}).get("MASTER_PORT") if ranks else None
         self._far_ends: dict[int, socket_peers.FarEnd | None] = {}  # these two by inode
         self._holders: dict[int, int | None] = {}
@@ -105,12 +103,12 @@ class Finder:
         clients = {*receiving, *waiters} - {
             self._whole(peer.pid) for found in awaited.values() for peer in found if peer.serves
         }
-        by_hand = companions.named()
+        by_hand = servers.named()
         pids = list(dict.fromkeys([*by_hand, *receiving, *waiters]))
-        servers: list[Server] = []
+        chosen: list[Server] = []
         for pid in pids:
-            if len(servers) < _MAX_SERVERS and pid not in self._of_the_job and (family := self._family(pid)):
-                servers.append(
+            if len(chosen) < _MAX_SERVERS and pid not in self._of_the_job and (family := self._family(pid)):
+                chosen.append(
                     Server(pid, family, pid in self._above, pid in by_hand, waiters.get(pid, []), pid in receiving)
                 )
                 self._remember(pid, family[pid], serves=pid not in clients)
@@ -119,7 +117,7 @@ class Finder:
                         pids.append(further)
                         waiters[further] = waiters.get(pid, [])
                         by_hand += [further] * (pid in by_hand)
-        return servers
+        return chosen
 
     def _whole(self, pid: int) -> int:
         """One of an engine's API servers is beside its core, and not above it."""
@@ -128,12 +126,12 @@ class Finder:
 
     def _remember(self, pid: int, stat: procfs.Stat, serves: bool) -> None:
         # Of two jobs that serve each other, one stays watched.
-        is_a_server = self._job.engine or companions.is_a_companion(self._job)
+        is_a_server = self._job.engine or servers.is_a_server(self._job)
         if (pid, serves) not in self._met and pid not in self._above and not is_a_server:
             self._met.add((pid, serves))
-            companions.keep(pid, stat, self._of_the_job, self._above | {each.pid for each in lineage(os.getpid())})
+            servers.keep(pid, stat, self._of_the_job, self._above | {each.pid for each in lineage(os.getpid())})
             if serves:
-                companions.note_serving(pid, stat)
+                servers.note_serving(pid, stat)
 
     def _family(self, pid: int) -> dict[int, procfs.Stat]:
         """Without the children of a process that started the job: the ranks, and anything else, are among them."""

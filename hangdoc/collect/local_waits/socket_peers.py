@@ -7,12 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import psutil
-
 from hangdoc.collect.discovery.markers import is_loopback
-from hangdoc.collect.source import redact
-from hangdoc.collect.stacks import access
 from hangdoc.collect.system import procfs, sockets, tcp
+from hangdoc.evidence import redaction
 
 _SEARCH_SECONDS = 1.5
 _ANY_ADDRESS = ("0.0.0.0", "::")
@@ -62,9 +59,9 @@ class FarEnds:
             return None
         if peer := self._unix.get(own.peer):
             name = peer.name or own.name
-            return FarEnd(own.peer, redact.path(name), serves=bool(peer.name)) if name else None
+            return FarEnd(own.peer, redaction.path(name), serves=bool(peer.name)) if name else None
         listeners = (pair for pair in self._unix.items() if inode in pair[1].queued)
-        return next((FarEnd(key, redact.path(each.name), True, accepted=False) for key, each in listeners), None)
+        return next((FarEnd(key, redaction.path(each.name), True, accepted=False) for key, each in listeners), None)
 
 
 class SearchCutShort(Exception):
@@ -84,8 +81,8 @@ def holder(inode: int, likely: Iterable[int], user: int | None) -> int | None:
 def _candidates(likely: Collection[int], user: int | None) -> Iterator[int]:
     yield from likely
     end = time.monotonic() + _SEARCH_SECONDS
-    for pid in reversed(psutil.pids()):
+    for pid in reversed(procfs.pids()):
         if time.monotonic() > end:
             raise SearchCutShort
-        if pid not in likely and access.owner(pid) == user:
+        if pid not in likely and procfs.owner(pid) == user:
             yield pid

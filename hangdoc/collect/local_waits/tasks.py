@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from hangdoc.collect.memory import frames
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
-from hangdoc.collect.stacks import reader
+from hangdoc.collect.stacks import frames, reader
 from hangdoc.collect.stacks.pyspy import Dump, SpyFrame, SpyThread
 from hangdoc.collect.system import procfs, tcp
 

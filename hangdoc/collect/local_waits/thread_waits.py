@@ -10,19 +10,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from hangdoc.collect.discovery import servers
 from hangdoc.collect.discovery.table import lineage, title_of
 from hangdoc.collect.frameworks import ray
-from hangdoc.collect.local_waits import awaited, channels, lock_files, openers, servers, tasks
-from hangdoc.collect.local_waits import syscalls as calls
+from hangdoc.collect.local_waits import awaited, channels, lock_files, openers, syscalls, tasks
 from hangdoc.collect.local_waits.objects import LockFinder, path_in
 from hangdoc.collect.local_waits.server_finder import Finder, Server
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys
-from hangdoc.collect.memory.values import ValueReader
-from hangdoc.collect.source import redact
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import procfs
+from hangdoc.evidence import redaction
 from hangdoc.evidence.host import HostThread, Process
 from hangdoc.evidence.snapshot import Frame, stack_key
 from hangdoc.evidence.zero3 import Method
@@ -76,7 +76,7 @@ class HostLook:
             process = processes[pid] = self._process(pid, found, dump, is_child=False, server=server.pid)
             process.idle, process.title = dump is not None and awaited.is_idle(dump), title
         if top := processes.get(server.pid):
-            top.script = next((redact.path(each.program) for each in lineage(top.pid)[:1] if each.is_python), None)
+            top.script = next((redaction.path(each.program) for each in lineage(top.pid)[:1] if each.is_python), None)
             top.named = server.pid in servers.named()
         return list(processes.values())
 
@@ -124,8 +124,8 @@ class HostLook:
             return process
         pairs = [(spied, self._thread(pid, spied, dump, started)) for spied in dump.threads if spied.frames]
         process.threads = [thread for _, thread in pairs]
-        syscalls = [_add_call(pid, thread) for thread in process.threads]
-        for (spied, thread), syscall in zip(pairs, syscalls, strict=True):
+        blocked = [_add_call(pid, thread) for thread in process.threads]
+        for (spied, thread), syscall in zip(pairs, blocked, strict=True):
             thread.peers = self.finder.peers_of(syscall) if syscall and not awaited.fetches_a_batch(spied) else []
         with open_heap(pid, dump.python) as heap:
             if heap is None:
@@ -136,7 +136,7 @@ class HostLook:
                     self._add_values(heap, spied, thread)
             if any(self._may_wait_on_a_lock(thread) for thread in process.threads):
                 finder = LockFinder(heap, dump, self.library.vocabulary.names)
-                for (spied, thread), syscall in zip(pairs, syscalls, strict=True):
+                for (spied, thread), syscall in zip(pairs, blocked, strict=True):
                     self._add_locks(pid, heap, finder, spied, thread, syscall)
                 used = {thread.waits_on for thread in process.threads}
                 used |= {
@@ -170,7 +170,7 @@ class HostLook:
             self.library.add_frame(frame, pid, started)
         is_main = spied is dump.main
         id = ray.main_id(dump, pid) if is_main else spied.os_thread_id
-        return HostThread(key, is_main, redact.thread_name(spied.thread_name), id, spied.thread_id)
+        return HostThread(key, is_main, redaction.thread_name(spied.thread_name), id, spied.thread_id)
 
     def _add_from_memory(
         self, pid: int, heap: Heap, dump: pyspy.Dump, spied: pyspy.SpyThread, thread: HostThread
@@ -194,12 +194,12 @@ class HostLook:
                 return list(dict.fromkeys(files))[:_MAX_FILES]
             is_users = self.library.is_user_code(self.frame_of(frame, pid))
             for name, address in frame.addresses.items() if is_users else ():
-                text = None if redact.is_secret_name(name) else path_in(heap, address)
+                text = None if redaction.is_secret_name(name) else path_in(heap, address)
                 if text and time.monotonic() < self._end:
                     path = channels.absolute(pid, text)
                     status = channels.status_of(channels.seen_by(pid, path))
                     if isinstance(status, os.stat_result) and not stat.S_ISDIR(status.st_mode):
-                        files.append(redact.path(path))
+                        files.append(redaction.path(path))
         return []
 
     def _add_values(self, heap: Heap, spied: pyspy.SpyThread, thread: HostThread) -> None:
@@ -223,7 +223,7 @@ class HostLook:
         finder: LockFinder,
         spied: pyspy.SpyThread,
         thread: HostThread,
-        syscall: calls.Syscall | None,
+        syscall: syscalls.Syscall | None,
     ) -> None:
         frames = self.stacks[thread.stack or ""]
         for index, frame in enumerate(frames):
@@ -256,12 +256,12 @@ def waits_for_ranks(dump: pyspy.Dump) -> bool:
     return bool(innermost) and all(_WAITS_FOR_RANKS.match(frame.filename) for frame in innermost)
 
 
-def _add_call(pid: int, thread: HostThread) -> calls.Syscall | None:
+def _add_call(pid: int, thread: HostThread) -> syscalls.Syscall | None:
     if thread.id is None:
         return None
     thread.state = found.state if (found := procfs.read_stat(pid, f"task/{thread.id}/stat")) else ""
-    if syscall := calls.current(pid, thread.id):
-        thread.call = calls.explain(syscall, may_ask=thread.state != "D")
+    if syscall := syscalls.current(pid, thread.id):
+        thread.call = syscalls.explain(syscall, may_ask=thread.state != "D")
         link = f"fd/{syscall.locked_descriptor}"
         if syscall.locked_descriptor is not None and (path := procfs.link(pid, link)):
             thread.lock_file = lock_files.read(

@@ -1,1 +1,1 @@
-"""The job's source and config files, masked as they are read."""
+"""The job's source, config files and values, masked as they are read."""

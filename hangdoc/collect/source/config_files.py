@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from itertools import pairwise, takewhile
 from operator import eq
 
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import procfs
+from hangdoc.evidence import redaction
 from hangdoc.evidence.config import PATCH_FILE, PATCH_FOLDER, Config, DeepSpeedFile, Options
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import config
@@ -32,7 +32,7 @@ def read_config(pid: int, started: float, frames: Iterable[Frame]) -> Config:
     # swift spells its YAML out as options for the ranks, so only its own command line leads to the file.
     as_typed = swift if _yaml_in(swift := _launcher(pid, _SWIFT)) else arguments
     trainer, keys = _options(pid, started, config.command_line(as_typed), _yaml_in(as_typed))
-    found = Config(redact.path(folder) if folder else None)
+    found = Config(redaction.path(folder) if folder else None)
     found.trainer = trainer if trainer.file or trainer.settings or "output_dir" in keys else None
     found.accelerate = _accelerate(pid, started, arguments, environment)
     choices = [keys[key].text for key in ("deepspeed", "deepspeed_config") if key in keys]
@@ -112,7 +112,7 @@ def _reads_leaf_key(pid: int, frames: Iterable[Frame]) -> bool:
 
 
 def _shown(pid: int, name: str) -> str:
-    return redact.path(os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", name)))
+    return redaction.path(os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", name)))
 
 
 def _text(pid: int, name: str) -> str | None:

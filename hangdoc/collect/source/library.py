@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoc.collect.source import callees, literals
-from hangdoc.collect.source.redact import Vocabulary, mask_line, mask_statements, path
+from hangdoc.collect.source.masking import Vocabulary, mask_statements
 from hangdoc.collect.system import deadline, procfs
-from hangdoc.evidence import paths
+from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.snapshot import Frame, SourceFile
 from hangdoc.evidence.zero3 import Method
 
@@ -119,7 +119,7 @@ class SourceLibrary:
     def add_original(self, copy: str, original: str, pid: int, started: float) -> None:
         ours, theirs = (self._text(file, pid, started) for file in (copy, original))
         if ours and theirs and ours.lines == theirs.lines:
-            self.files[copy].original = path(original)
+            self.files[copy].original = redaction.path(original)
 
     def methods_beside(self, method: Method, pid: int, started: float) -> dict[str, Method]:
         """Those of the same class, by name."""
@@ -163,7 +163,7 @@ class SourceLibrary:
         above = "\n".join(text.lines[: frame.line - 1])
         in_long_string = above.count('"""') % 2 or above.count("'''") % 2
         if not in_long_string:
-            self.files[frame.file].lines[frame.line] = mask_line(text.lines[frame.line - 1])
+            self.files[frame.file].lines[frame.line] = redaction.mask_line(text.lines[frame.line - 1])
 
     def _add_top_level(self, file: str, text: _Text) -> None:
         for run in text.top_level:

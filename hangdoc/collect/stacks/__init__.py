@@ -1,1 +1,1 @@
-"""A process's stacks, through py-spy or its agent, and what to do where neither may read it."""
+"""A process's stacks, through py-spy or from its memory."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from hangdoc.collect.memory.frames import Codes
+from hangdoc.collect.stacks.frames import Codes
 from hangdoc.collect.system import procfs
 
 _WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (\w+) (\S+ [1-9]\d*) ", re.MULTILINE)

@@ -10,13 +10,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
-from hangdoc.collect.agent import sessions
-from hangdoc.collect.memory import frames
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.stacks import pyspy
+from hangdoc.collect.stacks import frames, pyspy
 from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.stacks.pyspy import Dump, SpyFailed
-from hangdoc.collect.system import procfs
+from hangdoc.collect.system import agents, procfs
 from hangdoc.evidence import paths
 
 _ATTEMPTS = 12
@@ -96,7 +94,7 @@ class StackReader:
 
 
 def _dump(pid: int) -> Dump:
-    session = sessions.known(pid)
+    session = agents.known(pid)
     if session and session.spares_py_spy and (found := _through_the_agent(pid)):
         return _without_the_agent(found, pid)
     try:
@@ -104,21 +102,21 @@ def _dump(pid: int) -> Dump:
     except SpyFailed as error:
         if error.failure == "timeout" or (found := _through_the_agent(pid)) is None:
             raise
-        if session := sessions.known(pid):
+        if session := agents.known(pid):
             session.spares_py_spy = error.failure == "refused"
     return _without_the_agent(found, pid)
 
 
 def _through_the_agent(pid: int) -> Dump | None:
-    session = sessions.find(pid)
+    session = agents.find(pid)
     found = _lent_by(session) if session else None
     if session and found is None:  # it may have called exec, and have a new agent
-        session = sessions.find(pid, anew=True)
+        session = agents.find(pid, anew=True)
         found = _lent_by(session) if session else None
     return found and replace(found, by_agent=True)
 
 
-def _lent_by(session: sessions.Session) -> Dump | None:
+def _lent_by(session: agents.Session) -> Dump | None:
     with open_heap(session.pid, session.python) as heap, suppress(BadRead):
         if heap and session.thread_state:
             return _from_memory(session.pid, session.python, frames.Threads(heap, session.thread_state, frames.Codes()))
@@ -152,7 +150,7 @@ def shortened(file: str, root: str = "") -> str:
 
 def _without_the_agent(found: Dump, pid: int) -> Dump:
     own = [thread for thread in found.threads if thread.frames and _AGENT.fullmatch(thread.frames[-1].filename)]
-    if (session := sessions.known(pid)) and session.thread_id:  # a read can catch it without frames
+    if (session := agents.known(pid)) and session.thread_id:  # a read can catch it without frames
         own += [thread for thread in found.threads if thread.os_thread_id == session.thread_id]
     found.threads = [
         thread for thread in found.threads if thread is found.main or not any(thread is each for each in own)

@@ -10,8 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from hangdoc.collect.agent import threads as agents
-from hangdoc.collect.system import procfs, sockets
+from hangdoc.collect.system import agents, procfs, sockets
 from hangdoc.evidence.snapshot import Child, Sample, Usage
 
 _ATTEMPTS = 3

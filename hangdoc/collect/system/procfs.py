@@ -1,4 +1,4 @@
-"""A process as /proc shows it. psutil lacks the fork flag, the kernel wait, the tracer and the raw start time.
+"""A process as /proc shows it.
 
 What the kernel refuses to show is asked of the process's agent, if it has one.
 """
@@ -12,10 +12,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
-
 from hangdoc.agent import wire
-from hangdoc.collect.agent import sessions
+from hangdoc.collect.system import agents
 
 _FORKED_WITHOUT_EXEC = 0x40
 _MAX_LINKS = 40
@@ -47,14 +45,18 @@ class Stat:
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + self.start_ticks / _TICKS
 
 
+def pids() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+
+
 def read(pid: int, entry: str) -> str | None:
     try:
         with open(f"/proc/{pid}/{entry}", "rb", buffering=0) as file:
             data: bytes | None = file.readall()
         if data == b"0" and entry.endswith("wchan") and is_closed(pid):  # that is how this one refuses
-            data = sessions.ask(pid, wire.READ, entry)
+            data = agents.ask(pid, wire.READ, entry)
     except PermissionError:
-        data = sessions.ask(pid, wire.READ, entry)
+        data = agents.ask(pid, wire.READ, entry)
     except OSError:
         return None
     return None if data is None else data.decode(errors="replace")
@@ -65,8 +67,8 @@ def link(pid: int, entry: str) -> str | None:
         return os.readlink(f"/proc/{pid}/{entry}")
     except PermissionError:
         if entry.startswith("fd/"):
-            return (sessions.open_files(pid) or {}).get(entry.removeprefix("fd/"))
-        return None if (answer := sessions.ask(pid, wire.LINK, entry)) is None else os.fsdecode(answer)
+            return (agents.open_files(pid) or {}).get(entry.removeprefix("fd/"))
+        return None if (answer := agents.ask(pid, wire.LINK, entry)) is None else os.fsdecode(answer)
     except OSError:
         return None
 
@@ -75,7 +77,7 @@ def descriptors(pid: int) -> list[str]:
     """Raises PermissionError for a process that hides them."""
     if not is_closed(pid):
         return os.listdir(f"/proc/{pid}/fd")
-    if (files := sessions.open_files(pid)) is None:
+    if (files := agents.open_files(pid)) is None:
         raise PermissionError
     return list(files)
 
@@ -143,7 +145,7 @@ def memory(pid: int) -> Iterator[int | None]:
     try:
         own = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     except OSError as error:
-        session = sessions.find(pid) if isinstance(error, PermissionError) else None
+        session = agents.find(pid) if isinstance(error, PermissionError) else None
         yield session.descriptors.get("memory") if session else None
         return
     try:
@@ -186,6 +188,11 @@ def status(pid: int, entry: str = "status") -> dict[str, str]:
     return {key: value.strip() for key, _, value in lines}
 
 
+def owner(pid: int) -> int | None:
+    fields = status(pid).get("Uid", "").split()
+    return int(fields[0]) if fields else None
+
+
 def own_pid(pid: int) -> int:
     """As the process knows it, which differs in a container."""
     return int((status(pid).get("NSpid") or str(pid)).split()[-1])
@@ -209,7 +216,7 @@ def our_pid(beside: int, number: int | None) -> int | None:
     if number is None or not has_other_pids(beside):
         return number
     namespace = link(beside, "ns/pid")
-    neighbours = (pid for pid in psutil.pids() if namespace and link(pid, "ns/pid") == namespace)
+    neighbours = (pid for pid in pids() if namespace and link(pid, "ns/pid") == namespace)
     return next((pid for pid in neighbours if own_pid(pid) == number), None)
 
 
@@ -265,11 +272,11 @@ def _thread_ids(pid: int) -> list[str]:
         return []
 
 
-def descendants(pids: Iterable[int], stop_at: Container[int] = ()) -> dict[int, Stat]:
+def descendants(tops: Iterable[int], stop_at: Container[int] = ()) -> dict[int, Stat]:
     """Parents before their children. Those in `stop_at` are listed, and not what is beneath them."""
     children_of = _listed_children if _LISTS_CHILDREN else _children_by_scan()
     found: dict[int, Stat] = {}
-    parents = list(pids)
+    parents = list(tops)
     for parent in parents:
         for pid in () if parent in stop_at else children_of(parent):
             if pid not in found and (stat := read_stat(pid)):
@@ -284,7 +291,7 @@ def _listed_children(pid: int) -> list[int]:
 
 def _children_by_scan() -> Callable[[int], list[int]]:
     by_parent: dict[int, list[int]] = {}
-    for pid in psutil.pids():
+    for pid in pids():
         if found := read_stat(pid):
             by_parent.setdefault(found.parent, []).append(pid)
     return lambda pid: by_parent.get(pid, [])

@@ -7,8 +7,6 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import psutil
-
 from hangdoc.collect.system import procfs, sockets
 
 ESTABLISHED, CONNECTING, LISTENING = 1, 2, 10
@@ -71,5 +69,5 @@ def _end(text: str) -> End:
 
 def holders(inodes: set[int], among: Iterable[int] | None = None) -> list[int]:
     """Only the names of descriptors are read."""
-    pids = psutil.pids() if among is None else among
+    pids = procfs.pids() if among is None else among
     return [pid for pid in pids if not inodes.isdisjoint(sockets.inodes(pid))] if inodes else []

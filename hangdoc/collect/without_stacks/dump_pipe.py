@@ -9,9 +9,8 @@ import time
 from contextlib import suppress
 
 from hangdoc.collect.discovery.job import Member
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import procfs
-from hangdoc.evidence import paths
+from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import GroupRecord, RecorderGap
 from hangdoc.evidence.values import MASK
@@ -107,7 +106,7 @@ def _redacted(pid: int, place: Place) -> Place:
     file = place.file
     if not file.startswith(("/", "<")):
         file = os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", file))
-    file = redact.path(file)
+    file = redaction.path(file)
     return Place(
         place.function if _FUNCTION.fullmatch(place.function) else MASK, file, place.line, paths.short_file(file)
     )

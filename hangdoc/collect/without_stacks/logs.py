@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import psutil
-
 from hangdoc.collect.discovery.job import Job
-from hangdoc.collect.lifecycle.log_files import read_end
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import procfs
+from hangdoc.collect.system.files import read_end
+from hangdoc.evidence import redaction
 from hangdoc.evidence.outside import Log
 from hangdoc.readers.timeouts import final_timeouts
 
@@ -40,7 +38,7 @@ def find(job: Job) -> list[LogFile]:
             with suppress(OSError):
                 status = os.stat(path := f"/proc/{pid}/{entry}")
                 if stat.S_ISREG(status.st_mode):
-                    new = LogFile(redact.path(procfs.link(pid, entry) or "?"), path, status.st_size)
+                    new = LogFile(redaction.path(procfs.link(pid, entry) or "?"), path, status.st_size)
                     file = found.setdefault((status.st_dev, status.st_ino), new)
                     file.ids += [id for id in ids if id not in file.ids]
     return list(found.values())
@@ -48,7 +46,7 @@ def find(job: Job) -> list[LogFile]:
 
 def _tees() -> dict[str, int]:
     """By the name of the pipe that each reads."""
-    pids = (pid for pid in psutil.pids() if procfs.read(pid, "comm") == "tee\n")
+    pids = (pid for pid in procfs.pids() if procfs.read(pid, "comm") == "tee\n")
     return {name: pid for pid in pids if (name := procfs.link(pid, "fd/0") or "").startswith("pipe:")}
 
 

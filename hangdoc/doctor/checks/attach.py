@@ -12,7 +12,8 @@ from contextlib import contextmanager
 
 import msgspec
 
-from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.discovery import access
+from hangdoc.collect.stacks import pyspy
 from hangdoc.doctor.children import child
 from hangdoc.doctor.result import Check, Remedy, Status
 from hangdoc.errors import CannotLook

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hangdoc.collect.local_waits import lock_files
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import deadline, procfs
 from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
 from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, together
+from hangdoc.evidence import redaction
 from hangdoc.evidence.durations import duration
 from hangdoc.evidence.host import STOPPED_STATES
 
@@ -25,7 +25,7 @@ _MOST_LOCKS = 16
 
 def check(machine: Machine) -> Check:
     folder, depth = _cache(machine.settings.environment)
-    shown = redact.path(folder)
+    shown = redaction.path(folder)
     try:
         locks = deadline.within(_SECONDS, lambda: _locks(folder, depth))
     except OSError as error:
@@ -83,7 +83,7 @@ def _torch_waits_for_the_file(machine: Machine) -> bool | None:
 
 
 def _judged(path: str, folder: str, torch_waits: bool | None, mode: int) -> Check:
-    name = redact.path(os.path.relpath(path, folder))
+    name = redaction.path(os.path.relpath(path, folder))
     lock = lock_files.read(procfs.self_pid(), path, "baton")
     if lock.exists is False:
         return Check("ok", f"{name} has just been released.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from hangdoc.collect.source import redact
+from hangdoc.evidence import redaction
 from hangdoc.evidence.values import MASK
 
 _SHORTEST_SECRET, _SHORTEST_UNNAMED_SECRET = 3, 8
@@ -20,7 +20,7 @@ def shown(error: str, environment: Mapping[str, str]) -> str:
     # torch's first line only says that NCCL failed. NCCL's own words come last.
     if "Last error:" in rest[:-1]:
         first = rest[rest.index("Last error:") + 1]
-    line = redact.path(_SOURCE_PLACE.sub("", first))
+    line = redaction.path(_SOURCE_PLACE.sub("", first))
     return line if len(line) <= _LONGEST else line[:_LONGEST] + MASK
 
 
@@ -29,6 +29,6 @@ def _to_hide(environment: Mapping[str, str]) -> set[str]:
         part
         for name, value in environment.items()
         for part in (value, *value.splitlines())
-        if (redact.is_secret_name(name) and len(part) >= _SHORTEST_SECRET)
+        if (redaction.is_secret_name(name) and len(part) >= _SHORTEST_SECRET)
         or (len(part) >= _SHORTEST_UNNAMED_SECRET and not part.startswith("/"))
     }

@@ -10,13 +10,13 @@ from contextlib import suppress
 
 import msgspec
 
-from hangdoc.collect.agent import sessions
 from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import SLURM_NODE
 from hangdoc.collect.discovery.table import scan
 from hangdoc.collect.discovery.target import all_jobs, why_no_job
 from hangdoc.collect.remote import framing
+from hangdoc.collect.system import agents
 from hangdoc.errors import NoRanksYet
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.collector import Collector, foreign_pids
@@ -65,7 +65,7 @@ class FarSide:
 
     def _answer(self, request: Request) -> Answer:
         if not request.wanted.asks_agents:
-            sessions.ask_no_agent()
+            agents.ask_no_agent()
         if isinstance(request.order, messages.Find):
             self._search()
             return Offers(

@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hangdoc.collect.discovery import ray
+from hangdoc.collect.discovery import ray, servers
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.ray_processes import serves_other_drivers
-from hangdoc.collect.local_waits import servers as companions
 from hangdoc.collect.system import procfs
 from hangdoc.evidence.snapshot import Snapshot
 
@@ -62,9 +61,9 @@ def end_job(job: Job) -> Outcome:
     tops = [*job.own_launchers, *(member.process for member in job.members)]
     # As they were when the job was found, too: a helper may have lost its parent since.
     family = [*tops, *(process for top in tops for process in top.descendants())]
-    spared = {os.getpid(), *companions.spared(tops)}
+    spared = {os.getpid(), *servers.spared(tops)}
     known = {process.pid: process.stat.start_ticks for process in family if process.pid not in spared}
-    beneath = spared.intersection(companions.named(), procfs.descendants(known))
+    beneath = spared.intersection(servers.named(), procfs.descendants(known))
     outcome = end(known, spared=spared)
     return Outcome(outcome.count, outcome.left, servers=sorted(beneath))
 
@@ -75,7 +74,7 @@ def _end_under_ray(job: Job) -> Outcome:
     tops = [member.process for member in members]
     if serves_other_drivers([top.pid for top in tops if job.ray and top is job.ray.driver]):
         return Outcome(0, [], SPARED_FOR_RAY)
-    spared = {os.getpid(), *companions.spared(tops), *(pid for member in members for pid in member.apart)}
+    spared = {os.getpid(), *servers.spared(tops), *(pid for member in members for pid in member.apart)}
     outcome = end({top.pid: top.stat.start_ticks for top in tops}, spared=spared)
     if not job.is_a_driver:
         outcome.remark = "Ended the group's workers that were in a call. Its driver gets an error from Ray."

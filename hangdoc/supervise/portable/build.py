@@ -23,7 +23,7 @@ def build() -> bytes:
     package, archive = Path(hangdoc.__file__).parent, io.BytesIO()
     modules = (file.relative_to(package) for file in sorted(package.rglob("*.py")))
     members = {f"hangdoc/{path}": package / path for path in modules if path.parts[0] not in _NOT_FOR_COLLECTING}
-    members |= {name: _HERE / "standins" / name for name in ("msgspec.py", "psutil.py")}
+    members["msgspec.py"] = _HERE / "msgspec_standin.py"
     # NVIDIA's one module of pure Python. Without it, a rank at work on its GPU would look idle.
     if (nvml := importlib.util.find_spec("pynvml")) and nvml.origin and nvml.origin.endswith("/pynvml.py"):
         members["pynvml.py"] = Path(nvml.origin)

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hangdoc import __version__
+from hangdoc.collect.discovery import access, servers
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.local_waits import servers
-from hangdoc.collect.stacks import access, pyspy
+from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook
 from hangdoc.evidence import fileformat

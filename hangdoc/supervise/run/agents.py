@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 
-from hangdoc.collect.agent import remains, sessions
+from hangdoc.collect.agent import remains
 from hangdoc.collect.agent.hub import Hub
+from hangdoc.collect.system import agents
 from hangdoc.diagnose import frameworks
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
@@ -34,10 +35,10 @@ class Agents:
         """Said once."""
         readers = [reader for watch in watches for reader in watch.capture.readers] if not self._has_told else []
         due = [reader for reader in readers if time.time() - reader.started > _START_SECONDS]
-        absent = [reader for reader in due if not sessions.known(reader.pid)]
+        absent = [reader for reader in due if not agents.known(reader.pid)]
         if not absent or len(due) < len(readers):
             return []
-        ids = [reader.rank.id for reader in absent if not sessions.find(reader.pid) and reader.is_alive()]
+        ids = [reader.rank.id for reader in absent if not agents.find(reader.pid) and reader.is_alive()]
         self._has_told = bool(ids)
         why = _WHY if self._hub.brings_the_agent else _LEFT_OUT
         return [f"The agent did not load in {name_ranks(ids)}.", f"{why} {_COST}"] if ids else []

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hangdoc.collect.discovery import servers
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers
 from hangdoc.collect.discovery.ray import without_idle_members
 from hangdoc.collect.discovery.ray_processes import serves_other_drivers
 from hangdoc.collect.discovery.table import Process, scan
 from hangdoc.collect.discovery.target import jobs_among
-from hangdoc.collect.local_waits import servers as companions
 from hangdoc.collect.system import procfs
 from hangdoc.supervise.watch.ray_drivers import groups_of
 from hangdoc.supervise.watch.watcher import Watcher
@@ -53,11 +53,11 @@ def scope_of(job: Job, watcher: Watcher) -> Scope:
         return Scope()
     victims = _with_descendants([*tops, *orphans])
     others = [process for process in family.values() if process.pid not in victims]
-    servers = _with_descendants(each for each in others if each.pid in companions.met())
-    starting = _by_pid(each for each in others if each.is_launcher and each.pid not in servers)
+    serving = _with_descendants(each for each in others if each.pid in servers.met())
+    starting = _by_pid(each for each in others if each.is_launcher and each.pid not in serving)
     is_spawned = not job.ray and (ranks[0].is_spawned or ranks[0].stat.forked)
     spawner = [each for each in others if is_spawned and each.pid == ranks[0].stat.parent]
-    return Scope(victims, False, of_siblings | starting, servers, _by_pid(spawner), _by_pid(others))
+    return Scope(victims, False, of_siblings | starting, serving, _by_pid(spawner), _by_pid(others))
 
 
 def _is_one(one: Job, other: Job) -> bool:

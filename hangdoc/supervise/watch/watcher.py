@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hangdoc.collect.discovery import servers
 from hangdoc.collect.discovery.follow import Follower
 from hangdoc.collect.discovery.job import Job
-from hangdoc.collect.local_waits import servers as companions
 from hangdoc.collect.system import procfs
 from hangdoc.collect.system.siblings import Siblings
 from hangdoc.diagnose.model.result import Diagnosis
@@ -230,7 +230,7 @@ def _gives_way(known: Job, driver: Job) -> bool:
 
 def _only_serves(job: Job) -> bool:
     """Ray's workers serve each other, and each verdict among them needs the rest."""
-    return job.ray is None and companions.is_a_companion(job)
+    return job.ray is None and servers.is_a_server(job)
 
 
 def _members(job: Job) -> dict[tuple[int, int], str]:

@@ -7,10 +7,11 @@ import pytest
 
 from hangdoc.agent import wire
 from hangdoc.agent.ring import Ring
-from hangdoc.collect.agent import remains, rings, sessions
+from hangdoc.collect.agent import remains, rings
 from hangdoc.collect.agent.histories import Histories
-from hangdoc.collect.agent.sessions import Session
 from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.collect.system import agents
+from hangdoc.collect.system.agents import Session
 
 
 @pytest.fixture
@@ -65,13 +66,13 @@ def test_a_damaged_ring_gives_no_history(ring, record):
 
 @pytest.mark.parametrize("greeted_run", [True, False])
 def test_the_rings_of_another_job_explain_nothing(greeted_run, monkeypatch):
-    monkeypatch.setattr(sessions, "_sessions", {})
+    monkeypatch.setattr(agents, "_sessions", {})
     for rank in (0, 1):
         ring = Ring()
         ring.add(wire.CALL, ring.name("group", 0, 1, rank, 2), ring.name("call", "barrier"), 0, 0, 1, -1)
         agent, ours = socket.socketpair()
         with agent, ours:
             socket.send_fds(agent, [b"+1 3.11.0 0 0 ring"], [ring.descriptor.number])
-            sessions.receive_greeting(ours, 2**22 + 1 + rank, unasked=greeted_run)
+            agents.receive_greeting(ours, 2**22 + 1 + rank, unasked=greeted_run)
         ring.descriptor.close()
     assert (remains.snapshot(1, lambda frame: True, on_gpus=False) is not None) == greeted_run

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from hangdoc.collect.container import entrance, identity
-from hangdoc.collect.stacks import access, pyspy
-from hangdoc.collect.stacks.restart_line import Origin
+from hangdoc.collect.discovery import access
+from hangdoc.collect.discovery.restart_line import Origin
+from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import procfs
 
 JOB, MASTER = 4121, 4100

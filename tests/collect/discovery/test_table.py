@@ -14,7 +14,7 @@ def test_a_reader_that_was_abandoned_does_not_change_the_table(monkeypatch):
         process.environment = {"RANK": "1"}
         has_answered.set()
 
-    monkeypatch.setattr(table.psutil, "pids", lambda: [os.getppid()])
+    monkeypatch.setattr(table.procfs, "pids", lambda: [os.getppid()])
     monkeypatch.setattr(table, "_describe", describe_late)
     monkeypatch.setattr(table, "_SECONDS", 0)
     (process,) = table.scan().by_pid.values()

@@ -73,7 +73,8 @@ from types import SimpleNamespace as Fake
 gpu.mapped_devices = lambda _: mapped
 assert gpu.load(pid, mapped) is None
 reader = Fake(pid=pid, ended=False, started=0, rank=Fake(rank=0), devices=devices.Devices(pid))
-devices.add_devices([reader], [])
+from hangdoc.collect.capture.devices import add_devices
+add_devices([reader], [])
 show(reader.rank.devices)
 """
     found = json.loads(gpu.python(START + code, *(f"nvidia{card}" for card in range(4))))

@@ -6,11 +6,11 @@ import pytest
 
 from hangdoc.collect.lifecycle import tracebacks
 from hangdoc.collect.lifecycle.error_messages import redacted
-from hangdoc.collect.lifecycle.log_files import read_end
 from hangdoc.collect.memory.errors import ErrorReader
 from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import tcp
+from hangdoc.collect.system.files import read_end
 from tests.support import machine
 from tests.support.jobs import started
 

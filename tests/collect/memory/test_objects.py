@@ -9,8 +9,8 @@ import pytest
 
 from hangdoc.collect.memory.heap import BadRead, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
-from hangdoc.collect.memory.values import ValueReader
-from hangdoc.collect.source.redact import Vocabulary
+from hangdoc.collect.source.masking import Vocabulary
+from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.stacks import pyspy
 from hangdoc.diagnose.source.evaluate import show
 from tests.support import machine

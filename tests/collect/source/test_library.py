@@ -5,7 +5,7 @@ import time
 import pytest
 
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.source.redact import is_secret_name, mask_line
+from hangdoc.evidence.redaction import is_secret_name, mask_line
 from hangdoc.evidence.snapshot import Frame
 
 

@@ -9,8 +9,9 @@ import threading
 
 import pytest
 
+from hangdoc.collect.discovery import restart_line
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.stacks import pyspy, restart_line
+from hangdoc.collect.stacks import pyspy
 from hangdoc.supervise.dump import look, start_capture
 from tests.support import machine, mock_channels
 from tests.support.gpu import pretend_gpu

@@ -1,4 +1,4 @@
-"""The one file, run for real on a bare Python. These fail when the collector outgrows its stand-ins."""
+"""The one file, run for real on a bare Python. These fail when the collector outgrows its stand-in."""
 
 import importlib.util
 import json
@@ -9,15 +9,12 @@ import sys
 from pathlib import Path
 
 import msgspec
-import psutil
 import pytest
 
 from hangdoc.collect.stacks import pyspy
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise.portable import build, loader
-from hangdoc.supervise.portable.standins import msgspec as plain_msgspec
-from hangdoc.supervise.portable.standins import psutil as plain_psutil
+from hangdoc.supervise.portable import build, loader, msgspec_standin
 from tests.support.jobs import ROOT, SNAPSHOTS, started
 
 RECORDED = [SNAPSHOTS / "speech.json", SNAPSHOTS / "host-baton-zero3.json"]
@@ -72,18 +69,15 @@ def test_snapshots_come_through_the_stand_in_unchanged(output):
 
 
 def test_code_that_this_look_did_not_reach_needs_no_more_than_the_file_has(output):
-    stand_ins = {"psutil": plain_psutil, "msgspec": plain_msgspec}
     names = {*json.loads(output[-1]), *(path.relative_to(ROOT) for path in ROOT.glob("hangdoc/collect/**/*.py"))}
     for name in (name for name in names if "/remote/" not in str(name)):
         text = (ROOT / name).read_text()
         imported = set(re.findall(r"^ *(?:import (?=[\w.]+(?:$| as |  #))|from (?=\S+ import ))(\w+)", text, re.M))
-        assert imported <= {*sys.stdlib_module_names, *stand_ins, "hangdoc", "pynvml"}, name
-        # What is called on one cannot be told from the text. Give the stand-in that method, then list the file here.
-        assert "psutil.Process(" not in text or str(name) == "hangdoc/collect/agent/sessions.py", name
-        for module, path in re.findall(r"(psutil|msgspec)\.([\w.]*\w)", text):
-            found = stand_ins[module]
+        assert imported <= {*sys.stdlib_module_names, "msgspec", "hangdoc", "pynvml"}, name
+        for path in re.findall(r"msgspec\.([\w.]*\w)", text):
+            found = msgspec_standin
             for attribute in path.split("."):
-                assert (found := getattr(found, attribute, None)), f"{name}: the stand-in lacks {module}.{path}"
+                assert (found := getattr(found, attribute, None)), f"{name}: the stand-in lacks msgspec.{path}"
 
 
 def test_a_snapshot_has_only_types_that_the_stand_in_writes():
@@ -121,12 +115,6 @@ def test_a_bad_copy_says_so(file):
     ],
 )
 def test_the_stand_in_refuses_what_msgspec_does(data, kind):
-    for module in (msgspec, plain_msgspec):
+    for module in (msgspec, msgspec_standin):
         with pytest.raises(module.MsgspecError):
             module.json.decode(data, type=kind)
-
-
-def test_the_stand_in_for_psutil_agrees_with_it():
-    real, plain = psutil.Process(), plain_psutil.Process(os.getpid())
-    assert [each.pid for each in plain.parents()] == [each.pid for each in real.parents()]
-    assert plain.uids().effective == real.uids().effective and real.pid in plain_psutil.pids()

@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from hangdoc.collect.memory import cpp, frames
+from hangdoc.collect.memory import cpp
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.statics import Statics
+from hangdoc.collect.stacks import frames
 from hangdoc.collect.stacks.pyspy import SpyFrame
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import MAX_PENDING, Call

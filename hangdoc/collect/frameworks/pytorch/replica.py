@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from hangdoc.collect.frameworks.deepspeed import find_instances
+from hangdoc.collect.frameworks.instances import find_instances
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading, ModuleTree
 from hangdoc.collect.frameworks.pytorch.tensors import has_gradient, shape_and_dtype
 from hangdoc.collect.memory import layout

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from hangdoc.collect.agent import sessions
 from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.stacks import reader as stacks
 from hangdoc.collect.stacks.interpreters import Interpreters
+from hangdoc.collect.system import agents
 from tests.support import machine
 from tests.support.agent import with_agent
 from tests.support.jobs import started, wait_until
@@ -63,7 +63,7 @@ def test_same_threads_lines_and_variables_as_py_spy(version, tmp_path, monkeypat
         with monkeypatch.context() as without:
             without.delattr(pyspy, "dump")
             assert outline(again.dump()) == outline(theirs)
-        sessions.find(job.pid).spares_py_spy = True
+        agents.find(job.pid).spares_py_spy = True
         ours = stacks.dump(job.pid)
     assert ours.by_agent and not theirs.by_agent
     assert outline(ours) == outline(theirs)

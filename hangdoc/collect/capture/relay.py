@@ -14,9 +14,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hangdoc.collect.agent import deputies, plain_job
-from hangdoc.collect.agent.deputies import Deputy
+from hangdoc.collect.capture import plain_job
 from hangdoc.collect.capture.sampler import Capture
+from hangdoc.collect.discovery import deputies
+from hangdoc.collect.discovery.deputies import Deputy
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.system import deadline
 from hangdoc.evidence.merge import Merger

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import dropwhile, groupby, takewhile
 
 from hangdoc.collect.discovery.table import Process, lineage
-from hangdoc.collect.source import redact
 from hangdoc.collect.system import procfs
+from hangdoc.evidence import redaction
 
 _LEFT_OUT = "..."
 _SIZE_OPTION = re.compile(
@@ -51,7 +51,7 @@ def allowed(arguments: list[str], script: str) -> list[str]:
     kept: list[str] = []
     for position, argument in enumerate(arguments):
         if os.path.basename(argument) == script:
-            kept += [shlex.quote(redact.path(argument)), *[_LEFT_OUT] * (position + 1 < len(arguments))]
+            kept += [shlex.quote(redaction.path(argument)), *[_LEFT_OUT] * (position + 1 < len(arguments))]
             break
         option = _SIZE_OPTION.fullmatch(kept[-1]) if kept else None
         is_a_size = option and "=" not in option[0] and argument.isdecimal()

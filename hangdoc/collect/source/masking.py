@@ -1,4 +1,4 @@
-"""What text from a job may be kept. Everything else is dropped before it reaches a snapshot."""
+"""Masks the literals in the job's source, and learns the words that are left."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import ast
 from dataclasses import dataclass, field
 
 from hangdoc.collect.source import literals
-from hangdoc.evidence.redaction import is_secret_name, mask_line, path, thread_name
 from hangdoc.evidence.values import MASK
-
-__all__ = ["Vocabulary", "is_secret_name", "mask_line", "mask_statements", "path", "thread_name"]
 
 
 @dataclass

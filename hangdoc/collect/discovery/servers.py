@@ -8,7 +8,6 @@ from collections.abc import Container, Iterable
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.discovery.markers import markers
 from hangdoc.collect.discovery.table import Process
-from hangdoc.collect.stacks import access
 from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook
 
@@ -34,7 +33,7 @@ def name(pids: Iterable[int], job: int | None = None) -> None:
             raise CannotLook(f"--also {given}: that process has already ended.", "Its own log says why.")
         if pid == os.getpid() or pid == 1:
             raise CannotLook(f"--also {given}: that is {'init' if pid == 1 else 'hangdoc itself'}.", _WHICH_PID)
-        if access.owner(pid) != os.geteuid() and procfs.is_closed(pid):
+        if procfs.owner(pid) != os.geteuid() and procfs.is_closed(pid):
             raise CannotLook(
                 f"--also {given}: that process is another user's.", "Run hangdoc as that user, or as root."
             )
@@ -100,7 +99,7 @@ def _living(known: dict[int, int]) -> dict[int, int]:
     return dict(known)
 
 
-def is_a_companion(job: Job) -> bool:
+def is_a_server(job: Job) -> bool:
     """A server can look like a job: it may have a launcher, a rank's variables, or workers that have those.
 
     One of Ray's actors may serve another, and its driver's job is a job all the same. So is the engine of a script or
@@ -113,7 +112,7 @@ def is_a_companion(job: Job) -> bool:
     return is_named or any(each.pid in serving for each in (*own, *job.launchers))
 
 
-def without_companions(jobs: list[Job]) -> list[Job]:
+def without_servers(jobs: list[Job]) -> list[Job]:
     """Also before a rank has asked it: in a pod, a server inherits the variables that are meant for the launcher."""
     inherited = markers(os.environ) if any(job.own_launchers for job in jobs) else None
 
@@ -121,4 +120,4 @@ def without_companions(jobs: list[Job]) -> list[Job]:
         is_alone = job.is_known_by_variables_alone and len(job.members) == 1
         return is_alone and bool(inherited) and markers(job.members[0].process.environment) == inherited
 
-    return [job for job in jobs if not (is_a_companion(job) or only_inherits(job))]
+    return [job for job in jobs if not (is_a_server(job) or only_inherits(job))]

@@ -8,11 +8,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from hangdoc.collect.agent.rights import CAP_SYS_PTRACE
 from hangdoc.collect.container import entrance
-from hangdoc.collect.stacks import restart_line
+from hangdoc.collect.discovery import restart_line
 from hangdoc.collect.stacks.pyspy import Failure
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.collect.system.rights import CAP_SYS_PTRACE
 
 _CONTAINER_REMEDY = (
     "Start the container with the capability SYS_PTRACE: `docker run --cap-add SYS_PTRACE`, or in Kubernetes "
@@ -55,11 +55,6 @@ def explain(pid: int, failure: Failure) -> tuple[str, str]:
     return ("its stack kept changing while it was being read", "A job that moves is not hung. Try again.")
 
 
-def owner(pid: int) -> int | None:
-    fields = procfs.status(pid).get("Uid", "").split()
-    return int(fields[0]) if fields else None
-
-
 def refusal(pid: int) -> tuple[str, str]:
     """The remedy has a line for the job as it runs, and lines for its next start."""
     started = deadline.within(_SECONDS, lambda: restart_line.origin(pid)) or restart_line.Origin("COMMAND", pid, False)
@@ -92,7 +87,7 @@ def obstacle(pid: int, command: str) -> tuple[str, str]:
     """Why we may not read it, and how `command` would have to be run."""
     own = procfs.status(os.getpid())
     capable, root_is_capable = (int(own.get(name, "0"), 16) & CAP_SYS_PTRACE for name in ("CapEff", "CapBnd"))
-    uid, scope = owner(pid), _yama_scope()
+    uid, scope = procfs.owner(pid), _yama_scope()
     as_root = f"Run it as root: sudo {command}" if root_is_capable else _CONTAINER_REMEDY
     if scope == 3:
         return (

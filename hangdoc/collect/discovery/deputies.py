@@ -13,9 +13,8 @@ import msgspec
 
 from hangdoc import __version__
 from hangdoc.agent import wire
-from hangdoc.collect.agent import sessions
-from hangdoc.collect.local_waits import servers as companions
-from hangdoc.collect.system import deadline, procfs
+from hangdoc.collect.discovery import servers
+from hangdoc.collect.system import agents, deadline, procfs
 
 Result = TypeVar("Result")
 
@@ -28,13 +27,13 @@ SECONDS = 120.0
 class Request(msgspec.Struct):
     order: str
     arguments: list[Any]
-    companions: companions.Known
+    known_servers: servers.Known
 
 
 class Reply(msgspec.Struct):
     """The result follows, on a line of its own."""
 
-    companions: companions.Known
+    known_servers: servers.Known
 
 
 class Deputy:
@@ -55,8 +54,8 @@ class Deputy:
         with self._asking:
             try:
                 if not self.is_gone:
-                    self._socket.sendall(msgspec.json.encode(Request(order, arguments, companions.all_known())) + b"\n")
-                    companions.learn(msgspec.json.decode(self._lines.readline(), type=Reply).companions)
+                    self._socket.sendall(msgspec.json.encode(Request(order, arguments, servers.all_known())) + b"\n")
+                    servers.learn(msgspec.json.decode(self._lines.readline(), type=Reply).known_servers)
                     return msgspec.json.decode(self._lines.readline(), type=result or Any)
             except (OSError, msgspec.MsgspecError):
                 self.is_gone = True
@@ -70,9 +69,9 @@ _starting: dict[int, threading.Lock] = {}
 def of(pid: int) -> Deputy | None:
     """None if we can read that process ourselves, or no `run` is above it."""
     with procfs.memory(pid) as memory:
-        if memory is not None or (run := sessions.run_above(pid)) is None:
+        if memory is not None or (run := agents.run_above(pid)) is None:
             return None
-    key = sessions.peer_of(run)[0]
+    key = agents.peer_of(run)[0]
     with _starting.setdefault(key, threading.Lock()):
         if key in _by_run and not _by_run[key].is_gone:
             run.close()

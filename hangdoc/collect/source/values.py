@@ -11,7 +11,8 @@ from hangdoc.collect.frameworks.pytorch.tensors import shape_and_dtype
 from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import GroupTable
-from hangdoc.collect.source.redact import Vocabulary, is_secret_name
+from hangdoc.collect.source.masking import Vocabulary
+from hangdoc.evidence.redaction import is_secret_name
 from hangdoc.evidence.values import BOTH_WAYS, Value
 
 _FIRST_ITEMS = 8

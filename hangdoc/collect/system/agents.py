@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import threading
@@ -9,8 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-
-import psutil
+from pathlib import Path
 
 from hangdoc.agent import wire
 
@@ -102,16 +102,22 @@ def _kept_by_run(pid: int) -> Session | None:
 
 def run_above(pid: int) -> socket.socket | None:
     """A connection to the nearest, which is the one that its agent has greeted."""
-    with suppress(OSError, IndexError, ValueError, psutil.Error):
-        process = psutil.Process(pid)
-        may_ask = not _shunned.is_set() and not _is_runs_own.is_set() and process.uids().effective == os.geteuid()
-        for above in process.parents() if may_ask else ():
+    with suppress(OSError, IndexError, ValueError):
+        may_ask = not _shunned.is_set() and not _is_runs_own.is_set() and _parent_and_user(pid)[1] == os.geteuid()
+        while may_ask and (pid := _parent_and_user(pid)[0]):
             with suppress(ConnectionRefusedError), socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(_SECONDS)
-                connection.connect(f"\0{wire.address_of_run(above.pid)}")
-                if peer_of(connection) == (above.pid, os.geteuid()):
+                connection.connect(f"\0{wire.address_of_run(pid)}")
+                if peer_of(connection) == (pid, os.geteuid()):
                     return connection.dup()
     return None
+
+
+def _parent_and_user(pid: int) -> tuple[int, int]:
+    """The effective user. Not through `procfs`, which is built on this module."""
+    lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
+    parent, users = (line.split() for line in lines if line.startswith((b"PPid:", b"Uid:")))
+    return int(parent[1]), int(users[2])
 
 
 def _request(connection: socket.socket, pid: int, request: bytes) -> None:
@@ -210,3 +216,20 @@ def open_files(pid: int) -> dict[str, str] | None:
         entries = (os.fsdecode(entry).partition(" ") for entry in reply.split(b"\0"))
         session.listed = time.monotonic(), {name: target for name, _, target in entries if name.isdigit()}
     return session.listed[1]
+
+
+def thread_of(pid: int) -> int:
+    """The agent's own, or 0. What that does for any hangdoc must not pass for the job's work."""
+    told = session.thread_id if (session := known(pid)) else 0
+    with suppress(OSError):  # by its name where we have not asked the agent, as when py-spy works
+        return _named(pid, frozenset(os.listdir(f"/proc/{pid}/task"))) or told
+    return told
+
+
+@functools.lru_cache(maxsize=512)
+def _named(pid: int, threads: frozenset[str]) -> int:
+    for thread in sorted(map(int, threads)):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/task/{thread}/comm").read_bytes() == f"{wire.THREAD_NAME}\n".encode():
+                return thread
+    return 0

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from hangdoc.collect.capture.methods import add_methods
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.source.methods import add_methods
 from hangdoc.collect.stacks import pyspy
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes.config.packages import kept_outside

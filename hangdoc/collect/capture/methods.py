@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from hangdoc.collect.capture.rank import RankReader
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import REMOTE_CODE, SourceLibrary
 from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from hangdoc.collect.stacks import access, restart_line
+from hangdoc.collect.discovery import access, restart_line
 from hangdoc.collect.system import deadline, procfs
 
 PTRACE = f"{1 << 19:x}"

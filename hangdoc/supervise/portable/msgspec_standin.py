@@ -1,4 +1,4 @@
-"""msgspec's structs and JSON. `hangdoc analyze` checks what this writes with the real one."""
+"""msgspec's structs and JSON in pure Python, for the one file. `hangdoc analyze` checks them with the real one."""
 
 from __future__ import annotations
 

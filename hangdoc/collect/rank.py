@@ -9,6 +9,7 @@ import time
 import zlib
 from contextlib import suppress
 
+from hangdoc.collect.discovery import access
 from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.frameworks import deepspeed, engines, ray
 from hangdoc.collect.frameworks.pytorch import group_tracker
@@ -19,12 +20,11 @@ from hangdoc.collect.local_waits.server_finder import Finder
 from hangdoc.collect.local_waits.thread_waits import HostLook
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
 from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
-from hangdoc.collect.source import redact
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.stacks import access, pyspy, reader
+from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.system import activity, procfs
-from hangdoc.evidence import paths
+from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import HostWaits, Sleeper
 from hangdoc.evidence.lifecycle import Place
@@ -177,7 +177,7 @@ class RankReader:
     def _thread(self, heap: Heap | None, spied: pyspy.SpyThread, variables: list[dict[str, int]]) -> Thread:
         frames = [self.frame(frame) for frame in spied.frames]
         self.stacks[key := stack_key(frames)] = frames
-        thread = Thread(key, redact.thread_name(spied.thread_name))
+        thread = Thread(key, redaction.thread_name(spied.thread_name))
         for index, own in enumerate(map(self._own_variables, spied.frames, variables)):
             contents = _contents(heap, own)
             thread.frame_digests.append(zlib.crc32(repr((own, contents)).encode()))
@@ -290,6 +290,6 @@ def _contents(heap: Heap | None, variables: dict[str, int]) -> dict[str, tuple[i
                 found[name] = (held := heap.without_cell(address)), None
                 kind = heap.type_of(held).name
                 # Of a name like `token`, only whether it is still the same object.
-                if kind in ("int", "float") and not redact.is_secret_name(name):
+                if kind in ("int", "float") and not redaction.is_secret_name(name):
                     found[name] = held, heap.integer(held) if kind == "int" else heap.floating(held)
     return found
