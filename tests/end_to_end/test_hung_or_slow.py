@@ -76,14 +76,8 @@ def test_healthy_job_is_never_hung_and_trains_to_the_same_loss(tmp_path):
         (tmp_path / "stop").touch()
         job.finish()
         watched = losses()
-    moving = [report for report in reports if report["verdict"] == "progressing"]
-    others = [report for report in reports if report not in moving]
-    # A stall of the machine can leave the four dumps that are under way without an answer, but never with a wrong one.
-    assert len(others) <= 4, [report["reason"] for report in others]
-    assert all(report["verdict"] == "inconclusive" for report in others), others
-    assert all(finding["confidence"] == "low" for report in others for finding in report["findings"]), others
-    assert not any(report["findings"] for report in moving)
-    assert moving[-1]["step"] > moving[0]["step"]
+    assert [report for report in reports if report["verdict"] != "progressing" or report["findings"]] == []
+    assert reports[-1]["step"] > reports[0]["step"]
     with forked(["zero3_lookalikes.py", "--steps", len(watched) // 2], 2, tmp_path) as job:
         job.finish()
         assert losses() == watched

@@ -32,6 +32,8 @@ _SUSPECTED, _SIGNIFICANT = 3.0, 4.5
 # Chance seldom makes one rank last so often. Fewer times count only in a long look, and if the waits are alike.
 _MANY_TIMES, _FEW_TIMES, _LONG_LOOK_SECONDS = 8, 3, 15.0
 _PARTS = 3
+# On a crowded machine, the scheduler can keep one rank of a healthy job last for a second or so.
+_LEAST_SECONDS = 3.0
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Lag:
         recurs = self.is_frequent or (self.slow[0].seconds >= _LONG_LOOK_SECONDS and self._has_like_waits())
         parts = zip(_by_part(self.typical.moments), _by_part(self.slow[0].moments), strict=True)
         lasts = all(theirs - ours >= self.lost / _PARTS for theirs, ours in parts)
-        return recurs and lasts and self.standard_errors >= _SIGNIFICANT
+        return recurs and lasts and self.slow[0].seconds >= _LEAST_SECONDS and self.standard_errors >= _SIGNIFICANT
 
     def _has_like_waits(self) -> bool:
         moments, waits = self.typical.moments, self.typical.waits()

@@ -44,6 +44,13 @@ def test_few_steps_are_not_certain_and_need_a_long_look():
     assert not report["findings"] and "--seconds 20" in report["next_steps"][0]
 
 
+def test_one_second_of_being_last_only_asks_for_a_longer_look():
+    brief, longer = (profiled(slow({1}, step=0.02, excess=4), seconds=seconds) for seconds in (1, 4))
+    report = report_of(brief)
+    assert not report["findings"] and "--seconds 20" in report["next_steps"][0]
+    assert answer(longer) == [([1], 4, "code")]
+
+
 def test_wait_that_is_no_longer_than_earlier_ones_is_progress():
     snapshot = profiled(slow({1}, step=1, excess=4))
     for rank in snapshot.ranks:
