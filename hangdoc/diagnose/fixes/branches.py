@@ -18,8 +18,9 @@ from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.evaluate import is_lacking, operands
-from hangdoc.diagnose.source.guards import Guard, names_in
-from hangdoc.diagnose.source.index import Scope, last_line
+from hangdoc.diagnose.source.guards import Guard
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import names_in
 from hangdoc.evidence.values import MASK
 
 _DRAWS_A_NUMBER = re.compile(r"\b(rand\w*|uniform|bernoulli|choice)\(")
@@ -44,9 +45,9 @@ def _feeds_itself(branch: Branch) -> bool:
     """Layers in a row, each taking the last one's output, and not experts side by side."""
     hop = branch.route[-1]
     statement = hop.scope.statement_of(hop.place)
-    in_loop = any(isinstance(node, ast.For | ast.While) for node in hop.scope.above(hop.place))
-    stored = {name for target in getattr(statement, "targets", []) for name in names_in(target)}
-    return in_loop and any(isinstance(argument, ast.Name) and argument.id in stored for argument in hop.call.args)
+    targets = names_in(*getattr(statement, "targets", []))
+    takes_one = any(isinstance(each, ast.Name) and each.id in targets for each in hop.call.args)
+    return takes_one and bool(hop.scope.loops_above(hop.place))
 
 
 def lacks_an_input(branch: Branch) -> bool:
@@ -59,7 +60,7 @@ def lacks_an_input(branch: Branch) -> bool:
 
 def for_a_skip(case: Case, skip: Skip, by_count: bool = False) -> list[Fix]:
     tree, target, branch = skip.replicas.tree, skip.modules[0], skip.search.branch
-    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    in_a_list = skip.replicas.model.is_in_a_list(target)
     if branch and drops_layers(branch, in_a_list):
         return [agree(case, branch, tree.name(target))]
     if in_a_list and not by_count and not (branch and lacks_an_input(branch)):
@@ -105,7 +106,7 @@ def _dummy_title(name: str) -> str:
     return f"Run {name} on every rank: with a dummy input where there is none, joined to the loss times zero."
 
 
-def dummy_template(name: str, callee: str) -> Fix:
+def dummy_template(name: str = "the module", callee: str = "self.module") -> Fix:
     example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.mean()"]
     return Fix(_dummy_title(name), "At the place where the other ranks call it, add:", _DUMMY_COST, example=example)
 
@@ -124,23 +125,16 @@ def _without_the_test(case: Case, branch: Branch) -> Edit | None:
     """Of `if no tokens: continue`, or of `if any tokens:` around the call, in a loop over all of the modules."""
     node, scope = branch.guard.node, branch.hop.scope
     loop = scope.parents.get(node)
-    if (
-        not (isinstance(node, ast.If) and isinstance(loop, ast.For))
-        or node.orelse
-        or len(list(ast.walk(node.test))) > 12
-    ):
+    if not (isinstance(node, ast.If) and isinstance(loop, ast.For)) or node.orelse:
         return None
-    counts = {name for name in names_in(loop.target) if name in names_in(node.test)}
-    if not (_IS_EMPTY.search(ast.unparse(node.test)) or counts) or isinstance(node.test, ast.BoolOp):
+    counts = _IS_EMPTY.search(ast.unparse(node.test)) or names_in(loop.target) & names_in(node.test)
+    if not counts or isinstance(node.test, ast.BoolOp) or len(list(ast.walk(node.test))) > 12:
         return None
     if branch.guard.kind == "exit":
         is_plain = [type(each) for each in node.body] == [ast.Continue]
         return edits.replace_statement(case.code, scope, node, []) if is_plain else None
-    rows = [case.code.line(scope.file, number) or "" for number in range(node.lineno + 1, last_line(node) + 1)]
-    if node.body[0].lineno == node.lineno or MASK in "".join(rows):
-        return None
-    deeper = node.body[0].col_offset - node.col_offset
-    return Edit(scope.file, node.lineno, len(rows) + 1, [row[deeper:] for row in rows])
+    made = edits.unwrapped(case.code, scope, node)
+    return made if made and MASK not in "".join(made.lines) else None
 
 
 def agree(case: Case, branch: Branch, name: str) -> Fix:
@@ -157,18 +151,12 @@ def decide_on_rank_0(case: Case, scope: Scope, guard: Guard, where: str) -> Fix:
     statement = scope.statement_of(guard.node)
     changed = edits.replace(case.code, scope.file, guard.test, "decision[0]")
     plain_if = isinstance(guard.node, ast.If) and changed and changed.lines[0].lstrip().startswith("if")
-    written = []
+    edit = None
     if changed and plain_if and changed.line == statement.lineno and MASK not in test:
-        added = edits.insert_before(case.code, scope, statement, lines)
-        written = [Edit(scope.file, changed.line, changed.replaces, added.lines + changed.lines)]
-    return Fix(
-        f"Let rank 0 decide for all ranks at {where}.",
-        "It needs a branch that any rank can take, whatever its own batch holds."
-        + ("" if written else " Then branch on decision[0]:"),
-        "One tiny broadcast for each decision.",
-        edits=written,
-        example=[] if written else lines,
-    )
+        (edit,) = edits.merged([edits.insert_before(case.code, scope, statement, lines), changed])
+    needs = "It needs a branch that any rank can take, whatever its own batch holds."
+    title, cost = f"Let rank 0 decide for all ranks at {where}.", "One tiny broadcast for each decision."
+    return edits.fix(title, needs, cost, edit, lines, "Then branch on decision[0]:")
 
 
 def same_count(name: str) -> Fix:

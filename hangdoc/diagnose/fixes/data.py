@@ -10,14 +10,14 @@ from hangdoc.diagnose.facts.batches import differing_batches
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import has_no_code
-from hangdoc.diagnose.fixes.dummy.site import parsed, written
-from hangdoc.diagnose.fixes.set_up import Loader, argument, find_loader, find_model_call
+from hangdoc.diagnose.fixes.dummy.site import written
+from hangdoc.diagnose.fixes.set_up import Loader, find_loader, find_model_call
 from hangdoc.diagnose.frameworks.batches import medium
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.source.branch import Branch, Sides
-from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import Scope, called_name
+from hangdoc.diagnose.source.index import Scope
 from hangdoc.diagnose.source.syncs import imported_names
+from hangdoc.diagnose.source.syntax import argument, called_name, names_in, parsed
 from hangdoc.evidence.values import MASK
 
 _COLLATOR = '''\
@@ -142,18 +142,15 @@ def _in_a_trainer(case: Case, loader: Loader) -> list[Edit]:
     if changed is None or called_name(call) == "dict":
         return []
     subclass = [*_TRAINER.format(base=ast.unparse(call.func)).split("\n"), ""]
-    return [
-        _defined(case, loader.scope, loader.call, _SAMPLER),
-        edits.insert_before(case.code, scope, scope.statement_of(call), subclass),
-        changed,
-    ]
+    before = edits.insert_before(case.code, scope, scope.statement_of(call), subclass)
+    return [_defined(case, scope, call, _SAMPLER), before, changed]
 
 
 def _in_a_data_loader(case: Case, loader: Loader) -> list[Edit]:
     """Without a sampler of its own, a loader is split among the ranks by accelerate, or not at all."""
     scope, call = loader.scope, loader.call
     shards, size = argument(call, "sampler") is not None, argument(call, "batch_size", 1) or ast.Constant(1)
-    is_prepared = any(called_name(each) == "prepare" for own in case.code.own_scopes() for each in own.calls)
+    is_prepared = bool(case.code.own_calls("prepare"))
     if isinstance(loader.dataset, ast.Call):  # built twice, it might not be the same
         return []
     if shards == is_prepared or argument(call, "batch_sampler") or ast.unparse(size) == "None":
@@ -240,9 +237,7 @@ def collator(case: Case, branch: Branch) -> Fix | None:
 def _defined(case: Case, scope: Scope, call: ast.Call, source: str, imports: list[str] | None = None) -> Edit:
     """At the top level of the file where that is in sight, so that the loader's workers can unpickle it."""
     node = scope.node
-    has_torch = "torch" in imported_names(case.code, scope) or any(
-        "torch" in names_in(each.node) for each in case.code.scopes(scope.file)
-    )
+    has_torch = "torch" in imported_names(case.code, scope) or case.code.uses(scope.file, "torch")
     heading = [*["import torch"] * (not has_torch), *(imports or [])]
     lines = [*heading, *["", ""] * bool(heading), *source.split("\n"), "", ""]
     if isinstance(node, ast.Module) or node.col_offset:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from hangdoc.diagnose.model.result import Edit
-from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line
+from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import argument, last_line
 from hangdoc.evidence.values import MASK
 
 
@@ -37,15 +38,14 @@ def splice(
         return None
     # Columns count bytes.
     line = (first.encode()[: start[1]] + text.encode() + last.encode()[end[1] :]).decode(errors="replace")
-    had = sum((code.line(file, number) or "").count(MASK) for number in range(start[0], end[0] + 1))
+    had = sum(each.count(MASK) for each in code.lines(file, start[0], end[0]))
     keeps_all = in_place and MASK not in text and line.count(MASK) == had and '"""' not in line
     return None if MASK in line and not keeps_all else Edit(file, start[0], end[0] - start[0] + 1, [line])
 
 
 def replace(code: CodeIndex, file: str, node: ast.expr, text: str, in_place: bool = False) -> Edit | None:
-    return splice(
-        code, file, (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0), text, in_place
-    )
+    start, end = (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0)
+    return splice(code, file, start, end, text, in_place)
 
 
 def with_keyword(
@@ -58,8 +58,8 @@ def with_keyword(
     in_place: bool = False,
 ) -> Edit | None:
     """A `**options` may hold the keyword already, unless the caller knows that it does not."""
-    if given := next((each for each in call.keywords if each.arg == name), None):
-        return replace(code, file, given.value, value, in_place)
+    if given := argument(call, name):
+        return replace(code, file, given, value, in_place)
     if not not_in_options and any(each.arg is None for each in call.keywords):
         return None
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
@@ -80,6 +80,26 @@ def with_keyword(
 def replace_statement(code: CodeIndex, scope: Scope, statement: ast.stmt, lines: list[str]) -> Edit:
     length = last_line(statement) - statement.lineno + 1
     return Edit(scope.file, statement.lineno, length, _indented(code, scope, statement, lines))
+
+
+def unwrapped(code: CodeIndex, scope: Scope, block: ast.If | ast.With) -> Edit | None:
+    """The body of a block in place of the block."""
+    first = top = block.body[0].lineno
+    while top - 1 > block.lineno and not (code.line(scope.file, top - 1) or "").strip():  # blank, or a comment
+        top -= 1
+    lines = code.lines(scope.file, top, last_line(block))
+    if first == block.lineno or any('"""' in text for text in lines):
+        return None
+    surplus = lines[first - top][: block.body[0].col_offset - block.col_offset]
+    moved = [text.removeprefix(surplus) for text in lines]
+    return Edit(scope.file, block.lineno, last_line(block) - block.lineno + 1, moved)
+
+
+def fix(title: str, detail: str, cost: str, edit: Edit | None, example: list[str], by_hand: str = "") -> Fix:
+    """With the edit if it could be written. Otherwise with the example, to which `by_hand` leads."""
+    if edit:
+        return Fix(title, detail, cost, [edit])
+    return Fix(title, f"{detail} {by_hand}".strip(), cost, example=example)
 
 
 def merged(edits: list[Edit]) -> list[Edit]:

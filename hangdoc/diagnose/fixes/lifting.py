@@ -8,9 +8,9 @@ from itertools import count
 
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.model.result import Edit
-from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name, last_line
+from hangdoc.diagnose.source.index import CodeIndex, Scope
 from hangdoc.diagnose.source.syncs import imported_names
+from hangdoc.diagnose.source.syntax import called_name, last_line, names_in, stored
 from hangdoc.evidence.values import MASK
 
 
@@ -35,7 +35,7 @@ def as_written(code: CodeIndex, scope: Scope, node: ast.expr) -> str:
 
 def lines_of(code: CodeIndex, scope: Scope, statement: ast.stmt, edit: Edit | None = None) -> list[str]:
     """Without its margin, and after an edit within it."""
-    lines = [code.line(scope.file, number) or "" for number in range(statement.lineno, last_line(statement) + 1)]
+    lines = code.lines(scope.file, statement.lineno, last_line(statement))
     margin = lines[0][: statement.col_offset]
     shares_a_line = margin.strip() or lines[-1].encode()[statement.end_col_offset :].strip()
     if shares_a_line or any('"""' in line for line in lines):
@@ -52,8 +52,7 @@ def with_text(code: CodeIndex, scope: Scope, statement: ast.stmt, node: ast.expr
 
 
 def stored_by(statements: Sequence[ast.stmt]) -> set[str]:
-    names = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return stored(*statements)
 
 
 def name_for(scope: Scope, call: ast.Call) -> str:

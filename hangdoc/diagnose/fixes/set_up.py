@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from hangdoc.diagnose.frameworks.names import is_packaged, training_tool
 from hangdoc.diagnose.model.rank import RankState, Variables
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.source.bindings import is_the_model
+from hangdoc.diagnose.source.bindings import is_a_modules, is_the_model
 from hangdoc.diagnose.source.evaluate import evaluate
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import Loop, argument, called_name, find
 from hangdoc.evidence.values import MASK, Value
 
 
@@ -43,8 +44,7 @@ def _own_frames(ranks: list[RankState], code: CodeIndex) -> Iterator[tuple[RankS
     for rank in ranks[:2]:
         for frame, variables in rank.user_frames:
             scope = code.scope_of(frame)
-            in_the_model = (variables.get("self") or Value("none")).kind == "module"
-            if scope and not (is_packaged(frame.file) or training_tool(frame) or in_the_model):
+            if scope and not (is_packaged(frame.file) or training_tool(frame) or is_a_modules(variables)):
                 yield rank, scope, frame.line, variables
 
 
@@ -56,7 +56,7 @@ def before_deepspeed(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
         trains = Role.TRAINER_LOOP in rank.roles and any(called_name(call) == "train" for call in scope.calls_at(line))
         if trains and (names := _roots(variables)):
             return SetUp(scope, scope.statements_around(line)[-1], names[0])
-    calls = [(scope, call) for scope in code.own_scopes() for call in scope.calls]
+    calls = code.own_calls("initialize")
     starts = [(scope, call) for scope, call in calls if ast.unparse(call.func) == "deepspeed.initialize"]
     if len(starts) == 1 and isinstance(model := argument(starts[0][1], "model", 1), ast.Name):
         return SetUp(starts[0][0], starts[0][0].statement_of(starts[0][1]), model.id)
@@ -66,7 +66,7 @@ def before_deepspeed(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
 def before_the_loop(ranks: list[RankState], code: CodeIndex) -> SetUp | None:
     """Of a loop of the user's own. The model is sharded by then."""
     for _, scope, line, variables in _own_frames(ranks, code):
-        loops = [each for each in scope.statements_around(line) if isinstance(each, ast.For | ast.While)]
+        loops = [each for each in scope.statements_around(line) if isinstance(each, Loop)]
         if loops and (names := _roots(variables)):
             return SetUp(scope, loops[0], names[0])
     return None
@@ -97,16 +97,11 @@ def _at_initialize(scope: Scope, variables: Variables) -> SetUp | None:
         statement = scope.statement_of(stores[-1]) if value.kind == "engine" and stores else None
         if not isinstance(statement, ast.Assign):
             continue
-        given = [node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)]
+        given = [node.id for node in find(ast.Name, statement.value)]
         # `model, *_ = deepspeed.initialize(model=model)` gives the engine the model's name.
         if model := next((used for used in given if _is_root(variables.get(used)) or used == name), None):
             return SetUp(scope, statement, model)
     return None
-
-
-def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
-    by_position = call.args[position : position + 1] if position is not None else []
-    return next((each.value for each in call.keywords if each.arg == name), next(iter(by_position), None))
 
 
 def find_loader(code: CodeIndex) -> Loader | None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.result import Finding, Fix, Location
-from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.call_path import Level
+from hangdoc.diagnose.source.syntax import Loop
 
 _ADDS_A_COLLECTIVE = re.compile(r"\b(all_reduce|broadcast\w*)\((?!.*group=)")
 _JOINS = re.compile(r"\.join\(\):")

@@ -144,15 +144,10 @@ def _reduce_unused(case: Case) -> list[Fix]:
         return []
     set_up = before_the_loop(case.readable, case.code)
     line = f"{set_up.model if set_up else 'model'}.set_reduce_scatter_unused_params(True)"
-    return [
-        Fix(
-            "Have FSDP send zeros for the weights that got no gradient.",
-            "It needs PyTorch 2.13." + ("" if set_up else " After fully_shard(), add:"),
-            "The optimizer then steps those weights too, with a gradient of zero.",
-            edits=[edits.insert_before(case.code, set_up.scope, set_up.statement, [line])] if set_up else [],
-            example=[] if set_up else [line],
-        )
-    ]
+    edit = edits.insert_before(case.code, set_up.scope, set_up.statement, [line]) if set_up else None
+    title = "Have FSDP send zeros for the weights that got no gradient."
+    cost = "The optimizer then steps those weights too, with a gradient of zero."
+    return [edits.fix(title, "It needs PyTorch 2.13.", cost, edit, [line], "After fully_shard(), add:")]
 
 
 def _in_accelerates_config(case: Case, skip: Skip) -> Fix | None:
@@ -171,7 +166,7 @@ def _in_accelerates_config(case: Case, skip: Skip) -> Fix | None:
 
 def _wrap_above(skip: Skip) -> Fix:
     tree, target = skip.replicas.tree, skip.modules[0]
-    block = next(module for module in tree.ancestors(target) if not tree.is_container(module))
+    block = skip.replicas.model.block_around(target)
     detail = f"Leave {tree.name(target)} and what is in it out of the wrap policy."
     if skip.replicas.first.kind == "fsdp2":
         detail = (
@@ -184,7 +179,7 @@ def _wrap_above(skip: Skip) -> Fix:
 
 
 _WRAP_ABOVE = Fix("Wrap the module that holds the branch, not those inside it.", "", "More memory.")
-_hint = Hints(ID, _WHY, [branches.dummy_template("the module", "self.module"), _WRAP_ABOVE])
+_hint = Hints(ID, _WHY, [branches.dummy_template(), _WRAP_ABOVE])
 
 
 def suggest(case: Case, root: Root) -> Iterator[Hint]:

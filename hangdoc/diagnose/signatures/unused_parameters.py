@@ -26,7 +26,6 @@ from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Suppor
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.source.branch import Sides
-from hangdoc.diagnose.source.index import called_name
 from hangdoc.diagnose.source.order import lead
 
 ID = "unused-parameters"
@@ -68,9 +67,7 @@ def _overtaken_in_backward(case: Case) -> Sides | None:
 
 def _only_possible_skip(case: Case, replicas: Replicas, sides: Sides) -> Skip | None:
     trained = replicas.of(sides.ran[0]).gradients
-    weighted = trained or [
-        index for index, module in enumerate(replicas.tree.modules) if module.weights and not module.frozen
-    ]
+    weighted = trained or [module for module in replicas.tree.weighted() if not replicas.tree.modules[module].frozen]
     weighted = [module for module in weighted if module not in replicas.of(sides.did_not[0]).gradients]
     possible = [
         (module, branch)
@@ -100,7 +97,7 @@ def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Side
 
 def _fixes(case: Case, replicas: Replicas, rank: RankState, skip: Skip | None) -> list[Fix]:
     if skip is None:
-        uses = [branches.dummy_template("the module", "self.module"), data.same_batches(case)]
+        uses = [branches.dummy_template(), data.same_batches(case)]
     elif not skip.search.candidates:
         uses = [branches.keep_in_the_loss(skip.names[0])]
     else:
@@ -126,16 +123,14 @@ def _settings(case: Case) -> Values:
 
 def _find_unused(case: Case, rank: RankState) -> Fix:
     packages = set(map(frameworks.package, rank.frames))
-    scopes = case.code.own_scopes()
-    uses_accelerate = any(called_name(call) in _ACCELERATE[0] for scope in scopes for call in scope.calls)
     by_framework = {
         _TRAINER: Role.TRAINER_LOOP in rank.roles,
         _LIGHTNING: not packages.isdisjoint({"lightning", "pytorch_lightning"}),
-        _ACCELERATE: uses_accelerate or "accelerate" in packages,
+        _ACCELERATE: case.code.own_calls(*_ACCELERATE[0]) or "accelerate" in packages,
     }
     names, keyword, value = setting = next((each for each, used in by_framework.items() if used), _PLAIN)
     imports = ["from accelerate import DistributedDataParallelKwargs"] * (setting is _ACCELERATE)
-    calls = [(scope, call) for scope in scopes for call in scope.calls if called_name(call) in names]
+    calls = case.code.own_calls(*names)
     calls = [each for each in calls if case.call_path(rank).level_in(each[0])] or calls
     written = []
     if len(calls) == 1 and not _would_lose(calls[0][1], keyword):
@@ -158,7 +153,7 @@ def _would_lose(call: ast.Call, keyword: str) -> bool:
 
 
 def _fixes_in_general(case: Case) -> list[Fix]:
-    dummy = branches.dummy_template("the module", "self.module")
+    dummy = branches.dummy_template()
     find = Fix(f"Under DDP, pass {_SETTING}=True.", "", "A walk of the graph in each step.")
     return [dummy] if case.logs.settings.finds_unused or parallelism(case) == "zero2" else [find, dummy]
 

@@ -20,7 +20,8 @@ from hangdoc.diagnose.model.result import DecidingValue, Edit, Finding, Fix, Hin
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.diagnose.source.evaluate import evaluate, show
-from hangdoc.diagnose.source.index import Scope, last_line
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.ranges import name_ranks
 
 ID = "zero3-unsynced-generate"
@@ -57,7 +58,7 @@ def check(case: Case) -> Finding | None:
         if scope and call:
             finding.values = _limits(case, found, scope, call)
             edit = edits.with_keyword(case.code, scope.file, call, "synced_gpus", "True", not_in_options=True)
-    finding.fixes = [synced_gpus(edit)]
+    finding.fixes = [_synced_gpus(edit)]
     in_evaluation = any(frame.function == "prediction_step" for frame in found.inside[0].frames)
     if in_evaluation and value_of(trainer_options(case), "predict_with_generate"):
         by_loss = Fix("Evaluate by the loss, and generate after training.", "", "No text metrics while it trains.")
@@ -66,14 +67,11 @@ def check(case: Case) -> Finding | None:
     return finding
 
 
-def synced_gpus(edit: Edit | None = None) -> Fix:
-    return Fix(
-        "Pass synced_gpus=True to generate() on every rank.",
-        "" if edit else "transformers turns it on by itself only where it has seen the DeepSpeed config.",
-        "Ranks that are done keep running forward passes until the longest text ends.",
-        edits=[edit] if edit else [],
-        example=[] if edit else ["model.generate(..., synced_gpus=True)"],
-    )
+def _synced_gpus(edit: Edit | None = None) -> Fix:
+    title = "Pass synced_gpus=True to generate() on every rank."
+    cost = "Ranks that are done keep running forward passes until the longest text ends."
+    by_hand = "transformers turns it on by itself only where it has seen the DeepSpeed config."
+    return edits.fix(title, "", cost, edit, ["model.generate(..., synced_gpus=True)"], by_hand)
 
 
 def _generate_call(scope: Scope, line: int) -> ast.Call | None:
@@ -98,7 +96,7 @@ def _limits(case: Case, found: UnsyncedGeneration, scope: Scope, call: ast.Call)
 _hint = Hints(
     ID,
     "Under ZeRO-3 each token needs every rank, so one whose text ends first must keep running the model.",
-    [synced_gpus()],
+    [_synced_gpus()],
 )
 
 

@@ -14,8 +14,9 @@ from hangdoc.diagnose.model.rank import RankState, Variables
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.evaluate import ABSENT, Lookup, evaluate, item, literal
-from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line
+from hangdoc.diagnose.source.index import CodeIndex, Scope
 from hangdoc.diagnose.source.routes import Hop, Route
+from hangdoc.diagnose.source.syntax import called_name, last_line
 from hangdoc.evidence.values import Value
 
 
@@ -25,13 +26,18 @@ def is_the_model(value: Value | None) -> bool:
     return value.kind == "engine" or value.type in WRAPPERS or (value.kind == "module" and value.path == "")
 
 
+def is_a_modules(variables: Variables) -> bool:
+    """They are those of a method of the model, or of a part of it."""
+    return "self" in variables and variables["self"].kind == "module"
+
+
 def way_into_model(ranks: list[RankState], code: CodeIndex) -> Route:
     """The user's calls that lead to the model's own, outermost first, from any rank that shows them."""
     for rank in ranks:
         hops: Route = []
         for frame, variables in rank.user_frames:
             scope = code.scope_of(frame)
-            if scope is None or (variables.get("self") or Value("none")).kind == "module":
+            if scope is None or is_a_modules(variables):
                 continue
             here = scope.calls_at(frame.line)
             if not hops and any(ast.unparse(call.func) == f"super().{scope.name}" for call in here):
@@ -40,7 +46,7 @@ def way_into_model(ranks: list[RankState], code: CodeIndex) -> Route:
                 calls = [call for call in scope.calls if is_the_model(evaluate(call.func, variables.get))]
                 calls = [call for call in calls if call.lineno <= frame.line][-1:]
             else:
-                calls = [call for call in here if ast.unparse(call.func).rpartition(".")[2] == hops[0].scope.name]
+                calls = [call for call in here if called_name(call) == hops[0].scope.name]
             if calls:
                 hops.insert(0, Hop(scope, calls[0], None))
             elif hops:
@@ -75,7 +81,7 @@ class Bindings:
             return self._assigned(level, line, stores[-1])
         if name in scope.parameters:
             return self._argument(level, name)
-        if not isinstance(scope.node, ast.Module) and scope.node.args.kwarg and scope.node.args.kwarg.arg == name:
+        if scope.signature.kwarg and scope.signature.kwarg.arg == name:
             return self._keywords(level)
         return None
 
@@ -118,25 +124,20 @@ class Bindings:
         return None
 
     def _argument(self, level: int, name: str) -> Value | None:
-        function = self._route[level].scope.node
-        assert not isinstance(function, ast.Module)
-        positional = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
+        scope = self._route[level].scope
         if name == "self":
             same = level > 0 and self._route[level - 1].owner == self._route[level].owner
             return self._variable(level - 1, self._route[level - 1].call.lineno, name) if same else None
         given = self._positional(level)
-        position = [found for found in positional if found != "self"].index(name) if name in positional else None
         if given is None:
             return None
-        if position is not None and position < len(given):
-            return given[position]
-        keywords = self._keywords(level)
-        found = item(keywords, literal(name))
+        by_position = dict(zip((each for each in scope.positional if each != "self"), given, strict=False))
+        if name in by_position:
+            return by_position[name]
+        found = item(self._keywords(level), literal(name))
         if found != ABSENT:
             return None if found == Value("object") else found
-        defaults = dict(zip(reversed(positional), reversed(function.args.defaults), strict=False))
-        defaults |= {a.arg: d for a, d in zip(function.args.kwonlyargs, function.args.kw_defaults, strict=True) if d}
-        return evaluate(defaults[name], lambda _: None) if name in defaults else None
+        return evaluate(scope.defaults[name], lambda _: None) if name in scope.defaults else None
 
     def _positional(self, level: int) -> list[Value | None] | None:
         if level == 0:
@@ -145,10 +146,10 @@ class Bindings:
         lookup = self.at(level - 1, call.lineno)
         given: list[Value | None] = []
         # `checkpoint(layer, x)` hands on all but its first argument.
-        for argument in call.args[1:] if "checkpoint" in ast.unparse(call.func) else call.args:
-            if not isinstance(argument, ast.Starred):
-                given.append(evaluate(argument, lookup))
-            elif (spread := evaluate(argument.value, lookup)) and spread.length is not None:
+        for each in call.args[1:] if "checkpoint" in ast.unparse(call.func) else call.args:
+            if not isinstance(each, ast.Starred):
+                given.append(evaluate(each, lookup))
+            elif (spread := evaluate(each.value, lookup)) and spread.length is not None:
                 given += [item(spread, literal(position)) for position in range(min(spread.length, 64))]
             else:
                 return None
@@ -184,5 +185,4 @@ class Bindings:
 
 
 def _share_a_loop(scope: Scope, store: ast.Name, line: int) -> bool:
-    loops = (node for node in scope.above(store) if isinstance(node, ast.For | ast.While))
-    return any(loop.lineno < line <= last_line(loop) for loop in loops)
+    return any(loop.lineno < line <= last_line(loop) for loop in scope.loops_above(store))

@@ -10,9 +10,10 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue, Location
 from hangdoc.diagnose.model.tree import ROOT
 from hangdoc.diagnose.source.bindings import Bindings, way_into_model
-from hangdoc.diagnose.source.evaluate import evaluate, operands, rounds, show, truth
-from hangdoc.diagnose.source.guards import Guard, guards_of, names_in
+from hangdoc.diagnose.source.evaluate import Lookup, evaluate, operands, rounds, show, truth
+from hangdoc.diagnose.source.guards import Guard, guards_of
 from hangdoc.diagnose.source.routes import Hop, ModelCode, Route
+from hangdoc.diagnose.source.syntax import names_in
 from hangdoc.evidence.values import Value
 
 
@@ -41,23 +42,22 @@ class Branch:
     def location(self) -> Location:
         return self.hop.scope.location(self.guard.line)
 
-    def bindings(self, rank: RankState) -> Bindings:
-        return Bindings(rank, self.route, self.model.tree, self.model.code, self.target)
+    def lookup(self, rank: RankState) -> Lookup:
+        """Its variables, as they were at the guard."""
+        bindings = Bindings(rank, self.route, self.model.tree, self.model.code, self.target)
+        return bindings.at(self.level, self.guard.line)
 
     def value(self, expression: ast.expr, rank: RankState) -> Value | None:
-        found = evaluate(expression, self.bindings(rank).at(self.level, self.guard.line))
+        found = evaluate(expression, self.lookup(rank))
         return None if found == Value("object") else found
-
-    def outcome(self, rank: RankState) -> bool | None:
-        return truth(self.guard.test, self.bindings(rank).at(self.level, self.guard.line))
 
     def rounds(self, rank: RankState) -> int | None:
         if self.guard.kind != "loop" or isinstance(self.guard.node, ast.While):
             return None
-        return rounds(self.guard.test, self.bindings(rank).at(self.level, self.guard.line))
+        return rounds(self.guard.test, self.lookup(rank))
 
     def lets_through(self, rank: RankState) -> bool | None:
-        outcome = self.outcome(rank) if self.guard.runs_when is not None else None
+        outcome = truth(self.guard.test, self.lookup(rank)) if self.guard.runs_when is not None else None
         return None if outcome is None else outcome == self.guard.runs_when
 
     def is_confirmed(self) -> bool:
@@ -70,7 +70,7 @@ class Branch:
         did_not = [rank for rank in self.sides.did_not if self.lets_through(rank) is not True]
         found = {}
         terms = self.guard.test.values if isinstance(self.guard.test, ast.BoolOp) else [self.guard.test]
-        lookups = [self.bindings(rank).at(self.level, self.guard.line) for rank in (*ran[:1], *did_not[:1])]
+        lookups = [self.lookup(rank) for rank in (*ran[:1], *did_not[:1])]
         differing = [term for term in terms if [truth(term, each) for each in lookups] not in ([True] * 2, [False] * 2)]
         for operand in (operand for term in differing or terms for operand in operands(term)):
             theirs, ours = self._shown(operand, did_not), self._shown(operand, ran)

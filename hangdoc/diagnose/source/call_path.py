@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ast
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -13,10 +12,11 @@ from hangdoc.diagnose.model.rank import RankState, Variables
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate
 from hangdoc.diagnose.source.guards import Guard, guards_of
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import Loop as Loop
+from hangdoc.diagnose.source.syntax import called_name, names_in, spreads, substituted
 from hangdoc.evidence.values import Value
 
-Loop = ast.For | ast.While
 _MAX_DEPTH = 6
 
 
@@ -51,8 +51,8 @@ class Level:
             given = self.argument(name)
             if given is None or self.caller is None:
                 return name != "self" and self.entered_by is None
-            return any(self.caller.changes(node.id) for node in ast.walk(given) if isinstance(node, ast.Name))
-        return any(isinstance(node, Loop) for store in stores for node in self.scope.above(store))
+            return any(map(self.caller.changes, names_in(given)))
+        return any(map(self.scope.loops_above, stores))
 
     @cached_property
     def call(self) -> ast.Call | None:
@@ -80,20 +80,21 @@ class Level:
 
     def argument(self, name: str) -> ast.expr | None:
         """What the caller gave for this parameter."""
-        return arguments(self.scope, self.entered_by).get(name) if self.entered_by else None
+        return self.scope.arguments(self.entered_by).get(name) if self.entered_by else None
 
     def assigned(self, name: str) -> ast.expr | None:
         """The one expression that this local variable is ever given."""
         return only_value(self.scope, name)
 
     def in_callers_terms(self, expression: ast.expr, depth: int = 0) -> ast.expr | None:
-        def meant(name: ast.Name) -> ast.expr | None:
-            if not self.scope.stores(name.id):
-                return self.argument(name.id) if name.id in self.scope.parameters else name
-            value = self.assigned(name.id)
-            return self.in_callers_terms(value, depth + 1) if value and depth < _MAX_DEPTH else None
-
-        return substituted(expression, meant)
+        meant = {}
+        for name in names_in(expression):
+            if self.scope.stores(name):
+                value = self.assigned(name)
+                meant[name] = self.in_callers_terms(value, depth + 1) if value and depth < _MAX_DEPTH else None
+            elif name in self.scope.parameters:
+                meant[name] = self.argument(name)
+        return substituted(expression, meant.get) if all(meant.values()) else None
 
     def entering(self, call: ast.Call, code: CodeIndex) -> Level | None:
         """The user's function that this call runs."""
@@ -106,12 +107,9 @@ class Level:
         is_a_method = ast.unparse(call.func) == f"self.{scope.name}" and not scope.node.decorator_list
         if (is_foreign or is_a_method) and scope.parameters[:1] != ["self"]:
             return None
-        defaults = dict(zip(reversed(scope.node.args.args), reversed(scope.node.args.defaults), strict=False))
-        spreads = any(isinstance(each, ast.Starred) for each in call.args) or any(
-            not each.arg for each in call.keywords
-        )
-        usual = {name.arg: value for name, value in defaults.items() if isinstance(value, ast.Constant) and not spreads}
-        given = ((name, evaluate(value, self.lookup)) for name, value in (usual | arguments(scope, call)).items())
+        defaults = {} if spreads(call) else scope.defaults
+        usual = {name: value for name, value in defaults.items() if isinstance(value, ast.Constant)}
+        given = ((name, evaluate(value, self.lookup)) for name, value in (usual | scope.arguments(call)).items())
         shared = self.globals if scope.file == self.scope.file else {}
         return Level(scope, scope.node.lineno, {name: v for name, v in given if v}, shared, self, call, self.in_model)
 
@@ -147,20 +145,15 @@ class CallPath:
     def level_in(self, scope: Scope) -> Level | None:
         return next((level for level in self.levels if level.scope is scope), None)
 
-    def view(self, expression: ast.expr, level: Level) -> tuple[ast.expr, Level] | None:
-        """Another rank's expression, as it reads in a function that this rank is still in."""
-        lifted: ast.expr | None = expression
-        for outer in level.outwards():
-            if lifted is None:
-                break
-            if own := self.level_in(outer.scope):
-                return lifted, own
-            lifted = outer.in_callers_terms(lifted)
-        return None
-
     def value(self, expression: ast.expr, level: Level) -> Value | None:
-        seen = self.view(expression, level)
-        return evaluate(seen[0], seen[1].lookup) if seen else None
+        """Of another rank's expression, as it reads in a function that this rank is still in."""
+        for outer in level.outwards():
+            if own := self.level_in(outer.scope):
+                return evaluate(expression, own.lookup)
+            if (lifted := outer.in_callers_terms(expression)) is None:
+                break
+            expression = lifted
+        return None
 
     def lookup_for(self, level: Level) -> Lookup:
         return lambda name: self.value(ast.Name(name), level)
@@ -171,15 +164,6 @@ def conditions(scope: Scope, place: ast.Call | ast.stmt) -> list[Guard]:
     """Without loops, and without a later `break`, which decides only about the next round."""
     found = (guard for guard in guards_of(scope, place) if guard.runs_when is not None)
     return [guard for guard in found if guard.kind == "branch" or guard.line < place.lineno]
-
-
-def arguments(function: Scope, call: ast.Call) -> dict[str, ast.expr]:
-    given = list(call.args)
-    if function.parameters[:1] == ["self"] and isinstance(call.func, ast.Attribute):
-        given.insert(0, call.func.value)
-    certain = next((at for at, argument in enumerate(given) if isinstance(argument, ast.Starred)), len(given))
-    found = dict(zip(function.parameters, given[:certain], strict=False))
-    return found | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
 
 
 def only_value(scope: Scope, name: str) -> ast.expr | None:
@@ -198,19 +182,3 @@ def value_given(scope: Scope, target: ast.expr) -> ast.expr | None:
             if isinstance(whole, ast.Tuple) and len(whole.elts) == len(targets):
                 return whole.elts[targets.index(target)]
     return None
-
-
-def substituted(expression: ast.expr, meant: Callable[[ast.Name], ast.expr | None]) -> ast.expr | None:
-    """A copy with each name replaced. None if one has no replacement."""
-
-    class Replace(ast.NodeTransformer):
-        failed = False
-
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            found = meant(node)
-            self.failed |= found is None
-            return found or node
-
-    replacing = Replace()
-    result: ast.expr = replacing.visit(copy.deepcopy(expression))
-    return None if replacing.failed else result

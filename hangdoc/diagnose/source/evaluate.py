@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hangdoc.diagnose.source.syntax import last_name
 from hangdoc.evidence.values import MASK, Value
 
 Lookup = Callable[[str], Value | None]
@@ -153,7 +154,7 @@ def _attribute(base: Value | None, name: str) -> Value | None:
 
 
 def _call(call: ast.Call, lookup: Lookup) -> Value | None:
-    arguments = [evaluate(argument, lookup) for argument in call.args]
+    arguments = [evaluate(each, lookup) for each in call.args]
     if isinstance(call.func, ast.Name) and call.func.id == "len" and arguments:
         return None if (length := _length(arguments[0])) is None else literal(length)
     if isinstance(call.func, ast.Name) and call.func.id == "isinstance" and len(arguments) == 2:
@@ -178,7 +179,7 @@ def _call(call: ast.Call, lookup: Lookup) -> Value | None:
 
 def _is_instance(value: Value | None, classes: ast.expr) -> Value | None:
     """Only of the types that a batch is made of, since a Value does not hold base classes."""
-    names = {ast.unparse(each).rpartition(".")[2] for each in getattr(classes, "elts", [classes])}
+    names = {last_name(each) for each in getattr(classes, "elts", [classes])}
     own = value and ("None" if value.kind == "none" else value.type)
     return literal(own in names) if own in _PLAIN_TYPES and names <= _PLAIN_TYPES else None
 
@@ -216,7 +217,7 @@ def name_of(node: ast.expr) -> str:
             return key
         case ast.Subscript(value=base):
             return name_of(base)
-    return getattr(node, "attr", None) or getattr(node, "id", "")
+    return last_name(node)
 
 
 def is_lacking(value: Value | None) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import WAYS_OUT, Loop
+from hangdoc.diagnose.source.syntax import names_in as names_in
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Guard:
     @property
     def line(self) -> int:
         return self.node.lineno if isinstance(self.node, ast.stmt) else self.test.lineno
+
+    @property
+    def is_decorator(self) -> bool:
+        return self.node is self.test
 
     @property
     def other_arm(self) -> list[ast.stmt]:
@@ -37,8 +43,7 @@ def guards_of(scope: Scope, call: ast.expr | ast.stmt) -> Iterator[Guard]:
     child: ast.AST = call
     for parent in scope.above(call):
         if isinstance(child, ast.stmt):
-            block = scope.block_of(child)
-            for earlier in reversed(block[: block.index(child)]):
+            for earlier in reversed(scope.preceding(child)):
                 yield from exits(earlier)
         if isinstance(parent, ast.If) and child is not parent.test:
             yield Guard("branch", parent, parent.test, child in parent.body)
@@ -46,10 +51,10 @@ def guards_of(scope: Scope, call: ast.expr | ast.stmt) -> Iterator[Guard]:
             yield Guard("branch", parent, parent.test, child is parent.body)
         elif isinstance(parent, ast.Match) and child is not parent.subject:
             yield Guard("choice", parent, parent.subject)
-        elif isinstance(parent, ast.For | ast.While) and child in parent.body:
+        elif isinstance(parent, Loop) and child in parent.body:
             yield Guard("loop", parent, parent.iter if isinstance(parent, ast.For) else parent.test)
             # A `break` after the call decides whether there is a next round.
-            for later in parent.body[parent.body.index(child) + 1 :]:
+            for later in scope.following(child):
                 yield from exits(later, (ast.Break, ast.Return))
         elif isinstance(parent, ast.ListComp | ast.GeneratorExp | ast.DictComp):
             for generator in parent.generators:
@@ -58,7 +63,7 @@ def guards_of(scope: Scope, call: ast.expr | ast.stmt) -> Iterator[Guard]:
         child = parent
 
 
-def exits(statement: ast.stmt, ways: tuple[type, ...] = (ast.Return, ast.Continue, ast.Break)) -> Iterator[Guard]:
+def exits(statement: ast.stmt, ways: tuple[type, ...] = WAYS_OUT) -> Iterator[Guard]:
     """A `raise` is not among the ways: a rank that took it would not be waiting."""
     if isinstance(statement, ast.If):
         for arm, taken_when in ((statement.body, True), (statement.orelse, False)):
@@ -77,13 +82,8 @@ def _chooser(scope: Scope, call: ast.Call) -> ast.expr | None:
         callee = assignment.value if isinstance(assignment, ast.Assign) else callee
     if not isinstance(callee, ast.Subscript) or isinstance(callee.slice, ast.Constant):
         return None
-    loops = [node for node in scope.above(call) if isinstance(node, ast.For)]
-    looped = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+    looped = names_in(*(loop.target for loop in scope.loops_above(call) if isinstance(loop, ast.For)))
     return None if looped & names_in(callee.slice) else callee.slice
-
-
-def names_in(node: ast.AST) -> set[str]:
-    return {found.id for found in ast.walk(node) if isinstance(found, ast.Name)}
 
 
 def negated(test: ast.expr) -> ast.expr:
@@ -102,5 +102,4 @@ def guarded_by(scope: Scope, guard: Guard) -> list[ast.stmt]:
     """What an `if` lets run: its arm, and after a way out the rest of its block."""
     assert isinstance(guard.node, ast.If)
     arm = guard.node.body if guard.runs_when else guard.node.orelse
-    block = scope.block_of(guard.node)
-    return [*arm, *block[block.index(guard.node) + 1 :]] if guard.kind == "exit" else arm
+    return [*arm, *scope.following(guard.node)] if guard.kind == "exit" else arm

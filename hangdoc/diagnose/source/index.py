@@ -7,25 +7,18 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import TypeVar
 
 from hangdoc.diagnose.model.result import Location
+from hangdoc.diagnose.source.syntax import Function, Loop, names_in, walk
+from hangdoc.diagnose.source.syntax import called_name as called_name
+from hangdoc.diagnose.source.syntax import holds as holds
+from hangdoc.diagnose.source.syntax import last_line as last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame, SourceFile
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-def last_line(node: ast.stmt | ast.expr) -> int:
-    return node.end_lineno or node.lineno
-
-
-def holds(node: ast.stmt | ast.expr, line: int) -> bool:
-    return node.lineno <= line <= last_line(node)
-
-
-def called_name(call: ast.Call) -> str:
-    """The `save` of `torch.save(...)`."""
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
 @dataclass(eq=False)
@@ -51,18 +44,29 @@ class Scope:
                     waiting.append(child)
         return found
 
+    def nodes(self, kind: type[_Node]) -> list[_Node]:
+        return [node for node in self.parents if isinstance(node, kind)]
+
     @cached_property
     def calls(self) -> list[ast.Call]:
-        found = (node for node in self.parents if isinstance(node, ast.Call))
-        return sorted(found, key=lambda call: (last_line(call), call.end_col_offset or 0))
+        """In the order in which they are made."""
+        return sorted(self.nodes(ast.Call), key=lambda call: (last_line(call), call.end_col_offset or 0))
 
     def calls_at(self, line: int) -> list[ast.Call]:
         return [call for call in self.calls if holds(call, line)]
+
+    def calls_in(self, *trees: ast.AST) -> list[ast.Call]:
+        within = set(walk(*trees))
+        return [call for call in self.calls if call in within]
 
     def above(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
             node = self.parents[node]
             yield node
+
+    def loops_above(self, node: ast.AST) -> list[Loop]:
+        """Innermost first."""
+        return [each for each in self.above(node) if isinstance(each, Loop)]
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(found for found in (node, *self.above(node)) if isinstance(found, ast.stmt))
@@ -72,9 +76,17 @@ class Scope:
         blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
         return next((block for block in blocks if statement in block), [statement])
 
+    def preceding(self, statement: ast.stmt) -> list[ast.stmt]:
+        block = self.block_of(statement)
+        return block[: block.index(statement)]
+
+    def following(self, statement: ast.stmt) -> list[ast.stmt]:
+        block = self.block_of(statement)
+        return block[block.index(statement) + 1 :]
+
     def statements_around(self, line: int) -> list[ast.stmt]:
         """Outermost first."""
-        return [node for node in self.parents if isinstance(node, ast.stmt) and holds(node, line)]
+        return [node for node in self.nodes(ast.stmt) if holds(node, line)]
 
     def stores(self, name: str) -> list[ast.Name]:
         return self._stores.get(name, [])
@@ -82,17 +94,35 @@ class Scope:
     @cached_property
     def _stores(self) -> dict[str, list[ast.Name]]:
         found: dict[str, list[ast.Name]] = {}
-        names = (node for node in self.parents if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load))
+        names = (node for node in self.nodes(ast.Name) if not isinstance(node.ctx, ast.Load))
         for node in sorted(names, key=lambda node: node.lineno):
             found.setdefault(node.id, []).append(node)
         return found
 
     @cached_property
+    def signature(self) -> ast.arguments:
+        return ast.arguments([], [], None, [], [], None, []) if isinstance(self.node, ast.Module) else self.node.args
+
+    @cached_property
+    def positional(self) -> list[str]:
+        return [each.arg for each in (*self.signature.posonlyargs, *self.signature.args)]
+
+    @cached_property
     def parameters(self) -> list[str]:
-        if isinstance(self.node, ast.Module):
-            return []
-        given = self.node.args
-        return [argument.arg for argument in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
+        return self.positional + [each.arg for each in self.signature.kwonlyargs]
+
+    @cached_property
+    def defaults(self) -> dict[str, ast.expr]:
+        values = [*self.signature.defaults, *self.signature.kw_defaults]
+        return {name: value for name, value in zip(self.parameters[::-1], values[::-1], strict=False) if value}
+
+    def arguments(self, call: ast.Call) -> dict[str, ast.expr]:
+        """What a call of this function gives each parameter."""
+        given = list(takewhile(lambda each: not isinstance(each, ast.Starred), call.args))
+        if self.positional[:1] in (["self"], ["cls"]) and isinstance(call.func, ast.Attribute):
+            given.insert(0, call.func.value)
+        found = dict(zip(self.positional, given, strict=False))
+        return found | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
 
     def location(self, line: int) -> Location:
         return Location(self.name, self.file, line)
@@ -113,6 +143,14 @@ class CodeIndex:
             for first, block in source.blocks.items():
                 self._lines[file].update(enumerate(block.split("\n"), first))
         return self._lines[file].get(number)
+
+    def lines(self, file: str, first: int, last: int) -> list[str]:
+        """Empty where one was not kept."""
+        return [self.line(file, number) or "" for number in range(first, last + 1)]
+
+    def is_an_elif(self, scope: Scope, node: ast.If) -> bool:
+        """Its tree is that of an `if` within an `else`."""
+        return (self.line(scope.file, node.lineno) or "").lstrip().startswith("elif")
 
     def excerpt(self, file: str, first: int, last: int) -> list[tuple[int, str]]:
         return [(number, text) for number in range(first, last + 1) if (text := self.line(file, number))]
@@ -140,6 +178,12 @@ class CodeIndex:
     def own_scopes(self) -> list[Scope]:
         """Of all files that are not an installed package's."""
         return [scope for file in self._sources if not paths.is_installed(file) for scope in self.scopes(file)]
+
+    def own_calls(self, *names: str) -> list[tuple[Scope, ast.Call]]:
+        return [(scope, call) for scope in self.own_scopes() for call in scope.calls if called_name(call) in names]
+
+    def uses(self, file: str, name: str) -> bool:
+        return any(name in names_in(scope.node) for scope in self.scopes(file))
 
     def top_level(self, file: str) -> Scope:
         return self.scopes(file)[-1]

@@ -6,9 +6,9 @@ import ast
 from dataclasses import dataclass
 
 from hangdoc.diagnose.frameworks.names import FRAMEWORK_COUNTERS, SAME_LENGTH
-from hangdoc.diagnose.source.call_path import CallPath, Level, Loop
+from hangdoc.diagnose.source.call_path import CallPath, Level
 from hangdoc.diagnose.source.evaluate import Lookup, integer, literal
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syntax import Loop, called_name, find
 from hangdoc.evidence.values import Value
 
 
@@ -43,7 +43,7 @@ def counter_of(loop: Loop) -> str | None:
 
 def tallies_of(loop: Loop) -> list[str]:
     """Variables to which the loop adds one."""
-    added = (node for node in ast.walk(loop) if isinstance(node, ast.AugAssign) and ast.unparse(node.value) == "1")
+    added = (node for node in find(ast.AugAssign, loop) if ast.unparse(node.value) == "1")
     return [node.target.id for node in added if isinstance(node.target, ast.Name) and isinstance(node.op, ast.Add)]
 
 

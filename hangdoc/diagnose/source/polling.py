@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hangdoc.diagnose.source.index import last_line, parse_block
+from hangdoc.diagnose.source.index import parse_block
+from hangdoc.diagnose.source.syntax import Loop, called_name, find, holds, last_name, walk
 from hangdoc.evidence.snapshot import SourceFile
 
 _PAUSE = re.compile(r"sleep|wait")
@@ -26,6 +27,8 @@ _PURE = re.compile(
     r"time|monotonic|perf_counter|now|strftime|total_seconds|int|float|round|len|min|max|any|all|str|format|encode|Path"
 )
 _STEP = re.compile(r"step|epoch|batch|iter", re.IGNORECASE)
+# A generator's loop gets on through its caller, and tensors compute through operators.
+_HANDS_ON = (ast.Yield, ast.YieldFrom, ast.Await, ast.MatMult, ast.FunctionDef)
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,22 @@ def polling_loop(source: SourceFile | None, function: str, line: int) -> Polling
 
 @lru_cache(maxsize=4096)
 def _in_block(block: str, first: int, function: str, line: int) -> PollingLoop | None:
-    nodes = (node for statement in parse_block(block, first) for node in ast.walk(statement))
-    loops = (node for node in nodes if isinstance(node, ast.While | ast.For) and node.lineno <= line <= last_line(node))
+    loops = (node for node in walk(*parse_block(block, first)) if isinstance(node, Loop) and holds(node, line))
     return None if function.startswith("<") and function != "<module>" else next(filter(None, map(_judge, loops)), None)
 
 
-def _judge(loop: ast.While | ast.For) -> PollingLoop | None:
+def _judge(loop: Loop) -> PollingLoop | None:
     parts = [loop.test, *loop.body] if isinstance(loop, ast.While) else loop.body
-    nodes = [node for part in parts for node in ast.walk(part)]
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
-    names = [_name(call.func) for call in calls]
-    stored = _stored(loop)
-    if not all(map(_is_idle, calls)) or any(map(_STEP.search, stored)) or any(map(_hands_on, nodes)):
+    calls, changed = find(ast.Call, *parts), _stored(loop)
+    names = list(map(called_name, calls))
+    if not all(map(_is_idle, calls)) or any(map(_STEP.search, changed)) or find(_HANDS_ON, *parts):
         return None
     pauses = any(map(_PAUSE.fullmatch, names))
-    exits = [node.test for node in nodes if isinstance(node, ast.If) and _leaves(node)]
+    exits = [node.test for node in find(ast.If, *parts) if find((ast.Break, ast.Return), node)]
     exits += [loop.test] if isinstance(loop, ast.While) else []
     spins_on_a_poll = isinstance(loop, ast.While) and any(map(_polls, exits))
-    if (pauses or spins_on_a_poll) and any(_looks_outside(test, stored, _polled_into(nodes)) for test in exits):
+    polled = {name for node in find(ast.Assign, *parts) if _polls(node.value) for name in _stored(node)}
+    if (pauses or spins_on_a_poll) and any(_looks_outside(test, changed, polled) for test in exits):
         child, thread = (any(map(kind.fullmatch, names)) for kind in (_POLLS_A_CHILD, _POLLS_A_THREAD))
         # What is not polled for is a variable, which only a thread can set.
         return PollingLoop(loop.lineno, pauses, child, thread or not any(map(_polls, parts)))
@@ -72,46 +73,29 @@ def _judge(loop: ast.While | ast.For) -> PollingLoop | None:
     if isinstance(loop, ast.While):
         endless = all(isinstance(test, ast.Constant) for test in exits)
     else:
-        endless = not exits and isinstance(loop.iter, ast.Call) and _name(loop.iter.func) in ("count", "cycle")
+        endless = not exits and isinstance(loop.iter, ast.Call) and called_name(loop.iter) in ("count", "cycle")
     return PollingLoop(loop.lineno, True) if endless and "sleep" in names else None
 
 
-def _name(node: ast.expr) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
-
-
 def _is_idle(call: ast.Call) -> bool:
-    name = _name(call.func)
-    whole = f"{_name(call.func.value)}.{name}" if isinstance(call.func, ast.Attribute) else name
+    name = called_name(call)
+    whole = f"{last_name(call.func.value)}.{name}" if isinstance(call.func, ast.Attribute) else name
     writes_out = whole == "os.write" and bool(call.args) and getattr(call.args[0], "value", None) in (1, 2)
     harmless = writes_out or whole == "path.join" or bool(_DISPLAY_ON.fullmatch(whole))
     return harmless or any(kind.fullmatch(name) for kind in (_PAUSE, _POLL, _DISPLAY, _PURE))
 
 
-def _hands_on(node: ast.AST) -> bool:
-    """A generator's loop gets on through its caller, and tensors compute through operators."""
-    return isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.MatMult | ast.FunctionDef)
-
-
 def _stored(tree: ast.AST) -> set[str]:
     targets = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
-    return {_name(node) for node in targets if isinstance(node.ctx, ast.Store)}
-
-
-def _leaves(branch: ast.If) -> bool:
-    return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(branch))
+    return {last_name(node) for node in targets if isinstance(node.ctx, ast.Store)}
 
 
 def _polls(tree: ast.AST) -> bool:
-    return any(isinstance(node, ast.Call) and _POLL.fullmatch(_name(node.func)) for node in ast.walk(tree))
+    return any(_POLL.fullmatch(called_name(call)) for call in find(ast.Call, tree))
 
 
-def _polled_into(nodes: list[ast.AST]) -> set[str]:
-    return {name for node in nodes if isinstance(node, ast.Assign) and _polls(node.value) for name in _stored(node)}
-
-
-def _looks_outside(test: ast.expr, stored: set[str], polled: set[str]) -> bool:
+def _looks_outside(test: ast.expr, changed: set[str], polled: set[str]) -> bool:
     """Whether it takes someone else to change this condition."""
-    read = {_name(node) for node in ast.walk(test) if isinstance(node, ast.Name | ast.Attribute)}
-    is_a_flag = bool(read) and not read & stored and not any(isinstance(node, ast.Call) for node in ast.walk(test))
+    read = set(map(last_name, find((ast.Name, ast.Attribute), test)))
+    is_a_flag = bool(read) and not read & changed and not find(ast.Call, test)
     return _polls(test) or bool(read & polled) or is_a_flag

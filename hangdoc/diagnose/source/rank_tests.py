@@ -13,10 +13,11 @@ from hangdoc.diagnose.frameworks.names import (
     Among,
 )
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.source.call_path import CallPath, Level, arguments, only_value, substituted, value_given
+from hangdoc.diagnose.source.call_path import CallPath, Level, only_value, value_given
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, integer, is_variable, literal, truth
-from hangdoc.diagnose.source.guards import Guard, names_in
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
+from hangdoc.diagnose.source.guards import Guard
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import called_name, last_name, names_in, substituted
 from hangdoc.evidence.values import Value
 
 _STAND_INS: dict[Among, str] = {"job": "<rank>", "host": "<local rank>"}
@@ -35,9 +36,8 @@ class RankTests:
 
     def asks_for_rank(self, test: ast.expr, level: Level) -> bool:
         """Not in a way that says the same on all, as `local_rank != -1` does."""
-        return any(
-            self._may_differ(part, level) for part in _parts(self._resolved(test, level)) if _mentions_rank(part)
-        )
+        parts = _parts(self._resolved(test, level))
+        return any(self._may_differ(part, level) for part in parts if _mentions_rank(part))
 
     def also_asks_for_the_round(self, test: ast.expr, level: Level) -> bool:
         """As a helper may that tests both the rank and the step."""
@@ -88,12 +88,10 @@ class RankTests:
                 return ast.Compare(inner(left), ops, list(map(inner, others)))
             case ast.BinOp(left=left, op=op, right=right) if not depth or isinstance(op, ast.Mod | ast.FloorDiv):
                 return ast.BinOp(inner(left), op, inner(right))
-            case ast.Call(func=ast.Name(id="int" | "bool"), args=[argument]) if _mentions_rank(
-                found := inner(argument)
-            ):
+            case ast.Call(func=ast.Name(id="int" | "bool"), args=[given]) if _mentions_rank(found := inner(given)):
                 return found
-            case ast.Call(func=ast.Name(id="str") as to_text, args=[argument]):
-                return ast.Call(to_text, [inner(argument)], [])
+            case ast.Call(func=ast.Name(id="str") as to_text, args=[given]):
+                return ast.Call(to_text, [inner(given)], [])
         if known := _by_a_librarys_name(node):
             return known
         if is_variable(node) and self._equals_the_rank(node, level):
@@ -138,7 +136,9 @@ class RankTests:
                 if value := only_value(scope, name):
                     yield value, level
             case ast.Attribute(attr=name):
-                values = list(self._attribute_values(name, level))
+                values = [
+                    each for scope in self._code.scopes(level.scope.file) for each in _attribute_values(scope, name)
+                ]
                 yield from ((value, level) for value in values)
                 yield from self._as_constructed(values, level)
                 if returned := self._returned(ast.Call(node, [], []), level):
@@ -146,19 +146,6 @@ class RankTests:
             case ast.Call():
                 if returned := self._returned(node, level):
                     yield returned, level
-
-    def _attribute_values(self, name: str, level: Level) -> Iterator[ast.expr]:
-        """What a method stores there. After `self.rank = rank`, the parameter can be read as that attribute."""
-        for scope in self._code.scopes(level.scope.file):
-            stores = [
-                node for node in scope.parents if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-            ]
-            given = {store: value_given(scope, store) for store in stores}
-            kept = {value.id: store for store, value in given.items() if isinstance(value, ast.Name)}
-            for store, value in given.items():
-                if store.attr == name and value and value not in (given[each] for each in kept.values()):
-                    meant = substituted(value, lambda used: kept.get(used.id) or only_value(scope, used.id) or used)  # noqa: B023
-                    yield meant or value
 
     def _as_constructed(self, values: list[ast.expr], level: Level) -> Iterator[tuple[ast.expr, Level]]:
         """The same, with the arguments that a caller gave where it made the object."""
@@ -168,37 +155,40 @@ class RankTests:
         if not (maker and isinstance(made, ast.Call)):
             return
         as_a_method = ast.Call(ast.Attribute(made.func, "__init__"), made.args, made.keywords)
-        earlier = (each for each in self._code.scopes(level.scope.file) if each.name == "__init__")
-        given = next(
-            (arguments(each, as_a_method) for each in earlier if getattr(each.node, "lineno", 0) <= level.line), {}
-        )
+        inits = (each for each in self._code.scopes(level.scope.file) if each.name == "__init__")
+        earlier = (each for each in inits if getattr(each.node, "lineno", 0) <= level.line)
+        given = next((each.arguments(as_a_method) for each in earlier), {})
         for value in values:
-            if names_in(value) <= given.keys() - {"self"} and (
-                meant := substituted(value, lambda used: given[used.id])
-            ):
-                yield meant, maker
+            if names_in(value) <= given.keys() - {"self"}:
+                yield substituted(value, given.get), maker
 
     def _returned(self, call: ast.Call, level: Level) -> ast.expr | None:
         """What a helper gives, with its arguments put in. An early return is for a job that is not distributed."""
         helper = self._code.function(called_name(call), level.scope.file)
-        returns = [node for node in helper.parents if isinstance(node, ast.Return) and node.value] if helper else []
-        returns = [node for node in returns if not isinstance(node.value, ast.Constant)]
-        if helper is None or len(returns) != 1 or (value := returns[0].value) is None:
+        returns = [node.value for node in helper.nodes(ast.Return)] if helper else []
+        results = [each for each in returns if each and not isinstance(each, ast.Constant)]
+        if helper is None or len(results) != 1:
             return None
+        value = results[0]
         if isinstance(value, ast.IfExp) and isinstance(value.orelse, ast.Constant):
             value = value.body
-        given = arguments(helper, call)
-        return substituted(value, lambda name: given.get(name.id) or only_value(helper, name.id) or name)
+        given = helper.arguments(call)
+        return substituted(value, lambda name: given.get(name) or only_value(helper, name))
 
 
 def first_rank_decorators(scope: Scope) -> list[Guard]:
     """Each as a condition whose node is its test."""
     decorators = getattr(scope.node, "decorator_list", [])
-    return [
-        Guard("branch", each, each, True)
-        for each in decorators
-        if ast.unparse(each).rpartition(".")[2] in FIRST_RANK_DECORATORS
-    ]
+    return [Guard("branch", each, each, True) for each in decorators if last_name(each) in FIRST_RANK_DECORATORS]
+
+
+def _attribute_values(scope: Scope, name: str) -> Iterator[ast.expr]:
+    """What a method stores there. After `self.rank = rank`, the parameter can be read as that attribute."""
+    given = {node: value_given(scope, node) for node in scope.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    kept = {value.id: store for store, value in given.items() if isinstance(value, ast.Name)}
+    for store, value in given.items():
+        if store.attr == name and value and value not in (given[each] for each in kept.values()):
+            yield substituted(value, lambda used: kept.get(used) or only_value(scope, used))
 
 
 def _is_self(node: ast.expr | None) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
-from hangdoc.diagnose.model.tree import Tree
+from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.guards import guards_of
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import called_name
 from hangdoc.evidence.values import MASK
 from hangdoc.evidence.zero3 import INHERITED_FORWARD
 
@@ -46,20 +48,25 @@ class ModelCode:
         found = self.tree.model.methods.get(self.tree.modules[owner].type, {}).get(name)
         return self.code.scope(found.file, found.line) if found else None
 
+    def block_around(self, module: int) -> int:
+        """The nearest above it that is more than a list."""
+        return next((each for each in self.tree.ancestors(module) if not self.tree.is_container(each)), ROOT)
+
+    def is_in_a_list(self, module: int) -> bool:
+        return self.tree.is_container(self.tree.modules[module].parent or ROOT)
+
     def routes(self, target: int) -> list[Route]:
         """From the outermost module whose source leads there. The last hop is as near to `target` as source goes."""
         for owner in reversed(list(self.tree.ancestors(target))):
-            if scope := self.method(owner, "forward"):
-                routes = self._routes(scope, owner, target, frozenset())
-                if found := [route for route, _ in zip(routes, range(_MAX_ROUTES), strict=False)]:
-                    return found
+            scope = self.method(owner, "forward")
+            if scope and (found := list(islice(self._routes(scope, owner, target, frozenset()), _MAX_ROUTES))):
+                return found
         return []
 
     def choices(self, target: int) -> list[Route]:
         """To where it is picked, as in `tower = self.clip if clips else self.still`, or in a helper's `return`."""
-        lineage = self.tree.lineage(target)
-        owner = next((module for module in lineage[1:] if not self.tree.is_container(module)), None)
-        if owner is None or (forward := self.method(owner, "forward")) is None:
+        owner = self.block_around(target)
+        if target == ROOT or (forward := self.method(owner, "forward")) is None:
             return []
         routes = (route for route in self._choices(forward, owner, 0) if target in self.called(route[-1]))
         return [route for route in routes if any(guards_of(route[-1].scope, route[-1].place))]
@@ -88,9 +95,7 @@ class ModelCode:
             hop = Hop(scope, call, owner)
             if helper := self.helper(call, owner):
                 yield from ([hop, *rest] for rest in self._routes(helper, owner, target, visited))
-            elif reached := [
-                module for module in self.called(hop) if module in below or target in self.tree.ancestors(module)
-            ]:
+            elif reached := [each for each in self.called(hop) if each in below or target in self.tree.ancestors(each)]:
                 inner = [module for module in below[:-1] if reached[0] in self.tree.lineage(module)]
                 nearest = next(((found, module) for module in inner if (found := self.method(module, "forward"))), None)
                 rests = list(self._routes(*nearest, target, visited)) if nearest else []
@@ -158,8 +163,7 @@ class ModelCode:
             case ast.Subscript(value=base, slice=ast.Slice()):
                 return beneath(base)
             case ast.Subscript(value=base, slice=key) | ast.Call(func=ast.Name(id="getattr"), args=[base, key, *_]):
-                is_literal = isinstance(key, ast.Constant) and key.value != MASK
-                return beneath(base, str(key.value) if is_literal and isinstance(key, ast.Constant) else ANY)
+                return beneath(base, str(key.value) if isinstance(key, ast.Constant) and key.value != MASK else ANY)
             case ast.Call(func=ast.Attribute(value=base, attr=name), args=[]):
                 return self._returned(beneath(base), name, owner, depth)
         return None
@@ -178,13 +182,9 @@ class ModelCode:
             inside = self.tree.modules[table].path.removeprefix(self.tree.modules[holders[0]].path)
             return (*base, *inside.strip(".").split("."))
         getter = self.method(holders[0], name)
-        returns = [node.value for node in getter.parents if isinstance(node, ast.Return)] if getter else []
-        if (
-            getter
-            and len(returns) == 1
-            and returns[0]
-            and (found := self.pattern(returns[0], getter, holders[0], depth + 1))
-        ):
+        returns = [node.value for node in getter.nodes(ast.Return)] if getter else []
+        result = returns[0] if len(returns) == 1 else None
+        if getter and result and (found := self.pattern(result, getter, holders[0], depth + 1)):
             return (*base, *found)
         return (*base, name.removeprefix("get_")) if name.startswith("get_") else None
 

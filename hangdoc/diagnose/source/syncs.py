@@ -12,7 +12,8 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.bindings import is_the_model
 from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.evaluate import evaluate, truth
-from hangdoc.diagnose.source.index import CodeIndex, Scope, called_name, holds
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import called_name, holds
 
 FORWARD, BACKWARD = "forward", "backward"
 _MAX_DEPTH = 3
@@ -25,9 +26,7 @@ def parallelism(ranks: list[RankState]) -> set[str]:
 
 
 def calls_in(level: Level, nodes: Iterable[ast.AST]) -> list[ast.Call]:
-    """In the order in which they are made."""
-    within = {inner for node in nodes for inner in ast.walk(node)}
-    return [call for call in level.scope.calls if call in within]
+    return level.scope.calls_in(*nodes)
 
 
 class Syncs:
@@ -76,10 +75,10 @@ class Syncs:
         return self._through[call, level]
 
     def of(self, nodes: Iterable[ast.AST], level: Level) -> list[str]:
-        return [name for call in calls_in(level, nodes) for name in self.through(call, level)]
+        return [name for call in level.scope.calls_in(*nodes) for name in self.through(call, level)]
 
     def any_call(self, nodes: Iterable[ast.AST], level: Level, matches: Callable[[str], object]) -> bool:
-        return any(matches(called_name(call)) for call, _ in self.reached(calls_in(level, nodes), level))
+        return any(matches(called_name(call)) for call, _ in self.reached(level.scope.calls_in(*nodes), level))
 
     def reached(self, calls: list[ast.Call], level: Level, depth: int = 0) -> Iterator[tuple[ast.Call, Level]]:
         """The calls, with each of a helper replaced by those that the helper may make."""
@@ -88,9 +87,8 @@ class Syncs:
             if helper is None:
                 yield call, level
             else:
-                yield from self.reached(
-                    [each for each in helper.scope.calls if may_run(each, helper)], helper, depth + 1
-                )
+                made = [each for each in helper.scope.calls if may_run(each, helper)]
+                yield from self.reached(made, helper, depth + 1)
 
 
 @lru_cache(maxsize=256)
@@ -115,9 +113,13 @@ def may_run(call: ast.Call | ast.stmt, level: Level) -> bool:
     return all(truth(guard.test, level.steady) in (None, guard.runs_when) for guard in guards)
 
 
+def is_torchs(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and bool(names.COMMUNICATOR.fullmatch(ast.unparse(call.func.value)))
+
+
 def names_a_group(call: ast.Call, level: Level) -> bool:
     """It may be one of just the ranks that make the call."""
-    given = (evaluate(argument, level.lookup) for argument in call.args)
+    given = (evaluate(each, level.lookup) for each in call.args)
     by_name = any(keyword.arg in ("group", "process_group", "pg") for keyword in call.keywords)
     return by_name or any(value and value.type == "ProcessGroup" for value in given)
 

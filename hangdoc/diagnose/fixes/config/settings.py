@@ -10,7 +10,6 @@ from hangdoc.diagnose.fixes.edits import merged
 from hangdoc.diagnose.frameworks.names import OPTION_PARSERS, RUNS_FROM_A_CONFIG, is_packaged, training_tool
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.config import Config, Options
 
 Values = dict[str, bool | int | str]
@@ -39,8 +38,7 @@ def trainer_options(case: Case) -> Options | None:
     given = config_of(case).trainer
     if tool_of(case):
         return given or Options()
-    calls = (call for scope in case.code.own_scopes() for call in scope.calls) if given else ()
-    is_parsed = any(called_name(call) in OPTION_PARSERS for call in calls)
+    is_parsed = given and case.code.own_calls(*OPTION_PARSERS)
     # An installed program of another kind has other keys.
     uses_a_trainer = any(Role.TRAINER_LOOP in rank.roles for rank in case.one_of_each_group)
     return given if is_parsed or (uses_a_trainer and has_no_code(case)) else None

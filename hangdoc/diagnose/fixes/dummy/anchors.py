@@ -6,9 +6,9 @@ import ast
 
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
 from hangdoc.diagnose.fixes.dummy.inputs import is_float
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, stored
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site
 from hangdoc.diagnose.fixes.dummy.tensors import DESCRIBES, assigned, is_a_tensor
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.syntax import WAYS_OUT, find, last_line, loaded, parsed, stored
 
 _MAX_DEPTH = 6
 
@@ -17,7 +17,7 @@ def anchor_before(fork: Fork, arm: Arm) -> str | None:
     """Best is the one that the arm itself adds to: then the same modules need a gradient on every rank."""
     site, onward = fork.site, fork.site.onward(fork.statement)
     if fork.leaves_early:
-        onward = onward[len(site.following(fork.statement)) :]
+        onward = onward[len(site.scope.following(fork.statement)) :]
     elif not isinstance(fork.statement, ast.If):
         onward = [fork.statement, *onward]
     ways = [
@@ -29,17 +29,16 @@ def anchor_before(fork: Fork, arm: Arm) -> str | None:
     names = [name for name in _latest_first(site, fork.line) if name not in fork.inputs]
     for name in sorted(names, key=lambda name: name not in merged):
         may_be_an_input = name in merged or fork.leaves_early
-        if all(_is_used(site, name, way) for way in ways) and (
-            found := _anchor(site, name, fork.line, may_be_an_input)
-        ):
+        goes_on = all(_is_used(site, name, way) for way in ways)
+        if goes_on and (found := _anchor(site, name, fork.line, may_be_an_input)):
             return found
     return None
 
 
 def anchor_after(site: Site, statement: ast.stmt) -> tuple[ast.stmt, str]:
     """With the first statement, from this one on, after which there is one."""
-    for later in (statement, *site.following(statement)):
-        if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(later)):
+    for later in (statement, *site.scope.following(statement)):
+        if find(WAYS_OUT, later):
             break
         line, onward = last_line(later) + 1, site.onward(later)
         for name in sorted(_latest_first(site, line, later), key=lambda name: name not in stored(later)):
@@ -71,7 +70,7 @@ def _anchor(site: Site, name: str, line: int, may_be_an_input: bool) -> str | No
 
 
 def _may_be_none(site: Site, name: str, line: int, source: ast.expr | None) -> bool:
-    tests = (node for node in site.scope.parents if isinstance(node, ast.Compare) and node.lineno >= line)
+    tests = (node for node in site.scope.nodes(ast.Compare) if node.lineno >= line)
     arms = [source.body, source.orelse] if isinstance(source, ast.IfExp) else [source] if source else []
     return "None" in map(ast.unparse, arms) or any(ast.unparse(test).startswith(f"{name} is ") for test in tests)
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced, stored
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site
 from hangdoc.diagnose.fixes.dummy.tensors import is_a_tensor
 from hangdoc.diagnose.frameworks.batches import TOKEN_IDS
+from hangdoc.diagnose.source.syntax import loaded, stored, substituted
 
 _Node = TypeVar("_Node", bound=ast.AST)
 # The arms that every rank runs once the fix is in, by the statement of their fork.
@@ -122,7 +123,7 @@ class _Flattening:
             if (name in stored(*body) or runs_in(value)) and ast.unparse(value) != name
         ]
         direct = {name: value for name, value in given.items() if name not in stored(*first, *body)}
-        body = [replaced(each, lambda node: direct.get(getattr(node, "id", ""))) for each in body]
+        body = [substituted(each, direct.get) for each in body]
         if not (body and isinstance(last := body[-1], ast.Return) and last.value):
             raise CannotWrite
         targets = copy.deepcopy(getattr(statement, "targets", []))

@@ -6,15 +6,15 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, replaced, stored
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site
 from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, medium
 from hangdoc.diagnose.frameworks.names import is_packaged
 from hangdoc.diagnose.source.evaluate import is_lacking, name_of, operands
 from hangdoc.diagnose.source.guards import negated
+from hangdoc.diagnose.source.syntax import WAYS_OUT, loaded, replaced, stored, substituted
 
-_LEAVES = (ast.Return, ast.Continue, ast.Break)
 _SET_UP = re.compile(r"config|cfg|^args$|^training$|^(use|has|with|enable)_")
 _MAX_SITES = 24
 
@@ -96,13 +96,8 @@ def _not_implied(terms: list[ast.expr]) -> list[ast.expr]:
     """`task == "text"` says that it is none of the words above."""
     match terms[-1]:
         case ast.Compare(left=left, ops=[ast.Eq()], comparators=[ast.Constant()]):
-            subject = ast.unparse(left)
-            others = (
-                term
-                for term in terms[:-1]
-                if not ast.unparse(term).startswith((f"{subject} != ", f"{subject} not in "))
-            )
-            return [*others, terms[-1]]
+            implied = (f"{ast.unparse(left)} != ", f"{ast.unparse(left)} not in ")
+            return [term for term in terms if not ast.unparse(term).startswith(implied)]
     return terms
 
 
@@ -128,24 +123,25 @@ def forks_beneath(on_the_way: list[Site]) -> list[Fork]:
 
 
 def _fork(site: Site, node: ast.AST) -> Fork | None:
+    is_an_elif = partial(site.model.code.is_an_elif, site.scope)
     if isinstance(node, ast.IfExp):
         bodies: list[list[ast.stmt]] = [[_evaluated(site, node, each)] for each in (node.body, node.orelse)]
         chain: list[ast.If | ast.IfExp] = [node]
-    elif isinstance(node, ast.If) and not _is_an_elif(site, node):
+    elif isinstance(node, ast.If) and not is_an_elif(node):
         ifs = [node]
-        while len(ifs[-1].orelse) == 1 and isinstance(below := ifs[-1].orelse[0], ast.If) and _is_an_elif(site, below):
+        while len(ifs[-1].orelse) == 1 and isinstance(below := ifs[-1].orelse[0], ast.If) and is_an_elif(below):
             ifs.append(below)
         chain, bodies = [*ifs], [*(each.body for each in ifs), ifs[-1].orelse]
     else:
         return None
     statement = site.scope.statement_of(node)
-    leaves_early = any(body and isinstance(body[-1], _LEAVES) for body in bodies)
+    leaves_early = any(body and isinstance(body[-1], WAYS_OUT) for body in bodies)
     conditions, arms = [_spelled_out(site, each.test) for each in chain], []
     for number, body in enumerate(bodies):
         tests = [*map(negated, conditions[:number]), *conditions[number : number + 1]]
-        goes_on = leaves_early and not (body and isinstance(body[-1], _LEAVES))
+        goes_on = leaves_early and not (body and isinstance(body[-1], WAYS_OUT))
         if not (body and isinstance(body[-1], ast.Raise)):
-            arms.append(Arm(_not_implied(_terms(all_of(tests))), [*body, *site.following(statement) * goes_on]))
+            arms.append(Arm(_not_implied(_terms(all_of(tests))), [*body, *site.scope.following(statement) * goes_on]))
     return Fork(site, statement, [*chain], arms, leaves_early) if arms[1:] else None
 
 
@@ -173,10 +169,6 @@ def _evaluated(site: Site, choice: ast.IfExp, arm: ast.expr) -> ast.stmt:
     return ast.copy_location(ast.Assign(user.targets, arm) if isinstance(user, ast.Assign) else ast.Expr(arm), arm)
 
 
-def _is_an_elif(site: Site, node: ast.If) -> bool:
-    return (site.model.code.line(site.scope.file, node.lineno) or "").lstrip().startswith("elif")
-
-
 def with_arms_merged(fork: Fork, alike: list[Arm]) -> Fork:
     """Arms that run the same modules need one dummy between them: that of the arm which a rank is seen to take."""
     bare = [arm for arm in fork.arms if arm not in alike]
@@ -194,18 +186,15 @@ def at_the_caller(fork: Fork, arm: Arm, flat: list[ast.stmt]) -> tuple[Fork, lis
     caller, call = above
     given, body = site.arguments(call), site.scope.node.body
 
-    def in_its_names(node: ast.expr) -> ast.expr | None:
-        return given.get(node.id) if isinstance(node, ast.Name) else None
-
     for earlier in (each for each in body if each.lineno < fork.line and stored(each)):
         if not (isinstance(earlier, ast.Assign) and isinstance(name := earlier.targets[0], ast.Name)):
             raise CannotWrite
-        given[name.id] = replaced(earlier.value, in_its_names)
+        given[name.id] = substituted(earlier.value, given.get)
     same_name = {name for name, value in given.items() if ast.unparse(value) == name}
     if fork.statement not in body or stored(*flat) & {*given, *loaded(*given.values())} - same_name:
         raise CannotWrite
     given = {name: value for name, value in given.items() if name not in same_name}
-    terms = [replaced(term, in_its_names) for term in arm.terms]
+    terms = [substituted(term, given.get) for term in arm.terms]
     arms = [Arm(terms, []), Arm([negated(all_of(terms))], [])]
     made = Fork(caller, caller.scope.statement_of(call), [], arms, decided_it=fork.decided_it)
-    return made, [replaced(each, in_its_names) for each in flat]
+    return made, [substituted(each, given.get) for each in flat]

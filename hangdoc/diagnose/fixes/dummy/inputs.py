@@ -31,12 +31,7 @@ class Inputs:
             return self._tensor(name, value, value.shape)
         if value and (value.scalar is not None or value.kind == "none"):
             return repr(value.scalar)
-        if (
-            value is None
-            or not value.items
-            or len(value.items) < (value.length or 0)
-            or len(value.items) > _MAX_ELEMENTS
-        ):
+        if value is None or not value.items or not (value.length or 0) <= len(value.items) <= _MAX_ELEMENTS:
             raise CannotWrite
         if value.kind == "mapping":
             return "{" + ", ".join(f'"{key}": {self.made(key, each)}' for key, each in value.items.items()) + "}"

@@ -9,13 +9,14 @@ from hangdoc.diagnose.fixes.dummy.anchors import is_an_activation
 from hangdoc.diagnose.fixes.dummy.flat import flattened
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
 from hangdoc.diagnose.fixes.dummy.runs import dummy_run, on_the_device
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, stored, under, written
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, under, written
 from hangdoc.diagnose.fixes.dummy.slices import Slice
 from hangdoc.diagnose.fixes.dummy.tensors import is_a_tensor
 from hangdoc.diagnose.fixes.dummy.writer import Dummies, join_after, site_of, sum_name, summed, with_torch
 from hangdoc.diagnose.model.result import Edit
 from hangdoc.diagnose.source.branch import Branch
 from hangdoc.diagnose.source.evaluate import is_variable
+from hangdoc.diagnose.source.syntax import WAYS_OUT, find, loaded, parsed, stored
 from hangdoc.evidence.values import MASK, Value
 
 
@@ -36,8 +37,7 @@ def _rounds(branch: Branch) -> Dummies:
     else:
         raise CannotWrite
     # The dummies come behind the whole statement, so no other module may follow the loop within it.
-    leaves = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(statement))
-    if leaves or site.runs(statement) != site.runs(*body):
+    if find(WAYS_OUT, statement) or site.runs(statement) != site.runs(*body):
         raise CannotWrite
     fork = Fork(site, statement, [], [arm := Arm([parsed("True")], body)])
     sources = dict(_sources(target, branch.guard.test))
@@ -60,13 +60,12 @@ def _rounds(branch: Branch) -> Dummies:
         "    torch.distributed.all_reduce(most_rounds, torch.distributed.ReduceOp.MAX)",
     ]
     after = [f"{name} = 0", *under(f"for _ in range(int(most_rounds) - len({first})):", summed(run.lines, name))]
-    code, scope = site.model.code, site.scope
     made = [
-        edits.insert_before(code, scope, statement, with_torch(site, before)),
-        edits.insert_after(code, scope, statement, after),
+        site.before(statement, with_torch(site, before)),
+        site.after(statement, after),
         _join(site, statement, name),
     ]
-    modules = dict.fromkeys(module for call in site.runs(*body) for module in site.modules(call))
+    modules = dict.fromkeys(site.modules_in(*body))
     found = Dummies(edits.merged(made), list(modules), run.made_up, run.guessed)
     found.not_empty = first if any("[0]" in line or "[-1]" in line for edit in made for line in edit.lines) else None
     return found
@@ -88,7 +87,7 @@ def _join(site: Site, statement: ast.stmt, name: str) -> Edit:
             raise
     if not is_a_tensor(site, output, output.lineno):
         raise CannotWrite
-    return edits.insert_after(site.model.code, site.scope, statement, [f"{kept}[-1] = {kept}[-1] + 0 * {name}"])
+    return site.after(statement, [f"{kept}[-1] = {kept}[-1] + 0 * {name}"])
 
 
 def _sources(target: ast.expr, source: ast.expr) -> list[tuple[str, ast.expr | None]]:

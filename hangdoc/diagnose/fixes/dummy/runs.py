@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from hangdoc.diagnose.fixes.dummy.forks import Fork, tested_for_absence
 from hangdoc.diagnose.fixes.dummy.inputs import Inputs, is_float
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, parsed, replaced, stored, written
-from hangdoc.diagnose.fixes.dummy.slices import GROWS, JOIN, TEXT
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, written
+from hangdoc.diagnose.fixes.dummy.slices import GROWS, JOIN, TEXT, bound_in
 from hangdoc.diagnose.frameworks.batches import OF_THE_TEXT, TOKEN_IDS, medium
 from hangdoc.diagnose.source.evaluate import is_lacking, is_variable, name_of
+from hangdoc.diagnose.source.syntax import find, loaded, parsed, replaced, stored
 from hangdoc.evidence.values import MASK, Value
 
 _SIZED = ("tensor", "sequence")
@@ -62,11 +63,10 @@ def token_ids(site: Site, line: int) -> str | None:
 
 def _variables(site: Site, line: int) -> Iterator[ast.expr]:
     yield from map(parsed, site.scope.parameters)
-    for node in site.scope.parents:
-        if isinstance(node, ast.expr) and is_variable(node):
-            (root,) = loaded(node) or {"self"}
-            if root != "self" and site.is_defined_before(root, line):
-                yield node
+    for node in filter(is_variable, site.scope.nodes(ast.expr)):
+        (root,) = loaded(node) or {"self"}
+        if root != "self" and site.is_defined_before(root, line):
+            yield node
 
 
 class _Renaming:
@@ -79,7 +79,7 @@ class _Renaming:
         self.imported: set[str] = set()
 
     def of(self, statement: ast.stmt) -> list[ast.stmt]:
-        bound = stored(*(node.target for node in ast.walk(statement) if isinstance(node, ast.comprehension)))
+        bound = bound_in(statement)
         assigned = stored(statement) - bound - {JOIN, TEXT}
         first: list[ast.stmt] = []
         if hasattr(statement, "body"):  # which may or may not overwrite them
@@ -87,8 +87,8 @@ class _Renaming:
                 if self._site.is_defined_before(name, self._fork.line):
                     first += self.of(ast.Assign([ast.Name(name, ast.Store())], parsed(name)))
             self._own |= assigned
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Attribute) and node.attr in GROWS and not loaded(node) <= self._own:
+        for node in find(ast.Attribute, statement):
+            if node.attr in GROWS and not loaded(node) <= self._own:
                 raise CannotWrite  # it would fill the rank's real list
         made = replaced(statement, lambda node: self._renamed(node, assigned, bound))
         self._own |= assigned
@@ -130,24 +130,12 @@ class _Renaming:
         is_local = isinstance(node, ast.Name) and name not in site.scope.parameters
         if not self._fork.inputs or is_local or OF_THE_TEXT.fullmatch(name) or (values and not example):
             return False
-        return (bool(medium(name)) or name in _optional(site)) and (
-            example.kind in _SIZED if example else bool(medium(name))
-        )
+        default = site.scope.defaults.get(name)
+        is_optional = bool(medium(name)) or (isinstance(default, ast.Constant) and default.value is None)
+        return is_optional and example.kind in _SIZED if example else bool(medium(name))
 
 
 def _bases(node: ast.expr) -> Iterator[ast.expr]:
     while not isinstance(node, ast.Name):
         node = getattr(node.func if isinstance(node, ast.Call) else node, "value")  # noqa: B009
         yield node
-
-
-def _optional(site: Site) -> set[str]:
-    """The parameters that default to None."""
-    if isinstance(site.scope.node, ast.Module):
-        return set()
-    given = site.scope.node.args
-    pairs = [
-        *zip(given.args[::-1], given.defaults[::-1], strict=False),
-        *zip(given.kwonlyargs, given.kw_defaults, strict=True),
-    ]
-    return {name.arg for name, default in pairs if isinstance(default, ast.Constant) and default.value is None}

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
 
+from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.model.rank import RankState
+from hangdoc.diagnose.model.result import Edit
 from hangdoc.diagnose.source.bindings import Bindings
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, is_lacking, truth
 from hangdoc.diagnose.source.index import Scope
 from hangdoc.diagnose.source.routes import Hop, ModelCode, Route
+from hangdoc.diagnose.source.syntax import loaded, spreads, stored
 from hangdoc.evidence.values import Value
-
-_Node = TypeVar("_Node", bound=ast.AST)
 
 
 class CannotWrite(Exception):
@@ -57,8 +56,10 @@ class Site:
 
     def runs(self, *trees: ast.AST) -> list[ast.Call]:
         """The calls of modules, also through a helper, in the order in which Python makes them."""
-        inside = {node for tree in trees for node in ast.walk(tree)}
-        return [call for call in self.scope.calls if call in inside and self.modules(call)]
+        return list(filter(self.modules, self.scope.calls_in(*trees)))
+
+    def modules_in(self, *trees: ast.AST) -> list[int]:
+        return [module for call in self.scope.calls_in(*trees) for module in self.modules(call)]
 
     def embeds_text(self, call: ast.Call) -> bool:
         return (
@@ -75,7 +76,7 @@ class Site:
     def parameters_in(self, call: ast.Call) -> list[ast.Attribute]:
         """That a helper uses which runs no module, so that a dummy leaves it out."""
         inner = None if self.modules(call) else self.inside(call)
-        nodes = (node for node in inner.scope.parents if isinstance(node, ast.Attribute)) if inner else ()
+        nodes = inner.scope.nodes(ast.Attribute) if inner else []
         return [node for node in nodes if inner and loaded(node) == {"self"} and inner.is_a_parameter(node)]
 
     def inside(self, call: ast.Call) -> Site | None:
@@ -96,26 +97,23 @@ class Site:
         return replace(self, route=self.route[:-1]), self.route[-2].call
 
     def arguments(self, call: ast.Call) -> dict[str, ast.expr]:
-        """What a call of this function gives each parameter."""
-        function = self.scope.node
-        if isinstance(function, ast.Module) or any(isinstance(each, ast.Starred) for each in call.args):
+        """What each parameter of this method is after such a call."""
+        if spreads(call):
             raise CannotWrite
-        names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
-        given = dict(zip(reversed(names), reversed(function.args.defaults), strict=False))
-        given |= dict(zip(names[1:], call.args, strict=False))
-        if any(each.arg is None for each in call.keywords):
-            raise CannotWrite
-        return given | {each.arg: each.value for each in call.keywords if each.arg}
+        given = self.scope.defaults | self.scope.arguments(call)
+        return {name: value for name, value in given.items() if name != "self"}
 
-    def following(self, statement: ast.stmt) -> list[ast.stmt]:
-        block = self.scope.block_of(statement)
-        return block[block.index(statement) + 1 :]
+    def before(self, statement: ast.stmt, lines: list[str]) -> Edit:
+        return edits.insert_before(self.model.code, self.scope, statement, lines)
+
+    def after(self, statement: ast.stmt, lines: list[str]) -> Edit:
+        return edits.insert_after(self.model.code, self.scope, statement, lines)
 
     def onward(self, statement: ast.stmt) -> list[ast.stmt]:
         """What may run after it. In a loop that is the loop's earlier statements too."""
         around = [statement, *(node for node in self.scope.above(statement) if isinstance(node, ast.stmt))]
-        later = [each for one in around if one in self.scope.parents for each in self.following(one)]
-        return later + [loop for loop in around[1:] if isinstance(loop, ast.For | ast.While)]
+        later = [each for one in around if one in self.scope.parents for each in self.scope.following(one)]
+        return [*later, *self.scope.loops_above(statement)]
 
     def is_defined_before(self, name: str, line: int, behind: ast.stmt | None = None) -> bool:
         """On every way there, as far as blocks show it. The line may be the one `behind` a statement."""
@@ -130,34 +128,6 @@ class Site:
 
 def _in_both_arms(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.If) and all(name in stored(*arm) for arm in (node.body, node.orelse))
-
-
-def _names(trees: tuple[ast.AST, ...], context: type) -> Iterator[str]:
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    return (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context))
-
-
-def stored(*trees: ast.AST) -> set[str]:
-    return set(_names(trees, ast.Store))
-
-
-def loaded(*trees: ast.AST) -> set[str]:
-    return set(_names(trees, ast.Load))
-
-
-def parsed(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
-
-
-def replaced(tree: _Node, replacement: Callable[[ast.expr], ast.expr | None]) -> _Node:
-    """A copy: the source's own trees are shared."""
-
-    class Replacer(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> ast.AST:
-            found = replacement(node) if isinstance(node, ast.expr) else None
-            return copy.deepcopy(found) if found else self.generic_visit(node)
-
-    return cast(_Node, Replacer().visit(copy.deepcopy(tree)))
 
 
 def written(*trees: ast.AST) -> list[str]:

@@ -7,8 +7,9 @@ import copy
 from collections.abc import Iterator
 
 from hangdoc.diagnose.fixes.dummy.flat import Note, note, runs_in, with_note
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, loaded, parsed, stored
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite
 from hangdoc.diagnose.fixes.dummy.tensors import DESCRIBES
+from hangdoc.diagnose.source.syntax import WAYS_OUT, find, loaded, parsed, stored
 
 TEXT = "own_embeds"
 GROWS = ("append", "extend")
@@ -59,17 +60,16 @@ class Slice:
                     self._rejoin(before, [(statement.body, in_the_body), (statement.orelse, self._held)])
                 continue
             results: list[ast.expr] = list(self._results(statement))
-            if any(self._wanted(each) for each in ast.walk(statement) if isinstance(each, ast.ListComp | ast.Lambda)):
-                results = [each for each in ast.walk(statement) if isinstance(each, ast.ListComp) and runs_in(each)]
+            if self._wanted(*find((ast.ListComp, ast.Lambda), statement)):
+                results = [each for each in find(ast.ListComp, statement) if runs_in(each)]
             for name in loaded(*results):
                 self._held.pop(name, None)
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name) | ast.Tuple(elts=[ast.Name(id=name), *_])], value=value) if (
                     results == [value] and not note(value).is_a_parameter
                 ):
-                    if (
-                        name in self._held and (earlier := self._held_at[name]) in statements
-                    ):  # as in an `elif` made flat
+                    # As in an `elif` made flat.
+                    if name in self._held and (earlier := self._held_at[name]) in statements:
                         self._after.setdefault(earlier, []).append(self._as_taken_later(name, self._held[name]))
                     self._held[name], self._held_at[name], results = value, statement, []
             self._outputs[statement] = [*results, *self._parameters(statement)]
@@ -127,10 +127,8 @@ class Slice:
             needed |= _read(*(after := self._after.get(statement, [])))
             made = [*self._kept(statement, needed), *(_output(each) for each in after)]
             if statement is self._embeds_at:
-                if self._wanted(statement) and not self._embeds_first(statement):
-                    made = [*made, *ast.parse(f"{TEXT} = {self._embedding}").body]
-                else:
-                    made = [*ast.parse(f"{TEXT} = {self._embedding}").body, *made]
+                comes_last = self._wanted(statement) and not self._embeds_first(statement)
+                made.insert(len(made) if comes_last else 0, ast.parse(f"{TEXT} = {self._embedding}").body[0])
             kept[:0] = made
         return kept
 
@@ -169,7 +167,7 @@ class Slice:
         return made
 
     def _block(self, statement: ast.If | ast.For | ast.With, needed: set[str]) -> ast.stmt:
-        if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(statement)):
+        if find(WAYS_OUT, statement):
             raise CannotWrite
         made, after = copy.copy(statement), set(needed)
         if isinstance(statement, ast.For):  # a round may need what the one before made
@@ -189,10 +187,13 @@ def _whole_output(name: str, source: ast.expr) -> ast.expr:
     return with_note(parsed(name), Note(is_a_tensor=note(source).is_a_tensor))
 
 
+def bound_in(*trees: ast.AST) -> set[str]:
+    """The variables of comprehensions."""
+    return stored(*(node.target for node in find(ast.comprehension, *trees)))
+
+
 def _read(*trees: ast.AST) -> set[str]:
-    """But for the variables of comprehensions."""
-    own = (node.target for tree in trees for node in ast.walk(tree) if isinstance(node, ast.comprehension))
-    return loaded(*trees) - stored(*own)
+    return loaded(*trees) - bound_in(*trees)
 
 
 def _defined(statement: ast.stmt) -> set[str]:

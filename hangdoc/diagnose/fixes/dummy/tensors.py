@@ -27,7 +27,7 @@ def is_a_tensor(site: Site, node: ast.expr, line: int, depth: int = 0) -> bool:
         case ast.Name(id=name):
             if values := site.values(node, line):
                 return all(value.kind == "tensor" for value in values)
-            uses = (use for use in site.scope.parents if isinstance(use, ast.Name) and use.id == name)
+            uses = (use for use in site.scope.nodes(ast.Name) if use.id == name)
             if (source := assigned(site, name, line)) and is_a_tensor(site, source, source.lineno, depth + 1):
                 return True
             if source is None and _is_passed_through_a_module(site, name, depth):
@@ -80,7 +80,7 @@ def treats_as_a_tensor(user: ast.AST | None, node: ast.expr) -> bool:
 
 def _returns_a_tensor(site: Site, call: ast.Call, depth: int) -> bool:
     if inner := site.inside(call):
-        results = [node.value for node in inner.scope.parents if isinstance(node, ast.Return)]
+        results = [node.value for node in inner.scope.nodes(ast.Return)]
         return any(each and is_a_tensor(inner, each, each.lineno, depth + 1) for each in results)
     tree, module = site.model.tree, site.modules(call)[0]
     kind = tree.modules[module].type

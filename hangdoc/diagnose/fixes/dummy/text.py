@@ -10,8 +10,9 @@ import ast
 from hangdoc.diagnose.fixes.dummy.flat import note, noted
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork
 from hangdoc.diagnose.fixes.dummy.runs import token_ids
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, loaded, parsed, replaced, stored, written
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, written
 from hangdoc.diagnose.fixes.dummy.slices import TEXT
+from hangdoc.diagnose.source.syntax import loaded, parsed, replaced, stored
 
 
 def embedding(fork: Fork, calls: list[ast.Call]) -> str:
@@ -40,12 +41,9 @@ def handed_on(fork: Fork, full: Arm, bare: Arm) -> list[ast.stmt]:
             return parsed(TEXT)
         if isinstance(node, ast.Call) and note(node).modules and (made := _by_keyword(node, tokens)):
             return made
-        results = last.value if isinstance(last, ast.Return) else None
-        return (
-            _by_position(node, results, tokens)
-            if isinstance(node, ast.Tuple) and isinstance(results, ast.Tuple)
-            else None
-        )
+        if isinstance(node, ast.Tuple) and isinstance(last, ast.Return) and isinstance(last.value, ast.Tuple):
+            return _by_position(node, last.value, tokens)
+        return None
 
     made = [replaced(noted(fork.site, statement), with_the_embeddings) for statement in bare.statements]
     if TEXT in loaded(*made):

@@ -11,15 +11,15 @@ from hangdoc.diagnose.fixes.dummy.anchors import anchor_after, anchor_before
 from hangdoc.diagnose.fixes.dummy.flat import flattened, note, noted, runs_in
 from hangdoc.diagnose.fixes.dummy.forks import Arm, Fork, all_of, at_the_caller, forks_beneath, with_arms_merged
 from hangdoc.diagnose.fixes.dummy.runs import Run, dummy_run
-from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, loaded, stored, under, written
+from hangdoc.diagnose.fixes.dummy.site import CannotWrite, Site, under, written
 from hangdoc.diagnose.fixes.dummy.slices import JOIN, TEXT, Slice
 from hangdoc.diagnose.fixes.dummy.tensors import DESCRIBES
-from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Location
 from hangdoc.diagnose.source.branch import Branch
-from hangdoc.diagnose.source.guards import names_in, negated
-from hangdoc.diagnose.source.index import Scope, called_name
+from hangdoc.diagnose.source.guards import negated
+from hangdoc.diagnose.source.index import Scope
 from hangdoc.diagnose.source.routes import Route
+from hangdoc.diagnose.source.syntax import called_name, find, last_line, loaded, names_in, stored
 from hangdoc.evidence.values import MASK
 
 # A condition is asked twice, so it must give the same answer twice.
@@ -38,13 +38,9 @@ class Dummies:
     left: list[Location] = field(default_factory=list)  # branches on an input for which no dummy could be written
     not_empty: str | None = None  # a list of which the lines take an element
 
-    def add(self, run: Run) -> None:
-        self.made_up += [name for name in run.made_up if name not in self.made_up]
-        self.guessed += [name for name in run.guessed if name not in self.guessed]
-
 
 def site_of(branch: Branch, level: int) -> Site:
-    ranks: list[RankState] = [*branch.sides.ran[:_RANKS_OF_A_SIDE], *branch.sides.did_not[:_RANKS_OF_A_SIDE]]
+    ranks = [*branch.sides.ran[:_RANKS_OF_A_SIDE], *branch.sides.did_not[:_RANKS_OF_A_SIDE]]
     return Site(branch.model, branch.route[: level + 1], ranks, branch.target)
 
 
@@ -58,21 +54,17 @@ def dummies(branch: Branch) -> Dummies | None:
         fork.decided_it = branch.guard.node in fork.nodes
     if not any(fork.decided_it for fork in forks):
         return None
-    writer = _Writer(
-        [fork for fork in forks if (fork.decided_it or fork.inputs) and _has_weights(fork)],
-        branch.route[: branch.level + 1],
-    )
+    deciding = [fork for fork in forks if fork.decided_it or (fork.inputs and _has_weights(fork))]
     try:
-        return writer.write()
+        return _Writer(deciding, branch.route[: branch.level + 1]).write()
     except CannotWrite:
         return None
 
 
 def _has_weights(fork: Fork) -> bool:
-    site = fork.site
-    runs = [[module for call in site.runs(*arm.statements) for module in site.modules(call)] for arm in fork.arms]
+    runs = [fork.site.modules_in(*arm.statements) for arm in fork.arms]
     differing = {module for own in runs for module in own if any(module not in other for other in runs)}
-    return fork.decided_it or any(map(site.model.tree.weights, differing))
+    return any(map(fork.site.model.tree.weights, differing))
 
 
 class _Writer:
@@ -114,8 +106,7 @@ class _Writer:
 
     def _mend(self, fork: Fork) -> None:
         tests = [term for arm in fork.arms for term in arm.terms]
-        calls = (node for test in tests for node in ast.walk(test) if isinstance(node, ast.Call))
-        if any(called_name(call) not in _REPEATABLE for call in calls) or MASK in "".join(written(*tests)):
+        if not _REPEATABLE.issuperset(map(called_name, find(ast.Call, *tests))) or MASK in "".join(written(*tests)):
             raise CannotWrite
         flat = {arm: flattened(fork, arm, self._mended) for arm in fork.arms}
         runs = {arm: runs_in(*statements) for arm, statements in flat.items()}
@@ -144,7 +135,7 @@ class _Writer:
                 self._found.modules[:0] = note(call).modules
 
     def _onward(self, fork: Fork) -> list[ast.stmt]:
-        return [noted(fork.site, each) for each in fork.site.following(fork.statement) if not fork.leaves_early]
+        return [noted(fork.site, each) for each in fork.site.scope.following(fork.statement) if not fork.leaves_early]
 
     def _run(self, fork: Fork, slice_: Slice, statements: list[ast.stmt], anchor: str | None) -> Run:
         scope = fork.site.scope
@@ -159,12 +150,13 @@ class _Writer:
 
     def _keep(self, fork: Fork, runs: list[Run], *made: Edit) -> None:
         for run in runs:
-            self._found.add(run)
+            self._found.made_up += run.made_up
+            self._found.guessed += [name for name in run.guessed if name not in self._found.guessed]
             self._imported.setdefault(fork.site.scope, set()).update(run.imported)
         self._found.edits += made[::-1]
 
     def _one_arm(self, fork: Fork, arm: Arm, slice_: Slice, statements: list[ast.stmt]) -> None:
-        site, code, head = fork.site, fork.site.model.code, f"if {written(fork.skipping(arm))[0]}:"
+        site, head = fork.site, _if(fork.skipping(arm))
         anchor = anchor_before(fork, arm)
         if anchor is None and fork.leaves_early:
             above, in_its_names = at_the_caller(fork, arm, statements)
@@ -173,21 +165,16 @@ class _Writer:
         run, name = self._run(fork, slice_, statements, anchor), sum_name(site, fork.line)
         if anchor:
             lines = under(head, [_WHY, *joined(run.lines, name, anchor)])
-            self._keep(fork, [run], edits.insert_before(code, site.scope, fork.statement, lines))
+            self._keep(fork, [run], site.before(fork.statement, lines))
             return
         lines = [f"{name} = 0", *under(head, [_WHY, *summed(run.lines, name)])]
-        self._keep(
-            fork,
-            [run],
-            edits.insert_before(code, site.scope, fork.statement, lines),
-            join_after(site, fork.statement, name),
-        )
+        self._keep(fork, [run], site.before(fork.statement, lines), join_after(site, fork.statement, name))
 
     def _several_arms(self, fork: Fork, flat: dict[Arm, list[ast.stmt]]) -> list[Arm]:
         """An arm's dummy goes before the statement on a rank that takes a later arm, and else behind it."""
-        site, code, name = fork.site, fork.site.model.code, sum_name(fork.site, fork.line)
+        site, name = fork.site, sum_name(fork.site, fork.line)
         tested = loaded(*(term for arm in fork.arms for term in arm.terms))
-        changes = (node for node in ast.walk(fork.statement) if isinstance(node, ast.Assign))
+        changes = find(ast.Assign, fork.statement)
         if fork.leaves_early or any((stored(*each.targets) & tested) - loaded(each.value) for each in changes):
             raise CannotWrite
         runs = {}
@@ -206,35 +193,35 @@ class _Writer:
             taken = [all_of(other.terms) for other in list(runs)[:number]]
             earlier = ast.BoolOp(ast.Or(), taken) if taken[1:] else taken[0] if taken else None
             if earlier is None or number < len(runs) - 1:
-                before += under(
-                    f"if {written(all_of([negated(earlier), skipping]) if earlier else skipping)[0]}:", lines
-                )
+                before += under(_if(all_of([negated(earlier), skipping]) if earlier else skipping), lines)
             if earlier:
-                after += under(f"if {written(earlier if number < len(runs) - 1 else skipping)[0]}:", lines)
-        made = [edits.insert_before(code, site.scope, fork.statement, before)]
-        made += [edits.insert_after(code, site.scope, fork.statement, after)] * bool(after)
+                after += under(_if(earlier if number < len(runs) - 1 else skipping), lines)
+        made = [site.before(fork.statement, before)]
+        made += [site.after(fork.statement, after)] * bool(after)
         self._keep(fork, [*runs.values()], *made, join_after(site, fork.statement, name))
         return list(runs)
 
     def _with_the_text(self, fork: Fork, full: Arm, run: Run) -> None:
-        site, code = fork.site, fork.site.model.code
+        site = fork.site
         (bare,) = (arm for arm in fork.arms if arm is not full)
         onward = written(*text.handed_on(fork, full, bare))
         lines = [_WHY, *with_torch(site, joined(run.lines, sum_name(site, fork.line), TEXT)), *onward]
         if MASK in "".join(onward) or not isinstance(fork.statement, ast.If):
             raise CannotWrite
-        head = f"if {written(fork.skipping(full))[0]}:"
+        head = _if(fork.skipping(full))
         if fork.leaves_early:
-            made = edits.insert_before(code, site.scope, fork.statement, under(head, lines))
+            made = site.before(fork.statement, under(head, lines))
         elif not bare.statements:
             is_all = all(map(fork.is_of_the_batch, full.terms))
-            made = edits.insert_after(
-                code, site.scope, fork.statement, under("else:" if is_all else f"el{head}", lines)
-            )
+            made = site.after(fork.statement, under("else:" if is_all else f"el{head}", lines))
         else:
-            first = edits.insert_before(code, site.scope, bare.statements[0], lines)
-            made = Edit(first.file, first.line, (bare.statements[-1].end_lineno or 0) - first.line + 1, first.lines)
+            first = site.before(bare.statements[0], lines)
+            made = Edit(first.file, first.line, last_line(bare.statements[-1]) - first.line + 1, first.lines)
         self._keep(fork, [run], made)
+
+
+def _if(test: ast.expr) -> str:
+    return f"if {written(test)[0]}:"
 
 
 def _modules(call: ast.Call) -> tuple[int, ...]:
@@ -275,10 +262,10 @@ def joined(lines: list[str], name: str, anchor: str) -> list[str]:
 
 def join_after(site: Site, statement: ast.stmt, name: str) -> Edit:
     later, anchor = anchor_after(site, statement)
-    return edits.insert_after(site.model.code, site.scope, later, [f"{anchor} = {anchor} + 0 * {name}"])
+    return site.after(later, [f"{anchor} = {anchor} + 0 * {name}"])
 
 
 def with_torch(site: Site, lines: list[str]) -> list[str]:
     """A snapshot need not hold the imports of a file, so this goes by whether its code uses torch."""
-    is_imported = any("torch" in names_in(scope.node) for scope in site.model.code.scopes(site.scope.file))
+    is_imported = site.model.code.uses(site.scope.file, "torch")
     return lines if is_imported or not any("torch." in line for line in lines) else ["import torch", *lines]

@@ -13,7 +13,7 @@ from hangdoc.diagnose.fixes.local import source
 from hangdoc.diagnose.frameworks.names import CONNECTS_WITH_A_TIMEOUT, RUNS_WITH_A_TIMEOUT, SOCKET_METHODS
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.syntax import last_line
 
 _SOCKET_SECONDS = "60"
 _CHILD_SECONDS = "600"
@@ -65,10 +65,9 @@ def for_a_socket(chain: WaitChain) -> list[Fix]:
     if channel and channel.zeromq:
         example = [f"socket.setsockopt(zmq.RCVTIMEO, {_SOCKET_SECONDS}_000)"]
         return [Fix("Give the socket a timeout, where it is made.", "", _RAISES, example=example), other]
-    edit = _socket_timeout(chain)
-    example = [] if edit else [f"socket.setdefaulttimeout({_SOCKET_SECONDS})  # at the start of the script"]
-    detail = "" if edit else "Pass `timeout=` where the connection is made. For Python's sockets that are given none:"
-    return [Fix("Give the call a timeout.", detail, _RAISES, [edit] if edit else [], example), other]
+    example = [f"socket.setdefaulttimeout({_SOCKET_SECONDS})  # at the start of the script"]
+    by_hand = "Pass `timeout=` where the connection is made. For Python's sockets that are given none:"
+    return [edits.fix("Give the call a timeout.", "", _RAISES, _socket_timeout(chain), example, by_hand), other]
 
 
 def _socket_timeout(chain: WaitChain) -> Edit | None:
@@ -137,7 +136,7 @@ def _communicate(chain: WaitChain, waiter: Actor) -> tuple[str, list[Edit]]:
         if scope and isinstance(call.func, ast.Attribute) and call.func.attr == "wait" and not call.args:
             child = ast.unparse(call.func.value)
             names = {f"{child}.stdout": "child_output", f"{child}.stderr": "child_errors"}
-            pipes = [node for node in scope.parents if isinstance(node, ast.Attribute) and ast.unparse(node) in names]
+            pipes = [node for node in scope.nodes(ast.Attribute) if ast.unparse(node) in names]
             reads = {f"{pipe}.read()": name for pipe, name in names.items()}
             later = [each for each in scope.calls if each.lineno > last_line(call) and ast.unparse(each) in reads]
             if not isinstance(scope.parents[call], ast.Expr) or len({each.lineno for each in later}) != len(pipes):
@@ -164,11 +163,9 @@ def for_a_child(chain: WaitChain) -> list[Fix]:
     scope = source.editable_scope(chain.host.code, frame)
     in_subprocess = any(each.file.endswith("/subprocess.py") for each in parent.frames)
     calls = [call for call in scope.calls_at(frame.line) if source.is_named(call, RUNS_WITH_A_TIMEOUT)] if scope else []
-    edit = (
-        edits.with_keyword(chain.host.code, frame.file, calls[0], "timeout", _CHILD_SECONDS)
-        if calls and in_subprocess
-        else None
-    )
-    by_hand = "" if edit else f"subprocess.run(), join(), get() and result() take `timeout={_CHILD_SECONDS}`."
+    edit = None
+    if calls and in_subprocess:
+        edit = edits.with_keyword(chain.host.code, frame.file, calls[0], "timeout", _CHILD_SECONDS)
+    by_hand = f"subprocess.run(), join(), get() and result() take `timeout={_CHILD_SECONDS}`."
     cost = "A child that is merely that slow counts as failed."
-    return [Fix("Give the wait for the child a timeout.", by_hand, cost, [edit] if edit else []), end]
+    return [edits.fix("Give the wait for the child a timeout.", "", cost, edit, [], by_hand), end]

@@ -8,7 +8,8 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.frameworks.names import SLEEP_IN_SOURCE
 from hangdoc.diagnose.model.result import Edit, Fix
-from hangdoc.diagnose.source.index import CodeIndex, last_line
+from hangdoc.diagnose.source.index import CodeIndex
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.result import Edit
-from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line, parse_block
+from hangdoc.diagnose.source.index import CodeIndex, Scope, parse_block
+from hangdoc.diagnose.source.syntax import holds, last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import MASK
-
-_MAX_MOVED_LINES = 30
 
 
 def command(words: str, path: str | None) -> list[str]:
@@ -30,10 +29,6 @@ def is_named(call: ast.Call, pattern: re.Pattern[str]) -> bool:
     return bool(pattern.fullmatch(ast.unparse(call.func)))
 
 
-def keyword(call: ast.Call, name: str) -> ast.expr | None:
-    return next((given.value for given in call.keywords if given.arg == name), None)
-
-
 def kept_nodes(case: Case) -> Iterator[tuple[str, ast.AST]]:
     """Of all the user's source in the snapshot, each with its file."""
     for file, source in case.snapshot.sources.items():
@@ -47,26 +42,14 @@ def kept_nodes(case: Case) -> Iterator[tuple[str, ast.AST]]:
 def out_of_the_block(code: CodeIndex, scope: Scope, block: ast.With, line: int) -> Edit | None:
     """Moves the last statement of a `with` block behind it, if that is the one on this line."""
     statement = block.body[-1]
-    if not (isinstance(statement, ast.Expr | ast.Assign) and statement.lineno <= line <= last_line(statement)):
+    if not (isinstance(statement, ast.Expr | ast.Assign) and holds(statement, line)):
         return None
-    lines = [code.line(scope.file, number) or "" for number in range(statement.lineno, last_line(statement) + 1)]
+    lines = code.lines(scope.file, statement.lineno, last_line(statement))
     if statement.lineno == block.lineno or any(MASK in text for text in lines):
         return None
     margin, shift = lines[0][: statement.col_offset], statement.col_offset - block.col_offset
     kept = [f"{margin}pass"] if len(block.body) == 1 else []
     return Edit(scope.file, statement.lineno, len(lines), kept + [text.removeprefix(margin[:shift]) for text in lines])
-
-
-def unwrapped(code: CodeIndex, scope: Scope, block: ast.With) -> Edit | None:
-    """The body of a short `with` block in place of the block."""
-    first = block.body[0]
-    lines = [code.line(scope.file, number) or "" for number in range(first.lineno, last_line(block) + 1)]
-    if first.lineno == block.lineno or len(lines) > _MAX_MOVED_LINES or any('"""' in text for text in lines):
-        return None
-    surplus = lines[0][: first.col_offset - block.col_offset]
-    return Edit(
-        scope.file, block.lineno, last_line(block) - block.lineno + 1, [text.removeprefix(surplus) for text in lines]
-    )
 
 
 def together(parts: list[Edit | None]) -> list[Edit]:

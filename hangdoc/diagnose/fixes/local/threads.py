@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.local import holding, wording
@@ -14,10 +14,12 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.local import source
 from hangdoc.diagnose.frameworks.frames import worker_poll
 from hangdoc.diagnose.model.result import Edit, Fix
+from hangdoc.diagnose.source.syntax import argument, find, last_line
 
 _MAKES_A_LOCK = re.compile(r"(\w+\.)?R?Lock")
 _WAITS = re.compile(r".*\.(wait|join|result)")
 _LOADER = re.compile(r"(.*\.)?\w*DataLoader")
+_MAX_MOVED_LINES = 30
 
 
 @dataclass
@@ -57,17 +59,11 @@ def _for_a_cycle(case: Case, chain: WaitChain) -> list[Fix]:
             return [_wait_outside(case, chain, step)]
     if all(awaits_a_task(step.actor) for step in cycle):
         detail = "A task that waits for another task of its own pool takes up the thread that the other needs."
-        return [
-            Fix("Call the inner task directly, or give it a pool of its own.", detail, "Less overlap, or more threads.")
-        ]
+        title = "Call the inner task directly, or give it a pool of its own."
+        return [Fix(title, detail, "Less overlap, or more threads.")]
     title = "Let one of the threads do its part before it waits for the other."
-    return [
-        Fix(
-            title,
-            "For a queue: empty it before join(), and end the reader with a last item.",
-            "The threads overlap less.",
-        )
-    ]
+    detail = "For a queue: empty it before join(), and end the reader with a last item."
+    return [Fix(title, detail, "The threads overlap less.")]
 
 
 def _making(case: Case, use: Use | None) -> _Making | None:
@@ -99,21 +95,22 @@ def _reentrant(case: Case, step: Step) -> Fix:
         return Fix(title, "If the thread is meant to take it twice, make it a threading.RLock.", "None.")
     made = _making(case, use)
     edit = edits.replace(case.code, made.file, made.call, made.reentrant) if made else None
-    example = [] if edit else [f"{use.name if use else 'lock'} = threading.RLock()"]
+    example = [f"{use.name if use else 'lock'} = threading.RLock()"]
     title = f"Make {name} an RLock, which its holder may take again."
-    return Fix(title, "", "The inner call sees what the outer one has half done.", [edit] if edit else [], example)
+    return edits.fix(title, "", "The inner call sees what the outer one has half done.", edit, example)
 
 
 def _one_order(case: Case, cycle: list[Step]) -> list[Fix]:
     wanted = [holding.awaited(case.code, step.actor) for step in cycle]
-    names = " and ".join(f"`{use.name}`" for use in wanted) if all(wanted) and len(cycle) == 2 else "the locks"  # type: ignore[union-attr]
+    names = " and ".join(f"`{use.name}`" for use in wanted if use) if all(wanted) and len(cycle) == 2 else "the locks"
     taken = (holding.held(case.code, step.awaited, step.actor.waits_on) for step in cycle)
+    order = Fix(f"Take {names} in the same order in every thread.", "", "A lock is held a little longer.")
     if wait := next(filter(None, map(_wait_under, taken)), None):  # a new order alone would only move the deadlock
         detail = f"Also move `{ast.unparse(wait)}` at line {wait.lineno} out from under its lock."
-        return [Fix(f"Take {names} in the same order in every thread.", detail, "A lock is held a little longer.")]
+        return [replace(order, detail=detail)]
     swaps = (_take_first(case, step, before) for step, before in zip(cycle, [cycle[-1], *cycle[:-1]], strict=True))
     swap = next(filter(None, swaps), [])
-    order = Fix(f"Take {names} in the same order in every thread.", "", "A lock is held a little longer.", swap)
+    order = replace(order, edits=swap)
     merged = _one_lock(case, [made for use in wanted if (made := _making(case, use))]) if len(cycle) == 2 else []
     one = Fix(f"Use one RLock for {names}.", "", "The threads overlap less.", merged)
     return [one, order] if merged and not swap else [order, one] if merged or not swap else [order]
@@ -121,7 +118,7 @@ def _one_order(case: Case, cycle: list[Step]) -> list[Fix]:
 
 def _wait_under(taken: Use | None) -> ast.Call | None:
     """A wait for another thread, without a timeout, in the block that holds this lock."""
-    calls = (node for node in ast.walk(taken.statement) if isinstance(node, ast.Call)) if taken else ()
+    calls = find(ast.Call, taken.statement) if taken else []
     bare = (call for call in calls if not call.args and not call.keywords)
     return next((call for call in bare if source.is_named(call, _WAITS)), None)
 
@@ -151,7 +148,8 @@ def _without_its_with(case: Case, use: Use) -> Edit | None:
     block = use.statement
     if not isinstance(block, ast.With) or len(block.items) > 1 or block.items[0].optional_vars:
         return None
-    return source.unwrapped(case.code, use.scope, block)
+    is_short = last_line(block) - block.body[0].lineno < _MAX_MOVED_LINES
+    return edits.unwrapped(case.code, use.scope, block) if is_short else None
 
 
 def _one_lock(case: Case, made: list[_Making]) -> list[Edit]:
@@ -207,7 +205,7 @@ def _renew_after_fork(case: Case, chain: WaitChain) -> Fix:
 def loader_call(case: Case) -> tuple[str, ast.Call] | None:
     """If the kept source makes only one DataLoader with workers."""
     calls = [(file, node) for file, node in source.kept_nodes(case) if isinstance(node, ast.Call)]
-    found = [pair for pair in calls if source.is_named(pair[1], _LOADER) and source.keyword(pair[1], "num_workers")]
+    found = [pair for pair in calls if source.is_named(pair[1], _LOADER) and argument(pair[1], "num_workers")]
     return found[0] if len(found) == 1 else None
 
 
@@ -220,8 +218,8 @@ def spawn(case: Case, chain: WaitChain) -> Fix:
         return Fix("Start the child by spawn, which copies no locks.", "", cost, example=example)
     made = loader_call(case)
     edit = edits.with_keyword(case.code, *made, "multiprocessing_context", '"spawn"') if made else None
-    example = [] if edit else ['DataLoader(..., multiprocessing_context="spawn")']
-    return Fix("Start the workers by spawn, which copies no locks.", "", cost, [edit] if edit else [], example)
+    example = ['DataLoader(..., multiprocessing_context="spawn")']
+    return edits.fix("Start the workers by spawn, which copies no locks.", "", cost, edit, example)
 
 
 def _for_an_abandoned_wait(chain: WaitChain) -> Fix:

@@ -16,9 +16,8 @@ from hangdoc.diagnose.signatures.rank_conditional_collective import fixes, gates
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate
 from hangdoc.diagnose.signatures.rank_conditional_collective.logged import ID, suggest
 from hangdoc.diagnose.source.call_path import conditions
-from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import last_line
 from hangdoc.diagnose.source.order import a_round_earlier, lead
+from hangdoc.diagnose.source.syntax import last_line, names_in
 
 __all__ = ["ID", "TRAITS", "check", "suggest"]
 
@@ -89,7 +88,7 @@ def _finding(case: Case, gate: Gate) -> Finding:
     )
     draft.point_at(finding, case, scope.location(guard.line), last_line(gate.call))
     finding.related_locations = [scope.location(gate.call.lineno)]
-    if not gate.is_decorator:
+    if not guard.is_decorator:
         finding.values = alike.deciding_values(case, guard, gate.level, inside, gate.outside)
     if case.has_ended:
         finding.explanation += " It was paired with the other ranks' next call, which is of another kind or size."

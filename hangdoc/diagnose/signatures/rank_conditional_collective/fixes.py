@@ -8,7 +8,7 @@ import copy
 from hangdoc.diagnose.facts.alike import is_alike
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.fixes import edits
-from hangdoc.diagnose.fixes.lifting import CannotWriteError, as_written, stored_by, text_of
+from hangdoc.diagnose.fixes.lifting import CannotWriteError, as_written, text_of
 from hangdoc.diagnose.frameworks.names import SAVES_IF_TOLD, WRITES_A_FILE
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.roles import Role
@@ -16,10 +16,9 @@ from hangdoc.diagnose.signatures.rank_conditional_collective import moving
 from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, guarded_statements
 from hangdoc.diagnose.source.call_path import conditions
 from hangdoc.diagnose.source.evaluate import is_lacking
-from hangdoc.diagnose.source.guards import names_in, negated
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.guards import negated
 from hangdoc.diagnose.source.rank_tests import first_rank_decorators
-from hangdoc.diagnose.source.syncs import calls_in
+from hangdoc.diagnose.source.syntax import called_name, names_in, stored
 
 _BINDS_LOOSELY = (ast.BoolOp, ast.IfExp, ast.NamedExpr)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -29,7 +28,7 @@ def for_gate(case: Case, gate: Gate) -> list[Fix]:
     callee = ast.unparse(gate.call.func)
     written = _edits(case, gate)
     advice = "Take off the decorator, and test the rank around the printing or writing alone."
-    if not gate.is_decorator:
+    if not gate.guard.is_decorator:
         advice = (
             "Move it out of the branch, and keep only the printing or writing there. "
             "If the condition also depends on a rank's own data, broadcast the decision first."
@@ -64,7 +63,7 @@ def _needs(case: Case, gate: Gate) -> str:
 def _edits(case: Case, gate: Gate) -> list[Edit]:
     if _has_another_gate(case, gate):
         return []
-    if gate.is_decorator:
+    if gate.guard.is_decorator:
         return moving.undecorated(case, gate)
     if not isinstance(gate.guard.node, ast.If) or _is_beyond_the_others(case, gate):
         return []
@@ -81,7 +80,7 @@ def _has_another_gate(case: Case, gate: Gate) -> bool:
     for level in gate.level.outwards():
         guards = conditions(level.scope, gate.call) if level is gate.level else level.guards
         others = [guard for guard in (*guards, *first_rank_decorators(level.scope)) if guard != gate.guard]
-        if any(guard.node is guard.test or case.rank_tests.asks_for_rank(guard.test, level) for guard in others):
+        if any(guard.is_decorator or case.rank_tests.asks_for_rank(guard.test, level) for guard in others):
             return True
     return False
 
@@ -89,7 +88,7 @@ def _has_another_gate(case: Case, gate: Gate) -> bool:
 def _is_beyond_the_others(case: Case, gate: Gate) -> bool:
     """They lack what the call uses, or may not pass the list that the root does."""
     theirs = case.call_path(gate.outside[0]).lookup_for(gate.level)
-    used = names_in(gate.call) - stored_by(guarded_statements(gate))
+    used = names_in(gate.call) - stored(*guarded_statements(gate))
     lacking = any(is_lacking(theirs(name)) and not is_lacking(gate.level.lookup(name)) for name in used)
     takes_a_list = called_name(gate.call) in ("gather", "scatter", "gather_object")
     return lacking or (takes_a_list and len(gate.call.args) + len(gate.call.keywords) > 1)
@@ -144,22 +143,22 @@ def _needed(case: Case, gate: Gate, block: list[ast.stmt], wanted: set[str], ans
             kept.insert(0, shell)
             wanted |= names_in(shell)
             continue
-        calls = [call for call in calls_in(gate.level, [statement]) if moving.needs_all(case, gate, call)]
+        calls = [call for call in gate.level.scope.calls_in(statement) if moving.needs_all(case, gate, call)]
         if len(calls) == 1 and answered and case.syncs.through(calls[0], gate.level) == answered[-1:]:
             answered.pop()
             continue
         is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return)
-        stored = stored_by([statement])
-        if (calls or stored & wanted) and not is_simple:
+        is_wanted = stored(statement) & wanted
+        if (calls or is_wanted) and not is_simple:
             raise CannotWriteError
-        if stored & wanted or moving.switches_mode(gate, statement):
+        if is_wanted or moving.switches_mode(gate, statement):
             found = [statement]
         else:
-            outermost = [call for call in calls if not any(other in gate.level.scope.above(call) for other in calls)]
+            outermost = moving.outermost_for_all(case, gate, statement)
             made = dict.fromkeys(each for call in outermost for each in _as_often(case, gate, call))
             found = list(map(ast.Expr, made))
         kept[:0] = found
-        wanted.update(*map(names_in, found))
+        wanted |= names_in(*found)
     return kept
 
 

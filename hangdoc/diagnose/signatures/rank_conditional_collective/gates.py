@@ -15,16 +15,16 @@ from hangdoc.diagnose.facts.history.calls import first_mismatch, levels_of
 from hangdoc.diagnose.facts.hooks import asks_for_rank, hooks_of, lone_metric
 from hangdoc.diagnose.facts.place_tests import asks_for_place, at_the_place_of
 from hangdoc.diagnose.facts.waits import wait_graph
-from hangdoc.diagnose.frameworks.names import COLLECTIVE_UNDER, COMBINES_VALUES, COMMUNICATOR
+from hangdoc.diagnose.frameworks.names import COLLECTIVE_UNDER, COMBINES_VALUES
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.source.call_path import Level, Loop, conditions
+from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate, operands, truth
-from hangdoc.diagnose.source.guards import Guard, guarded_by, names_in
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.guards import Guard, guarded_by
 from hangdoc.diagnose.source.rank_tests import first_rank_decorators
-from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, may_have_run, may_run, names_a_group
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, is_torchs, may_have_run, may_run, names_a_group
+from hangdoc.diagnose.source.syntax import called_name, names_in
 from hangdoc.evidence.values import Value
 
 _GATHERS = {Role.ZERO3_FETCH, Role.ZERO3_NEW_PASS, Role.FSDP_GATHER}
@@ -39,10 +39,6 @@ class Gate:
     outside: list[RankState]
     passed: bool = False  # the ranks inside are no longer in the call
     certain: bool = True  # the condition was worked out for the ranks outside
-
-    @property
-    def is_decorator(self) -> bool:
-        return self.guard.node is self.guard.test
 
 
 def on_the_stack(case: Case) -> Iterator[Gate]:
@@ -85,20 +81,13 @@ def _behind(case: Case, made: list[ast.Call], own: Level) -> Iterator[Gate]:
 def of_a_metric(case: Case) -> Gate | None:
     """Lightning averages it later, where no frame of the user's is."""
     found = lone_metric(case)
-    if (
-        found is None
-        or not isinstance(call := found.deed.node, ast.Call)
-        or not asks_for_rank(case, found.deed, found.guard)
-    ):
+    if not (found and isinstance(call := found.deed.node, ast.Call) and asks_for_rank(case, found.deed, found.guard)):
         return None
     inside, outside = (
         [case.by_id[rank.id] for rank in side if rank.id in case.by_id] for side in (found.logged_on, found.others)
     )
-    return (
-        Gate(found.deed.level, found.guard, call, inside, outside, passed=not found.is_sure)
-        if inside and outside
-        else None
-    )
+    gate = Gate(found.deed.level, found.guard, call, inside, outside, passed=not found.is_sure)
+    return gate if inside and outside else None
 
 
 def in_the_records(case: Case) -> Iterator[Gate]:
@@ -112,9 +101,9 @@ def in_the_records(case: Case) -> Iterator[Gate]:
                 continue  # the ranks take different paths through the model, which has its own signatures
             for guard in (*level.guards, *first_rank_decorators(level.scope)):
                 gate = Gate(level, guard, level.call, inside, outside)
-                if gate.is_decorator or case.rank_tests.asks_for_rank(guard.test, level):
+                if guard.is_decorator or case.rank_tests.asks_for_rank(guard.test, level):
                     through = {_lets_through(case, rank, level, guard) for rank in outside}
-                    gate.certain = gate.is_decorator or through == {False}
+                    gate.certain = guard.is_decorator or through == {False}
                     if True not in through and not _skips_a_step(case, gate) and not _is_answered(case, gate, op):
                         yield gate
 
@@ -143,10 +132,6 @@ def _may_need_everyone(case: Case, call: ast.Call, made_with: str) -> bool:
     return len(case.sharing_a_model) == 1 or made_with not in (FORWARD, BACKWARD, *COLLECTIVE_UNDER)
 
 
-def is_torchs(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Attribute) and bool(COMMUNICATOR.fullmatch(ast.unparse(call.func.value)))
-
-
 def _needed(case: Case, rank: RankState) -> list[RankState]:
     """By the call that it is in. In a job of groups, only those that are known to be."""
     if not case.layout.is_divided or (case.runs_ahead and not case.layout.is_known):
@@ -162,13 +147,12 @@ def _needed(case: Case, rank: RankState) -> list[RankState]:
 
 def _holding(case: Case, rank: RankState, level: Level, guard: Guard) -> Gate | None:
     assert level.call
-    is_decorator = guard.node is guard.test
     call = op_of(rank)
     inside = [each for each in case.readable if _is_inside(case, each, level, guard)]
     others = [each for each in _needed(case, rank) if each not in inside]
-    through = {each.id: None if is_decorator else _lets_through(case, each, level, guard) for each in others}
+    through = {each.id: None if guard.is_decorator else _lets_through(case, each, level, guard) for each in others}
     outside = [each for each in others if not through[each.id]]
-    gate = Gate(level, guard, level.call, inside, outside, certain=is_decorator or False in through.values())
+    gate = Gate(level, guard, level.call, inside, outside, certain=guard.is_decorator or False in through.values())
     skips_a_step = _skips_a_step(case, gate) or (rank.phase == "backward" and _in_a_loop(level, guard))
     return gate if outside and not skips_a_step and not _is_answered(case, gate, call) else None
 
@@ -199,7 +183,7 @@ def _runs_a_part_of_the_model(level: Level) -> bool:
 
 def _is_inside(case: Case, rank: RankState, level: Level, guard: Guard) -> bool:
     own = case.call_path(rank).level_in(level.scope)
-    return own is not None and (guard.node is guard.test or guard in own.guards)
+    return own is not None and (guard.is_decorator or guard in own.guards)
 
 
 def _lets_through(case: Case, rank: RankState, level: Level, guard: Guard) -> bool | None:
@@ -224,13 +208,12 @@ def _outcome(case: Case, rank: RankState, level: Level, guard: Guard, lookup: Lo
 
 
 def _in_a_loop(level: Level, guard: Guard) -> bool:
-    own = any(isinstance(node, Loop) for node in level.scope.above(guard.node))
-    return own or level.is_called_in_a_loop
+    return bool(level.scope.loops_above(guard.node)) or level.is_called_in_a_loop
 
 
 def guarded_statements(gate: Gate) -> list[ast.stmt]:
     guard, scope = gate.guard, gate.level.scope
-    if gate.is_decorator:
+    if guard.is_decorator:
         return scope.node.body
     if not isinstance(guard.node, ast.If):
         return [scope.statement_of(gate.call)]
@@ -240,14 +223,14 @@ def guarded_statements(gate: Gate) -> list[ast.stmt]:
 def _skips_a_step(case: Case, gate: Gate) -> bool:
     """Then the ranks that it keeps out are at fault, for running fewer steps."""
     level, guard = gate.level, gate.guard
-    if gate.is_decorator or not _in_a_loop(level, guard):
+    if guard.is_decorator or not _in_a_loop(level, guard):
         return False
     guarded = case.syncs.of(guarded_statements(gate), level)
-    loop = next((node for node in level.scope.above(guard.node) if isinstance(node, Loop)), None)
-    if guard.kind != "exit" or loop is None:
+    loops = level.scope.loops_above(guard.node)
+    if guard.kind != "exit" or not loops:
         return BACKWARD in guarded
     leaves = not isinstance(guard.other_arm[-1], ast.Continue)
-    return leaves or BACKWARD in guarded or len(guarded) == len(case.syncs.of(loop.body, level))
+    return leaves or BACKWARD in guarded or len(guarded) == len(case.syncs.of(loops[0].body, level))
 
 
 def _is_answered(case: Case, gate: Gate, call: Op) -> bool:

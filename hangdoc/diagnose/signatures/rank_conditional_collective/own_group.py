@@ -10,9 +10,9 @@ from hangdoc.diagnose.facts.layout import UNKNOWN, mesh_of
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.frameworks.names import COMBINES_VALUES
 from hangdoc.diagnose.model.result import Fix
-from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate, is_torchs
-from hangdoc.diagnose.source.index import called_name
-from hangdoc.diagnose.source.syncs import names_a_group
+from hangdoc.diagnose.signatures.rank_conditional_collective.gates import Gate
+from hangdoc.diagnose.source.syncs import is_torchs, names_a_group
+from hangdoc.diagnose.source.syntax import called_name
 from hangdoc.evidence.mesh import UNNAMED_AXIS
 
 _COST = "The result is only on those ranks."
@@ -30,23 +30,13 @@ def fix(case: Case, gate: Gate) -> Fix | None:
     if not axes or not case.layout.splits_along_an_axis(gate.inside):
         return None
     meshes = [name for name, value in gate.level.variables.items() if value.type == "DeviceMesh"]
+    is_plain = len(axes) == len(meshes) == 1 and not UNNAMED_AXIS.fullmatch(axes[0])
     edit = None
-    if (
-        len(axes) == len(meshes) == 1
-        and not UNNAMED_AXIS.fullmatch(axes[0])
-        and not _is_made_from_a_slice(gate, meshes[0])
-    ):
-        edit = edits.with_keyword(
-            case.code, gate.level.scope.file, call, "group", f'{meshes[0]}.get_group("{axes[0]}")'
-        )
-    return Fix(
-        _title(gate),
-        ""
-        if edit
-        else f"Without `group=` it needs the whole job. Their groups along {listed(axes)} hold no other rank.",
-        _COST,
-        edits=[edit] if edit else [],
-    )
+    if is_plain and not isinstance(gate.level.assigned(meshes[0]), ast.Subscript):  # a slice may lack the axis
+        group = f'{meshes[0]}.get_group("{axes[0]}")'
+        edit = edits.with_keyword(case.code, gate.level.scope.file, call, "group", group)
+    by_hand = f"Without `group=` it needs the whole job. Their groups along {listed(axes)} hold no other rank."
+    return edits.fix(_title(gate), "", _COST, edit, [], by_hand)
 
 
 def if_they_are_a_stage(case: Case, gate: Gate) -> Fix | None:
@@ -65,8 +55,3 @@ def _combines_on_the_world(gate: Gate) -> bool:
 
 def _title(gate: Gate) -> str:
     return f"Give {ast.unparse(gate.call.func)}() the group of the ranks that call it."
-
-
-def _is_made_from_a_slice(gate: Gate, mesh: str) -> bool:
-    """Then it may lack the axis."""
-    return isinstance(gate.level.assigned(mesh), ast.Subscript)

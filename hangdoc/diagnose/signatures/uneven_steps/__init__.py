@@ -20,10 +20,9 @@ from hangdoc.diagnose.signatures.uneven_steps import fixes
 from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, causes_of, length_expression, likeliest
 from hangdoc.diagnose.signatures.uneven_steps.lag import Lag, lags, trains
 from hangdoc.diagnose.signatures.uneven_steps.logged import ID, suggest
-from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.call_path import Level
 from hangdoc.diagnose.source.guards import Guard
-from hangdoc.diagnose.source.index import called_name, holds, last_line
-from hangdoc.diagnose.source.syncs import calls_in
+from hangdoc.diagnose.source.syntax import Loop, called_name, holds, last_line
 
 __all__ = ["ID", "TRAITS", "check", "suggest"]
 
@@ -124,7 +123,7 @@ def _waits_in_a_side_branch(case: Case, lag: Lag, level: Level, loop: Loop) -> b
 
 def _only_picks_arguments(level: Level, guard: Guard) -> bool:
     """As the stages of a pipeline do, each for its own call of the schedule."""
-    others = map(called_name, calls_in(level, guard.other_arm))
+    others = map(called_name, level.scope.calls_in(*guard.other_arm))
     return level.call is not None and called_name(level.call) in others
 
 

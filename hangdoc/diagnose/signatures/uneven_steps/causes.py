@@ -12,12 +12,11 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks.names import SAME_LENGTH
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.signatures.uneven_steps.lag import Lag, trains
-from hangdoc.diagnose.source.call_path import Level, Loop, conditions
+from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.evaluate import integer
 from hangdoc.diagnose.source.guards import Guard, exits
-from hangdoc.diagnose.source.index import called_name, holds, last_line
 from hangdoc.diagnose.source.order import round_in
-from hangdoc.diagnose.source.syncs import calls_in
+from hangdoc.diagnose.source.syntax import WAYS_OUT, Loop, called_name, find, holds, last_line
 
 Kind = Literal["ran out", "skipped", "left"]
 
@@ -79,20 +78,20 @@ def _ran_out(case: Case, lag: Lag, level: Level, loop: Loop) -> Iterator[Cause]:
             yield Cause("ran out", level, loop, confirmed=True)
         return
     bound = loop.test if isinstance(loop, ast.While) else length_expression(loop)
-    is_a_number = isinstance(loop, ast.While) or not (isinstance(bound, ast.Call) and called_name(bound) == "len")
-    if not (
-        bound and is_a_number and is_alike(case, bound, level) and (ours is not None or isinstance(loop, ast.While))
-    ):
+    is_a_length = isinstance(bound, ast.Call) and called_name(bound) == "len"
+    is_a_number = isinstance(loop, ast.While) or (ours is not None and not is_a_length)
+    if not (bound and is_a_number and is_alike(case, bound, level)):
         yield Cause("ran out", level, loop)
 
 
-def _last_sync(case: Case, level: Level, region: ast.AST) -> int:
-    lines = (last_line(call) for call in _calls(level, region) if case.syncs.through(call, level))
-    return max([level.line, *lines])
+def _is_in_time(case: Case, level: Level, region: ast.AST, kind: Kind, line: int) -> bool:
+    """A skip behind the last collective of a round costs the others nothing."""
+    syncs = (last_line(call) for call in _calls(level, region) if case.syncs.through(call, level))
+    return kind == "left" or line <= max([level.line, *syncs])
 
 
 def _calls(level: Level, region: ast.AST) -> list[ast.Call]:
-    return calls_in(level, getattr(region, "body", []))
+    return level.scope.calls_in(*getattr(region, "body", []))
 
 
 def _way_out(level: Level, last: ast.stmt, region: ast.AST) -> Kind | None:
@@ -100,17 +99,14 @@ def _way_out(level: Level, last: ast.stmt, region: ast.AST) -> Kind | None:
     in_the_loop = isinstance(region, Loop)
     if isinstance(last, ast.Return):
         return "left" if in_the_loop else "skipped"
-    nearest = next((node for node in level.scope.above(last) if isinstance(node, Loop)), None)
-    if nearest is not region or not isinstance(last, ast.Continue | ast.Break):
+    if level.scope.loops_above(last)[:1] != [region] or not isinstance(last, ast.Continue | ast.Break):
         return None
     return "left" if isinstance(last, ast.Break) else "skipped"
 
 
 def _branches(case: Case, lag: Lag, level: Level, region: ast.AST) -> Iterator[Cause]:
     within = set(ast.walk(region))
-    leaving = [
-        guard for node in level.scope.parents if node in within and isinstance(node, ast.If) for guard in exits(node)
-    ]
+    leaving = [guard for node in level.scope.nodes(ast.If) if node in within for guard in exits(node)]
     steps = [call for call in _calls(level, region) if trains(case, level, call)]
     around = [guard for call in steps for guard in conditions(level.scope, call) if guard.kind == "branch"]
     for guard in dict.fromkeys(leaving + around):
@@ -122,7 +118,7 @@ def _branches(case: Case, lag: Lag, level: Level, region: ast.AST) -> Iterator[C
         if in_a_handler or all(is_alike(case, test, level) for test in tests):
             continue
         kind = _way_out(level, guard.other_arm[-1], region) if guard.kind == "exit" else "skipped"
-        in_time = kind == "left" or guard.line <= _last_sync(case, level, region)
+        in_time = kind and _is_in_time(case, level, region, kind, guard.line)
         if kind and in_time and not any(trains(case, level, each) for each in guard.other_arm):
             said = {_outcome(case, rank, level, guard) for rank in lag.gone}
             # A rank that left has kept the values of that round. One that skipped has others by now.
@@ -136,23 +132,16 @@ def _outcome(case: Case, rank: RankState, level: Level, guard: Guard) -> bool | 
 
 def way_out_of(handler: ast.ExceptHandler) -> ast.stmt:
     """Also of one that goes on after some errors, and raises the rest."""
-    ways = (node for node in ast.walk(handler) if isinstance(node, ast.Continue | ast.Break | ast.Return))
-    return next(ways, handler.body[-1])
+    return next(iter(find(WAYS_OUT, handler)), handler.body[-1])
 
 
 def _handlers(case: Case, level: Level, region: ast.AST) -> Iterator[Cause]:
     within = set(ast.walk(region))
-    for node in level.scope.parents:
-        if not isinstance(node, ast.Try) or node not in within:
-            continue
+    for node in filter(within.__contains__, level.scope.nodes(ast.Try)):
         cuts_a_step = any(holds(each, level.line) or trains(case, level, each) for each in (*node.body, *node.orelse))
         for handler in node.handlers:
             last = way_out_of(handler)
             kind = _way_out(level, last, region) or ("skipped" if cuts_a_step else None)
-            if (
-                kind
-                and not isinstance(last, ast.Raise)
-                and (kind == "left" or node.lineno <= _last_sync(case, level, region))
-            ):
+            if kind and not isinstance(last, ast.Raise) and _is_in_time(case, level, region, kind, node.lineno):
                 runs_dry = handler.type is not None and "StopIteration" in ast.unparse(handler.type)
                 yield Cause("ran out" if runs_dry and kind == "left" else kind, level, handler)

@@ -10,14 +10,13 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.frameworks.names import RUNS_OUT_OF_MEMORY
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, way_out_of
-from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.call_path import Level
 from hangdoc.diagnose.source.evaluate import evaluate, is_variable
-from hangdoc.diagnose.source.index import called_name
-from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD, calls_in
+from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD
+from hangdoc.diagnose.source.syntax import WAYS_OUT, called_name
 from hangdoc.evidence.values import MASK
 
 VOTE = "on_any_rank"
-_WAYS_OUT = (ast.Continue, ast.Break, ast.Return)
 _CATCHES_ANYTHING = {"", "Exception", "BaseException", "RuntimeError"}
 TOO_LARGE = Fix(
     "Decide before the forward pass: when any rank's batch is over a size that is known to fit, all skip it.",
@@ -37,10 +36,6 @@ def attempt_of(cause: Cause) -> ast.Try:
     return attempt
 
 
-def is_of_memory(cause: Cause) -> bool:
-    return bool(RUNS_OUT_OF_MEMORY.search(ast.unparse(cause.node)))
-
-
 def may_come_between_collectives(case: Case, cause: Cause) -> bool:
     """The error may come from the model's passes, while the other ranks exchange weights or gradients."""
     if not isinstance(cause.node, ast.ExceptHandler):
@@ -49,15 +44,11 @@ def may_come_between_collectives(case: Case, cause: Cause) -> bool:
     if {FORWARD, BACKWARD}.isdisjoint(case.syncs.of(body, cause.level)):
         return False
     caught = ast.unparse(cause.node.type) if cause.node.type else ""
-    is_general = caught in _CATCHES_ANYTHING and bool(_bypassed(case, cause) or case.syncs.of(body[:1], cause.level))
-    return is_of_memory(cause) or is_general
+    is_general = caught in _CATCHES_ANYTHING and bool(ddp_uses(case, cause) or case.syncs.of(body[:1], cause.level))
+    return is_general or bool(RUNS_OUT_OF_MEMORY.search(ast.unparse(cause.node)))
 
 
-def can_average_afterwards(case: Case, cause: Cause) -> bool:
-    return bool(_bypassed(case, cause))
-
-
-def _bypassed(case: Case, cause: Cause) -> list[ast.expr]:
+def ddp_uses(case: Case, cause: Cause) -> list[ast.expr]:
     """Where the step calls DDP. Through its `.module`, neither pass has a collective, so an error can come anywhere."""
     level, attempt = cause.level, attempt_of(cause)
     types = {module.type for each in replicas_of(case, ("ddp",)) for module in each.tree.modules}
@@ -65,10 +56,9 @@ def _bypassed(case: Case, cause: Cause) -> list[ast.expr]:
         return []
     if (backward := _backward(case, level, attempt)) is None:
         return []
-    block = level.scope.block_of(attempt)
-    step = [*block[: block.index(attempt)], *attempt.body[: attempt.body.index(backward) + 1]]
-    calls = calls_in(level, step)
-    if set(case.syncs.of(step[block.index(attempt) :], level)) != {BACKWARD}:
+    tried = attempt.body[: attempt.body.index(backward) + 1]
+    calls = level.scope.calls_in(*level.scope.preceding(attempt), *tried)
+    if set(case.syncs.of(tried, level)) != {BACKWARD}:
         return []
     # A helper that takes the whole step would move the weights before the gradients are averaged.
     if case.syncs.any_call([backward], level, lambda name: name == "step" or name.startswith("clip_grad")):
@@ -97,12 +87,11 @@ def votes(case: Case, cause: Cause) -> list[Edit]:
     code, level, scope = case.code, cause.level, cause.level.scope
     handler, attempt = cause.node, attempt_of(cause)
     assert isinstance(handler, ast.ExceptHandler)
-    last, block = way_out_of(handler), scope.block_of(attempt)
-    in_loop = any(isinstance(node, Loop) for node in scope.above(attempt))
-    way = ast.unparse(last) if isinstance(last, _WAYS_OUT) else "continue" if in_loop else None
+    last, in_loop = way_out_of(handler), scope.loops_above(attempt)
+    way = ast.unparse(last) if isinstance(last, WAYS_OUT) else "continue" if in_loop else None
     if way is None or MASK in way or len(attempt.handlers) > 1 or handler.body[0].lineno == handler.lineno:
         return []
-    if not isinstance(last, _WAYS_OUT) and case.syncs.of(block[block.index(attempt) + 1 :], level):
+    if not isinstance(last, WAYS_OUT) and case.syncs.of(scope.following(attempt), level):
         return []
     asks, told = f"if {VOTE}(False):  # whether another rank had an error", [f"{VOTE}(True)"]
     if may_come_between_collectives(case, cause):
@@ -121,13 +110,13 @@ def votes(case: Case, cause: Cause) -> list[Edit]:
 
 def _averaging_afterwards(case: Case, cause: Cause, asks: str, way: str) -> list[Edit]:
     code, level, scope = case.code, cause.level, cause.level.scope
-    handler, attempt, uses = cause.node, attempt_of(cause), _bypassed(case, cause)
+    handler, attempt, uses = cause.node, attempt_of(cause), ddp_uses(case, cause)
     backward = _backward(case, level, attempt)
     if not uses or backward is None:
         return []
     model = ast.unparse(uses[0])
     bypasses = [edits.replace(code, scope.file, each, f"{model}.module", in_place=True) for each in uses]
-    clears = any(called_name(call) == "zero_grad" for call in calls_in(level, [handler]))
+    clears = any(called_name(call) == "zero_grad" for call in scope.calls_in(handler))
     has_all = not any(each.first.finds_unused for each in replicas_of(case, ("ddp",)))
     missing = [
         "    if weight.requires_grad:",

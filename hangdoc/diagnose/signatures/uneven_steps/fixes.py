@@ -17,8 +17,9 @@ from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.uneven_steps import errors
 from hangdoc.diagnose.signatures.uneven_steps.causes import Cause, length_expression
 from hangdoc.diagnose.signatures.uneven_steps.errors import VOTE
-from hangdoc.diagnose.source.call_path import Level, Loop, conditions
+from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.guards import negated
+from hangdoc.diagnose.source.syntax import Loop, find
 from hangdoc.evidence.values import Value
 
 _STOP_EARLY = "Stop every rank after the number of batches that the shortest stream has."
@@ -43,7 +44,7 @@ def for_own_loop(case: Case, causes: list[Cause]) -> list[Fix]:
         return [EQUAL_SHARES]
     amid = [cause for cause in causes if errors.may_come_between_collectives(case, cause)]
     asked = _vote_function(case, causes[0].level)
-    if not all(errors.can_average_afterwards(case, cause) for cause in amid):
+    if not all(errors.ddp_uses(case, cause) for cause in amid):
         example = [*asked, f"if {VOTE}(<this rank's batch is too large>):", "    continue"]
         return [replace(errors.TOO_LARGE, example=example), errors.LET_IT_END]
     written = _votes(case, causes)
@@ -72,18 +73,15 @@ def _syncs_at_its_own_end(cause: Cause) -> bool:
     """As gradient accumulation does. The short rank would do that while the others ask."""
     if not isinstance(cause.node, ast.For) or (length := length_expression(cause.node)) is None:
         return False
-    tests = (node for each in cause.node.body for node in ast.walk(each) if isinstance(node, ast.Compare))
+    tests = find(ast.Compare, *cause.node.body)
     return ast.unparse(length).startswith("len(") and any(ast.unparse(length) in ast.unparse(test) for test in tests)
 
 
 def for_frameworks_loop(case: Case, rank: RankState) -> list[Fix]:
-    if Role.TRAINER_STEP in rank.roles and trainer_options(case):
+    in_a_trainer = Role.TRAINER_STEP in rank.roles
+    if in_a_trainer and trainer_options(case):
         return _by_settings(case)
-    setting = (
-        "TrainingArguments(..., max_steps=N)"
-        if Role.TRAINER_STEP in rank.roles
-        else "Trainer(..., limit_train_batches=N)"
-    )
+    setting = "TrainingArguments(..., max_steps=N)" if in_a_trainer else "Trainer(..., limit_train_batches=N)"
     return [Fix(_STOP_EARLY, "", _STOP_EARLY_COST, example=[setting]), EQUAL_SHARES]
 
 
@@ -171,11 +169,9 @@ def _vote_on(case: Case, cause: Cause) -> list[Edit]:
     if isinstance(node, Loop):
         asked = [f"if {VOTE}(False):  # whether another rank has ended", "    break"]
         told = ["else:", f"    {VOTE}(True)"]
-        fits = not node.orelse and node.body[0].lineno > node.lineno
-        return [
-            edits.insert_before(code, scope, node.body[0], asked),
-            edits.insert_after(code, scope, node, told),
-        ] * fits
+        if node.orelse or node.body[0].lineno == node.lineno:
+            return []
+        return [edits.insert_before(code, scope, node.body[0], asked), edits.insert_after(code, scope, node, told)]
     if isinstance(node, ast.If):
         assert cause.guard
         try:

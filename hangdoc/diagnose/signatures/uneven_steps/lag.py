@@ -13,11 +13,11 @@ from hangdoc.diagnose.frameworks import meaning
 from hangdoc.diagnose.frameworks.names import BACKWARD_CALLS
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Meaning, Role
-from hangdoc.diagnose.source.call_path import Level, Loop
+from hangdoc.diagnose.source.call_path import Level
 from hangdoc.diagnose.source.evaluate import evaluate, operands
-from hangdoc.diagnose.source.index import called_name, last_line
 from hangdoc.diagnose.source.order import lead, round_in
-from hangdoc.diagnose.source.syncs import BACKWARD, calls_in
+from hangdoc.diagnose.source.syncs import BACKWARD
+from hangdoc.diagnose.source.syntax import Loop, called_name, last_line
 
 _FRAMEWORK_STEPS = {Meaning(Role.FRAMEWORK_STEP), Meaning(Role.TRAINER_STEP, "training")}
 
@@ -103,19 +103,19 @@ def _in_own_loop(case: Case, rank: RankState, level: Level, loop: Loop) -> Lag |
         elif not by.rounds and _has_overtaken(case, other, own, rank, level, loop):
             gone.append(other)
             in_loop = same_round = True
-    stepping = [rank, *(other for other in case.readable if other is not rank and other not in gone)]
-    return Lag(stepping, gone, level, loop, not in_loop, same_round) if gone else None
+    return Lag(_stepping(case, rank, gone), gone, level, loop, not in_loop, same_round) if gone else None
+
+
+def _stepping(case: Case, rank: RankState, gone: list[RankState]) -> list[RankState]:
+    return [rank, *(other for other in case.readable if other is not rank and other not in gone)]
 
 
 def _has_overtaken(case: Case, other: RankState, own: Level, rank: RankState, level: Level, loop: Loop) -> bool:
     """It is past the step that `rank` is in. A round's number says nothing of the steps that were skipped."""
     if rank.phase is None or other.phase is not None:
         return False
-    steps = [
-        call
-        for call in calls_in(level, [loop])
-        if called_name(call) in {*BACKWARD_CALLS, "step"} or trains(case, level, call)
-    ]
+    calls = level.scope.calls_in(loop)
+    steps = [call for call in calls if called_name(call) in {*BACKWARD_CALLS, "step"} or trains(case, level, call)]
     return bool(steps) and own.line > max(map(last_line, steps)) >= level.line
 
 
@@ -135,8 +135,4 @@ def _in_a_frameworks_loop(case: Case, rank: RankState) -> Lag | None:
         further = by.lines > 0 and (by.rounds < 0 or Role.TRAINER_STEP not in other.roles)
         if not _is_in_a_frameworks_step(other) and (further or by.rounds > 0 or teardown_of(case, other)):
             gone.append(other)
-    return (
-        Lag([rank, *(other for other in case.readable if other is not rank and other not in gone)], gone)
-        if gone
-        else None
-    )
+    return Lag(_stepping(case, rank, gone), gone) if gone else None

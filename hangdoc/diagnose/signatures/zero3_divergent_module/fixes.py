@@ -16,6 +16,7 @@ from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.model.tree import ROOT, Tree
 from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.routes import Hop, ModelCode
+from hangdoc.diagnose.source.syntax import find
 
 # The most of a model that a leaf may be. One larger than this undoes ZeRO-3.
 _LARGEST_LEAF = 2 / 3
@@ -28,7 +29,7 @@ _ZERO2 = Fix(
 
 def in_general() -> list[Fix]:
     leaf = _leaf(None, ["deepspeed.utils.set_z3_leaf_modules(model, [<its class>])"], "the block that chooses", "")
-    return [branches.dummy_template("the module", "self.module"), leaf, _ZERO2]
+    return [branches.dummy_template(), leaf, _ZERO2]
 
 
 def for_divergence(
@@ -38,7 +39,7 @@ def for_divergence(
         return in_general()
     tree, name = model.tree, model.tree.name(target)
     leaf, zero2 = _whole_block(case, model, target), _zero2(case, model, difference, branch)
-    in_a_list = tree.is_container(tree.modules[target].parent or ROOT)
+    in_a_list = model.is_in_a_list(target)
     lacks_an_input = bool(branch and branches.lacks_an_input(branch))
     if difference.no_gradient:
         return sorted([branches.keep_in_the_loss(name), *leaf], key=lambda fix: not fix.edits)
@@ -58,8 +59,7 @@ def for_divergence(
 
 def _whole_block(case: Case, model: ModelCode, target: int) -> list[Fix]:
     """As a leaf, the module that chooses is gathered whole when its `forward` begins."""
-    tree = model.tree
-    block = next((module for module in tree.ancestors(target) if not tree.is_container(module)), ROOT)
+    tree, block = model.tree, model.block_around(target)
     routes = model.routes(target)
     is_called_from_outside = any(block not in tree.lineage(route[-1].owner or ROOT) for route in routes)
     if block == ROOT or is_called_from_outside or any(tree.modules[each].leaf for each in tree.lineage(block)):
@@ -86,13 +86,12 @@ def _share(tree: Tree, block: int) -> float:
 
 
 def _leaf(edit: Edit | None, lines: list[str], block: str, size: str) -> Fix:
-    return Fix(
-        f"Make {block} a ZeRO-3 leaf module, so that it is gathered whole, whichever experts or branches run.",
-        "It needs every rank to call that block itself." + ("" if edit else " Before DeepSpeed starts, add:"),
+    title = f"Make {block} a ZeRO-3 leaf module, so that it is gathered whole, whichever experts or branches run."
+    needs, cost = (
+        "It needs every rank to call that block itself.",
         f"Each GPU holds one whole block{size} while it runs.",
-        edits=[edit] if edit else [],
-        example=[] if edit else lines,
     )
+    return edits.fix(title, needs, cost, edit, lines, "Before DeepSpeed starts, add:")
 
 
 def _zero2(case: Case, model: ModelCode, difference: Difference, branch: Branch | None) -> list[Fix]:
@@ -116,11 +115,10 @@ def _in_one_arm(model: ModelCode, branch: Branch) -> set[int]:
     node, scope = branch.guard.node, branch.hop.scope
 
     def modules(*trees: ast.AST) -> set[int]:
-        calls = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Call))
+        calls = find(ast.Call, *trees)
         return {module for call in calls for module in model.runs_through(Hop(scope, call, branch.hop.owner))}
 
     if branch.hop.owner is None or not isinstance(node, ast.If):
         return set() if branch.hop.owner is None else modules(node)
-    block = scope.block_of(node)
-    following = block[block.index(node) + 1 :] * (branch.guard.kind == "exit")
+    following = scope.following(node) * (branch.guard.kind == "exit")
     return modules(*node.body) ^ modules(*node.orelse, *following)

@@ -15,7 +15,8 @@ from hangdoc.diagnose.fixes import data
 from hangdoc.diagnose.frameworks import pasted
 from hangdoc.diagnose.model.result import Fix, Hint, Support
 from hangdoc.diagnose.signatures.zero3_divergent_module import fixes
-from hangdoc.diagnose.signatures.zero3_divergent_module.finding import ID
+
+ID = "zero3-divergent-module"
 
 
 def _fixes(case: Case) -> list[Fix]:

@@ -12,6 +12,7 @@ from hangdoc.diagnose.facts.zero3.path import Path
 from hangdoc.diagnose.source.branch import Branch, Sides
 from hangdoc.diagnose.source.guards import guards_of
 from hangdoc.diagnose.source.routes import ModelCode
+from hangdoc.diagnose.source.syntax import find
 
 
 def by_the_loops(model: ModelCode, reference: Path, odd: Path) -> Difference | None:
@@ -38,5 +39,5 @@ def by_the_loops(model: ModelCode, reference: Path, odd: Path) -> Difference | N
 
 def _runs_in_every_round(branch: Branch) -> bool:
     guards = (guard for hop in reversed(branch.route[branch.level :]) for guard in guards_of(hop.scope, hop.place))
-    stops = any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(branch.guard.node))
+    stops = find((ast.Break, ast.Return), branch.guard.node)
     return next(guards) == branch.guard and not stops
