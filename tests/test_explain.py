@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from hangdoc import explain
 from hangdoc.diagnose.signatures import SIGNATURES, unknown
 from hangdoc.errors import CannotLook
 from hangdoc.explain import catalogue, docs
@@ -14,7 +13,7 @@ from hangdoc.explain.article import Code, Item, parse
 from hangdoc.explain.terminal import render_for
 from tests.support.jobs import HANGDOC, ROOT, hangdoc
 
-every_page = pytest.mark.parametrize("name", explain.ids())
+every_page = pytest.mark.parametrize("name", catalogue.ids())
 
 
 def article(name):
@@ -26,11 +25,11 @@ def blocks(name, kind):
 
 
 def test_every_signature_has_a_page():
-    assert {signature.ID for signature in (*SIGNATURES, unknown)} <= set(explain.ids())
+    assert {signature.ID for signature in (*SIGNATURES, unknown)} <= set(catalogue.ids())
 
 
 def test_every_page_is_listed_once():
-    assert sorted(explain.ids()) == sorted(path.stem for path in (ROOT / "hangdoc/explain/pages").iterdir())
+    assert sorted(catalogue.ids()) == sorted(path.stem for path in (ROOT / "hangdoc/explain/pages").iterdir())
 
 
 def test_docs_are_current():
@@ -76,7 +75,7 @@ def test_page_is_complete(name):
 @every_page
 def test_page_refers_only_to_ids_that_exist(name):
     named = set(re.findall(r"`([a-z0-9]+(?:-[a-z0-9]+)+)`", catalogue.source(name)))
-    assert named and named <= set(explain.ids()) - {name}
+    assert named and named <= set(catalogue.ids()) - {name}
 
 
 @every_page
@@ -117,7 +116,7 @@ def test_list_has_a_line_for_each_id():
     done = hangdoc("explain")
     rows = [line.split(maxsplit=1) for line in done.stdout.splitlines() if line.startswith(" ")]
     assert (done.returncode, done.stderr) == (0, "")
-    assert rows == [[name, article(name).summary] for name in explain.ids()]
+    assert rows == [[name, article(name).summary] for name in catalogue.ids()]
     assert max(map(len, done.stdout.splitlines())) <= 80
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from typing import TextIO
 
 from rich.console import Console
@@ -13,7 +12,6 @@ from hangdoc.explain.article import Article, Code, Item, parse
 from hangdoc.report.page import Page, coloured, styled
 
 _WIDTH = 80
-_NARROWEST = 40
 _INDENT = "  "
 _CODE = "cyan"
 _GLUE = "\N{NO-BREAK SPACE}"
@@ -23,7 +21,7 @@ def render_for(stream: TextIO | None, typed: str | None) -> str:
     """The page that `typed` names, or else the list. In colour, and narrower if need be, on a terminal."""
     console = Console(file=stream)
     on_terminal = stream is not None and console.is_terminal
-    width = max(_NARROWEST, min(console.width, _WIDTH)) if on_terminal else _WIDTH
+    width = min(console.width, _WIDTH) if on_terminal else _WIDTH
     page = _listing(width) if typed is None else _page(parse(catalogue.source(catalogue.resolve(typed))), width)
     return coloured(page.lines) if on_terminal else "".join(f"{line.plain}\n" for line in page.lines)
 
@@ -36,7 +34,7 @@ def _listing(width: int) -> Page:
         for name in names:
             page.line(_INDENT, styled(name.ljust(column), _CODE), parse(catalogue.source(name)).summary)
         page.gap()
-    _prose(page, "`hangdoc explain ID` says why it hangs, how to confirm it and how to fix it.", "", width)
+    _prose(page, "`hangdoc explain ID` says why it hangs, how to confirm it and how to fix it.", "")
     return page
 
 
@@ -53,24 +51,22 @@ def _page(article: Article, width: int) -> Page:
                 for line in block.text.split("\n"):
                     page.line(styled(line and _INDENT * 2 + line, _CODE))
             elif isinstance(block, Item):
-                _prose(page, block.text, f"{_INDENT}{block.marker} ", width)
+                _prose(page, block.text, f"{_INDENT}{block.marker} ")
                 if block.url:
                     page.line(_INDENT * 2, block.url)
             else:
-                _prose(page, block.text, _INDENT, width)
+                _prose(page, block.text, _INDENT)
     page.gap()
-    _prose(page, catalogue.TERMS, "", width)
+    _prose(page, catalogue.TERMS, "")
     return page
 
 
-def _prose(page: Page, text: str, first: str, width: int) -> None:
+def _prose(page: Page, text: str, first: str) -> None:
     """Unlike Page.prose, this colours what is in backticks, and keeps it on one line so that it can be copied."""
     glued = "`".join(part.replace(" ", _GLUE) if is_code else part for part, is_code in _spans(text))
-    for number, line in enumerate(
-        textwrap.wrap(glued, width - len(first), break_long_words=False, break_on_hyphens=False)
-    ):
+    for margin, line in page.wrapped(glued, first):
         parts = (_inline(part.replace(_GLUE, " ")) if is_code else part for part, is_code in _spans(line))
-        page.line(" " * len(first) if number else first, *parts)
+        page.line(margin, *parts)
 
 
 def _inline(code: str) -> Text:

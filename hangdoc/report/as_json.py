@@ -106,16 +106,9 @@ def _group(group: Group) -> dict[str, object]:
 
 
 def _finding(finding: Finding) -> dict[str, object]:
-    values = [
-        {"expression": found.expression, "ranks": _numbers(ids), "ids": ids, "value": value}
-        for found in finding.values
-        for ids, value in found.values
-    ]
-    told = [
-        f"`{found.expression}` is {value} on {name_ranks(ids)}."
-        for found in finding.values
-        for ids, value in found.values
-    ]
+    read = [(found.expression, ids, value) for found in finding.values for ids, value in found.values]
+    values = [{"expression": text, "ranks": _numbers(ids), "ids": ids, "value": value} for text, ids, value in read]
+    told = [f"`{text}` is {value} on {name_ranks(ids)}." for text, ids, value in read]
     return {
         "id": finding.id,
         "confidence": finding.confidence,

@@ -16,8 +16,12 @@ def in_order(edits: list[Edit]) -> list[Edit]:
     return found
 
 
+def offered(diagnosis: Diagnosis) -> list[Fix]:
+    return diagnosis.findings[0].fixes if diagnosis.findings else []
+
+
 def first_fix(diagnosis: Diagnosis) -> Fix | None:
-    return next((fix for finding in diagnosis.findings[:1] for fix in finding.fixes), None)
+    return next(iter(offered(diagnosis)), None)
 
 
 def patch_offer(diagnosis: Diagnosis) -> tuple[str, list[str]] | None:

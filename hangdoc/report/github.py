@@ -7,7 +7,7 @@ import re
 
 from hangdoc.diagnose.model.result import Diagnosis, Location
 from hangdoc.evidence import paths
-from hangdoc.report import terminal
+from hangdoc.report import wording
 from hangdoc.report.printable import printable
 
 
@@ -18,9 +18,9 @@ def defused(text: str) -> str:
 
 def annotation(diagnosis: Diagnosis, workspace: str | None) -> str:
     """On the user's line, if that is in the checkout. GitHub drops an annotation on any other file from the diff."""
-    finding = diagnosis.findings[0] if diagnosis.findings else None
+    finding = wording.first_finding(diagnosis)
     properties = {"title": f"hangdoc: {finding.id if finding and finding.fixes else diagnosis.verdict}"}
-    message = [terminal.gist(diagnosis), *terminal.circumstances(diagnosis)]
+    message = [wording.gist(diagnosis), *wording.circumstances(diagnosis)]
     if place := _place(diagnosis, workspace):
         file = os.path.relpath(place.file, workspace) if workspace and _is_in(place, workspace) else place.file
         properties = {"file": file, "line": str(place.line), **properties}

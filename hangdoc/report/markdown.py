@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix
-from hangdoc.report import stacks, terminal
-from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
+from hangdoc.report import stacks, terminal, wording
+from hangdoc.report.fixes import edit_heading, in_order, introduction, offered, patch_offer
 from hangdoc.report.page import Page
 from hangdoc.report.printable import printable
 from hangdoc.report.versions import versions
@@ -64,24 +64,23 @@ class _Writer:
 
     def blocks(self, diagnosis: Diagnosis, verbose: bool) -> Iterator[str]:
         """What matters least is last, since that is what may have to go."""
-        yield f"## {self._text(terminal.headline(diagnosis).plain)}"
-        yield from map(self._text, terminal.circumstances(diagnosis))
+        yield f"## {self._text(diagnosis.verdict.upper() + wording.after_the_verdict(diagnosis))}"
+        yield from map(self._text, wording.circumstances(diagnosis))
         yield self._text(diagnosis.reason)
-        # Of files, the later findings are alternatives to the first, and the fixes are not theirs.
-        alternatives = diagnosis.findings[1:] if diagnosis.from_files else []
-        for finding in diagnosis.findings[: -len(alternatives) or None]:
+        causes, alternatives = wording.causes_and_alternatives(diagnosis)
+        for finding in causes:
             yield from self._finding(finding)
         if diagnosis.groups:
             stacks.add_table(table := Page(), diagnosis)
             yield self._page(table)
-        for number, fix in enumerate(diagnosis.findings[0].fixes if diagnosis.findings else [], 1):
+        for number, fix in enumerate(offered(diagnosis), 1):
             yield from self._fix(number, fix)
             if number == 1 and (offer := patch_offer(diagnosis)):
                 yield from (self._text(offer[0]), self._fenced(offer[1], "sh"))
         yield "### Less likely" * bool(alternatives)
         for finding in alternatives:
             yield from self._finding(finding)
-        if gaps := terminal.gaps_in_the_view(diagnosis):
+        if gaps := wording.gaps_in_the_view(diagnosis):
             yield from ("### Notes", *map(self._text, gaps))
         if diagnosis.next_steps:
             yield from ("### Next", self._fenced(line for step in diagnosis.next_steps for line in step.split("\n")))

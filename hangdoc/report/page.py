@@ -32,13 +32,14 @@ class Page:
         """Never wrapped, so that code, paths and commands can be copied."""
         self.lines.append(Text.assemble(*(printable(part) if isinstance(part, str) else part for part in parts)))
 
+    def wrapped(self, text: str, first: str) -> list[tuple[str, str]]:
+        """Each line with its margin. Later ones are indented as far as `first` reaches."""
+        lines = textwrap.wrap(text, self.width - len(first), break_long_words=False, break_on_hyphens=False)
+        return [(" " * len(first) if number else first, line) for number, line in enumerate(lines)]
+
     def prose(self, text: str, first: str = "", style: str = "") -> None:
-        """Wrapped, with later lines indented as far as `first` reaches."""
-        wrapped = textwrap.wrap(
-            printable(text), self.width - len(first), break_long_words=False, break_on_hyphens=False
-        )
-        for number, line in enumerate(wrapped):
-            self.line(" " * len(first) if number else first, Text(line, style))
+        for margin, line in self.wrapped(printable(text), first):
+            self.line(margin, Text(line, style))
 
     def gap(self) -> None:
         if self.lines and self.lines[-1].plain:

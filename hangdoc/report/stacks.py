@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from rich.text import Text
@@ -18,33 +18,34 @@ from hangdoc.report.printable import printable
 _MAX_GROUPS = 6
 _MAX_USER_FRAMES = 4
 
+_Row = tuple[list[str], str, Group]  # ranks, what they do, and their stack
+
 
 def short_place(shown: ShownFrame) -> str:
     frame = shown.frame
     return f"{os.path.basename(frame.file) if shown.origin == 'user' else frame.short_file or frame.file}:{frame.line}"
 
 
-def _rows(diagnosis: Diagnosis) -> list[tuple[list[str], str, Group]]:
+def _rows(diagnosis: Diagnosis) -> list[_Row]:
     """Ranks with one stack may still be gathering different modules."""
     doing = {summary.rank.id: summary.doing for summary in diagnosis.ranks}
-    rows: dict[tuple[int, str], tuple[list[str], str, Group]] = {}
+    rows: dict[tuple[int, str], _Row] = {}
     for number, group in enumerate(diagnosis.groups):
         for id in group.ids:
             rows.setdefault((number, doing[id]), ([], doing[id], group))[0].append(id)
     return list(rows.values())
 
 
-def _names(diagnosis: Diagnosis, rows: list[tuple[list[str], str, Group]]) -> list[str]:
+def _named(diagnosis: Diagnosis, rows: list[_Row]) -> list[tuple[str, str, Group]]:
     meshes = {summary.rank.id: summary.rank.mesh for summary in diagnosis.ranks}
-    return [with_place(name_ranks(ids), map(meshes.get, ids)) for ids, _, _ in rows]
+    return [(with_place(name_ranks(ids), map(meshes.get, ids)), doing, group) for ids, doing, group in rows]
 
 
 def add_table(page: Page, diagnosis: Diagnosis) -> None:
     """A line for each group: what it does, at which line of the user's."""
     rows = _rows(diagnosis)
-    shown = rows[:_MAX_GROUPS]
     cells = []
-    for label, (_, doing, group) in zip(_names(diagnosis, shown), shown, strict=True):
+    for label, doing, group in _named(diagnosis, rows[:_MAX_GROUPS]):
         frame = next((found for found in group.frames if found.origin == "user"), group.frames[0])
         cells.append([printable(text) for text in (label, doing, f"{short_place(frame)} {frame.frame.function}")])
     for names, doing, place in lay_out(cells, page.width - len(GAP)):
@@ -56,16 +57,15 @@ def add_table(page: Page, diagnosis: Diagnosis) -> None:
 
 def add_stacks(page: Page, diagnosis: Diagnosis, verbose: bool) -> None:
     rows = _rows(diagnosis)
-    shown = rows if verbose else rows[:_MAX_GROUPS]
-    for label, (_, doing, group) in zip(_names(diagnosis, shown), shown, strict=True):
+    for label, doing, group in _named(diagnosis, rows if verbose else rows[:_MAX_GROUPS]):
         page.gap()
         page.line("  ", styled(label, "bold"), f": {doing}")
-        for line in _whole(group) if verbose else _folded(group):
+        for line in _folded(group, verbose):
             page.line("    ", *line)
     _add_omitted(page, [] if verbose else rows[_MAX_GROUPS:])
 
 
-def _add_omitted(page: Page, rows: list[tuple[list[str], str, Group]]) -> None:
+def _add_omitted(page: Page, rows: list[_Row]) -> None:
     if rows:
         ids = [id for members, _, _ in rows for id in members]
         page.line(styled(f"  and {name_ranks(ids)} elsewhere: see --verbose", "dim"))
@@ -85,20 +85,19 @@ def _frame_line(group: Group, index: int) -> list[str | Text]:
     return parts
 
 
-def _whole(group: Group) -> Iterator[list[str | Text]]:
-    return (_frame_line(group, index) for index in range(len(group.frames)))
-
-
-def _folded(group: Group) -> Iterator[list[str | Text]]:
+def _folded(group: Group, verbose: bool) -> Iterator[list[str | Text]]:
     """Innermost first: where it is, the user's frames, and where the groups part. The plumbing is counted."""
     users = [index for index, shown in enumerate(group.frames) if shown.origin == "user"]
     kept = {0, group.parts_at, *users[:_MAX_USER_FRAMES]}
-    for is_kept, run in groupby(range(len(group.frames)), kept.__contains__):
+    for is_kept, run in groupby(range(len(group.frames)), lambda index: verbose or index in kept):
         indexes = list(run)
         if is_kept:
             yield from (_frame_line(group, index) for index in indexes)
         else:
             hidden = [group.frames[index] for index in indexes]
-            names = {"stdlib": "Python", "user": "your code"}
-            packages = list(dict.fromkeys(names.get(shown.origin, shown.package) for shown in hidden))
-            yield [styled(f"({len(hidden)} frame{'s' * (len(hidden) > 1)} in {', '.join(packages[:4])})", "dim")]
+            yield [styled(f"({len(hidden)} frame{'s' * (len(hidden) > 1)} in {packages_of(hidden)})", "dim")]
+
+
+def packages_of(frames: Iterable[ShownFrame]) -> str:
+    names = {"stdlib": "Python", "user": "your code"}
+    return ", ".join(list(dict.fromkeys(names.get(shown.origin, shown.package) for shown in frames))[:4])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 
 from rich.text import Text
@@ -12,6 +11,7 @@ from hangdoc.evidence.durations import duration
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.page import styled
 from hangdoc.report.printable import printable
+from hangdoc.report.wording import file_line
 
 _HEADINGS = ("RANK", "STATE", "STEP", "YOUR LINE", "NO PROGRESS", "READ")
 _STYLES = ("bold", "", "", "cyan", "yellow", "dim")
@@ -57,7 +57,7 @@ def _cells(rank: RankStatus, now: float) -> tuple[str, ...]:
         rank.id,
         printable(rank.doing),
         "-" if rank.step is None else str(rank.step),
-        printable(f"{os.path.basename(place.file)}:{place.line} {place.function}").replace("\t", " ") if place else "-",
+        printable(f"{file_line(place)} {place.function}").replace("\t", " ") if place else "-",
         duration(rank.quiet_seconds + age) if rank.quiet_seconds else "-",
         f"{duration(age)} ago",
     )

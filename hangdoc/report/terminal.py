@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import textwrap
 from typing import TextIO
 
 from rich.console import Console
-from rich.text import Text
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
-from hangdoc.evidence.durations import duration
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.report import containers, stacks
-from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
+from hangdoc.report import stacks, wording
+from hangdoc.report.fixes import edit_heading, in_order, introduction, offered, patch_offer
 from hangdoc.report.page import Page, coloured, styled
+from hangdoc.report.wording import gist as gist
 
 _PLAIN_WIDTH = 100
 _VERDICT_STYLES = {"hung": "bold red", "progressing": "bold green", "finished": "bold green"}
-_MISSING = {
-    "dead": "no longer running",
-    "never-started": "never started, or ended before joining",
-    "out-of-sight": "not on this host, or not visible from here",
-}
 _MAX_VALUES = 4
 _LONGEST_HOST_LIST = 300
 _MAX_LINKS = 8
@@ -43,14 +34,15 @@ def render(diagnosis: Diagnosis, verbose: bool = False) -> str:
 
 def _page(diagnosis: Diagnosis, verbose: bool, width: int) -> Page:
     page = Page(width)
-    page.line(headline(diagnosis))
-    for sentence in circumstances(diagnosis):
+    style = _VERDICT_STYLES.get(diagnosis.verdict, "bold yellow")
+    page.line(styled(diagnosis.verdict.upper(), style), wording.after_the_verdict(diagnosis))
+    for sentence in wording.circumstances(diagnosis):
         page.line(sentence)
     explained = any(finding.fixes for finding in diagnosis.findings)
     if verbose or not explained or diagnosis.verdict != "hung":
         page.prose(diagnosis.reason)
-    alternatives = diagnosis.findings[1:] if diagnosis.from_files and not verbose else []
-    for finding in diagnosis.findings[: -len(alternatives) or None]:
+    causes, alternatives = (diagnosis.findings, []) if verbose else wording.causes_and_alternatives(diagnosis)
+    for finding in causes:
         _add_finding(page, finding, verbose)
     if alternatives:
         page.gap()
@@ -62,41 +54,9 @@ def _page(diagnosis: Diagnosis, verbose: bool, width: int) -> Page:
     elif diagnosis.groups and not any(finding.chain for finding in diagnosis.findings):
         page.gap()
         stacks.add_table(page, diagnosis)
-    for finding in diagnosis.findings[:1]:
-        _add_fixes(page, finding.fixes, patch_offer(diagnosis))
+    _add_fixes(page, offered(diagnosis), patch_offer(diagnosis))
     _add_gaps_and_next_steps(page, diagnosis)
     return page
-
-
-def headline(diagnosis: Diagnosis) -> Text:
-    verdict = styled(diagnosis.verdict.upper(), _VERDICT_STYLES.get(diagnosis.verdict, "bold yellow"))
-    parts = ["" if diagnosis.step is None else f" at step {diagnosis.step}"]
-    if count := len(diagnosis.ranks):
-        hosts = len({summary.rank.host for summary in diagnosis.ranks})
-        world = diagnosis.world_size
-        seen = f"{count} of {world} ranks" if world and world > count else f"{count} rank{'s' * (count > 1)}"
-        if not world and all(summary.rank.rank is None for summary in diagnosis.ranks) and not diagnosis.from_files:
-            seen = f"{count} processes"
-        where = "in the files" if diagnosis.from_files else f"on {hosts} host{'s' * (hosts > 1)}"
-        parts.append(f"{seen if world or count > 1 else '1 process'} {where}")
-    if diagnosis.still_seconds is not None and not diagnosis.working:
-        parts.append(f"no progress for at least {duration(diagnosis.still_seconds)}")
-        if (diagnosis.output_age_seconds or 0) > diagnosis.still_seconds + 5:
-            parts.append(f"last output {duration(diagnosis.output_age_seconds or 0)} ago")
-    return Text.assemble(verdict, " · ".join(parts))
-
-
-def circumstances(diagnosis: Diagnosis) -> list[str]:
-    ending = diagnosis.ending.detail if diagnosis.ending else ""
-    return list(filter(None, [ending, diagnosis.test and f"In the test {diagnosis.test}"]))
-
-
-def gist(diagnosis: Diagnosis) -> str:
-    """The report in one line."""
-    finding = diagnosis.findings[0] if diagnosis.findings else None
-    place = f" ({finding.location.file}:{finding.location.line})" if finding and finding.location else ""
-    test = f" in {diagnosis.test}" if diagnosis.test else ""
-    return f"{diagnosis.verdict.upper()}{test}: {finding.summary if finding else diagnosis.reason}{place}"
 
 
 def _add_finding(page: Page, finding: Finding, verbose: bool) -> None:
@@ -129,20 +89,16 @@ def add_pattern(page: Page, finding: Finding) -> None:
         page.prose(finding.pattern)
     if finding.pattern and (hosts := finding.exclude_hosts):
         fits = len(hosts) <= _LONGEST_HOST_LIST
-        page.line(f"  sbatch --exclude={shlex.quote(hosts)} ..." if fits else "  --json lists them in exclude_hosts.")
+        page.line(f"  {wording.excluding(hosts)}" if fits else "  --json lists them in exclude_hosts.")
 
 
 def add_excerpt(page: Page, finding: Finding) -> None:
     place = finding.location
     assert place
     page.line("  ", styled(f"{place.file}:{place.line}", "cyan"), f", in {place.function}")
-    numbers = [number for number, _ in finding.excerpt]
-    texts = textwrap.dedent("\n".join(text for _, text in finding.excerpt)).split("\n")
-    for number, text in zip(numbers, texts, strict=False):
-        is_it = number == place.line
-        page.line(
-            styled(f"  {'>' if is_it else ' '} {number:>{len(str(numbers[-1]))}}  {text}", "bold" if is_it else "")
-        )
+    for number, text in wording.dedented(finding.excerpt):
+        is_it, digits = number == place.line, len(str(finding.excerpt[-1][0]))
+        page.line(styled(f"  {'>' if is_it else ' '} {number:>{digits}}  {text}", "bold" if is_it else ""))
     for found in finding.values:
         told = [f"{value} on {name_ranks(ids)}" for ids, value in found.values]
         rest = [f"and {len(told) - _MAX_VALUES} more"] if len(told) > _MAX_VALUES else []
@@ -152,14 +108,10 @@ def add_excerpt(page: Page, finding: Finding) -> None:
 def add_chain(page: Page, chain: list[Link]) -> None:
     if len(chain) > _MAX_LINKS:  # the cause is last
         half = _MAX_LINKS // 2
-        chain = [
-            *chain[: half - 1],
-            Link("and", f"{len(chain) - _MAX_LINKS + 1} more, which --json lists"),
-            *chain[-half:],
-        ]
+        more = Link("and", f"{len(chain) - _MAX_LINKS + 1} more, which --json lists")
+        chain = [*chain[: half - 1], more, *chain[-half:]]
     for link in chain:
-        place = link.location
-        at = f" ({os.path.basename(place.file)}:{place.line}, in {place.function})" if place else ""
+        at = f" ({wording.file_line(place)}, in {place.function})" if (place := link.location) else ""
         page.prose(f"{link.who} {link.does}{at}", "  -> ")
 
 
@@ -192,16 +144,8 @@ def _lowered(sentence: str) -> str:
     return sentence[:1].lower() + sentence[1:]
 
 
-def gaps_in_the_view(diagnosis: Diagnosis) -> list[str]:
-    why = dict.fromkeys(_MISSING, "not asked for") if diagnosis.only_rank_asked_for else _MISSING
-    why = why | {"out-of-sight": "on no host that was read"} if diagnosis.of_several_hosts else why
-    why = dict.fromkeys(_MISSING, "not in the files") if diagnosis.from_files else why
-    unread = [f"Not read: {name_ranks(missing.ranks)} ({why[missing.reason]})." for missing in diagnosis.missing]
-    return unread + diagnosis.notes + containers.sentences(diagnosis)
-
-
 def _add_gaps_and_next_steps(page: Page, diagnosis: Diagnosis) -> None:
-    if gaps := gaps_in_the_view(diagnosis):
+    if gaps := wording.gaps_in_the_view(diagnosis):
         page.gap()
     for gap in gaps:
         page.prose(gap)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from string import ascii_uppercase
 
+from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.describe import listed
 from hangdoc.diagnose.model.result import Diagnosis, RankSummary
 from hangdoc.evidence.mesh import with_place
@@ -18,15 +19,12 @@ _MOST_DOINGS = 8
 def of(diagnosis: Diagnosis, suspects: set[str]) -> list[Cohort]:
     """Largest first. If there are too many, those of the suspects are among the ones that are kept."""
     group_of = {id: index for index, group in enumerate(diagnosis.groups) for id in group.ids}
-    by_group: dict[int | None, dict[str, list[RankSummary]]] = {}
-    for summary in diagnosis.ranks:
-        by_group.setdefault(group_of.get(summary.rank.id), {}).setdefault(summary.doing, []).append(summary)
     kinds: list[tuple[int | None, list[RankSummary]]] = []
-    for group, doings in by_group.items():
-        parts = list(doings.values())
+    for members in split(diagnosis.ranks, lambda summary: group_of.get(summary.rank.id)):
+        parts = split(members, lambda summary: summary.doing)
         if len(parts) > _MOST_DOINGS:
             parts = [[summary for part in parts for summary in part]]
-        kinds += [(group, part) for part in parts]
+        kinds += [(group_of.get(members[0].rank.id), part) for part in parts]
     kinds.sort(key=lambda kind: -len(kind[1]))
     kinds[1:] = sorted(kinds[1:], key=lambda kind: suspects.isdisjoint(summary.rank.id for summary in kind[1]))
     kept = sorted(kinds[: len(_LABELS)], key=lambda kind: -len(kind[1]))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from hangdoc.diagnose.core import match
@@ -16,11 +16,11 @@ from hangdoc.diagnose.facts.records import as_op
 from hangdoc.diagnose.frameworks import is_user_code
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp, Pass
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import GroupRecord
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Frame, Snapshot, as_frames
+from hangdoc.evidence.snapshot import Snapshot, as_frames
 from hangdoc.report.closeup.views import Event, Moment, Track
+from hangdoc.report.wording import file_line
 
 _BEFORE, _AFTER = 8, 4
 _MOST_LANES = 6
@@ -49,9 +49,9 @@ def of(case: Case, findings: list[Finding], suspects: set[str]) -> list[Track]:
     return tracks[:_MOST_TRACKS]
 
 
+@dataclass
 class _Lanes:
-    def __init__(self, suspects: set[str]) -> None:
-        self._suspects = suspects
+    suspects: set[str]
 
     def track(
         self, title: str, ranks: dict[str, Record], known: range, focus: int, mark: str, name: Callable[[int], str]
@@ -61,7 +61,7 @@ class _Lanes:
         for id, record in ranks.items():
             alike.setdefault(tuple(map(record, numbers)), []).append(id)
         lanes = sorted(alike.items(), key=lambda lane: -len(lane[1]))
-        lanes[1:] = sorted(lanes[1:], key=lambda lane: self._suspects.isdisjoint(lane[1]))
+        lanes[1:] = sorted(lanes[1:], key=lambda lane: self.suspects.isdisjoint(lane[1]))
         shown, hidden = lanes[:_MOST_LANES], [id for _, ids in lanes[_MOST_LANES:] for id in ids]
         moments = []
         for at, number in enumerate(numbers):
@@ -175,7 +175,9 @@ def _flown(kinds: dict[int, int], record: GroupRecord, number: int) -> Event:
         return _NOT_REACHED
     if call := next((call for call in record.pending if call.sequence == number), None):
         own = next(filter(is_user_code, as_frames(call.frames)), None)
-        return Event(_sized(call.operation or "a collective", call.elements), f"open{f', {_at(own)}' if own else ''}")
+        return Event(
+            _sized(call.operation or "a collective", call.elements), f"open{f', {file_line(own)}' if own else ''}"
+        )
     if (back := record.last_sequence - number) < len(record.recent):
         kind = f"call of kind {kinds.setdefault(record.recent[-1 - back], len(kinds) + 1)}"
     else:
@@ -193,8 +195,4 @@ def _sized(operation: str, elements: int | None) -> str:
 
 
 def _site(snapshot: Snapshot, site: int | None) -> str:
-    return "" if site is None else _at(snapshot.sites[site])
-
-
-def _at(place: Place | Frame) -> str:
-    return f"{os.path.basename(place.file)}:{place.line}"
+    return "" if site is None else file_line(snapshot.sites[site])

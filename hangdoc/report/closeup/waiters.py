@@ -15,8 +15,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.closeup.views import OTHERS, Cohort, Waiter
-
-_MISSING = {"dead": "no longer running", "never-started": "never joined", "out-of-sight": "not read"}
+from hangdoc.report.wording import MISSING_IN_SHORT
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def of(case: Case, diagnosis: Diagnosis, cohorts: list[Cohort], suspects: set[st
         Waiter([rank.id for rank in ranks], *kinds[ranks[0].id][:2], place=resting_place(ranks[0])) for ranks in parts
     ]
     index_of = {id: index for index, waiter in enumerate(found) for id in waiter.ids}
-    unread = [Waiter(list(map(str, each.ranks)), None, _MISSING[each.reason]) for each in diagnosis.missing]
+    unread = [Waiter(list(map(str, each.ranks)), None, MISSING_IN_SHORT[each.reason]) for each in diagnosis.missing]
     for waiter in found:
         waiter.place = None if waiter.label == OTHERS else waiter.place  # these have many stacks
         if need := needs.get(waiter.ids[0]):

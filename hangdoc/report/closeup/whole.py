@@ -13,11 +13,11 @@ from hangdoc.evidence.ranges import followers
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report.closeup import cohorts, timeline, tree, waiters
 from hangdoc.report.closeup.views import Closeup
+from hangdoc.report.wording import causes_and_alternatives
 
 
 def close_up(diagnosis: Diagnosis, snapshot: Snapshot | None) -> Closeup:
-    # Of files, the later findings are alternatives to the first. Of a live job they are further causes.
-    findings = diagnosis.findings[: 1 if diagnosis.from_files else None]
+    findings, _ = causes_and_alternatives(diagnosis)
     found = Closeup({id for finding in findings for id in finding.suspect_ids})
     if not diagnosis.missing and found.suspects == {summary.rank.id for summary in diagnosis.ranks}:
         found.suspects = set()  # to mark every rank would single out none

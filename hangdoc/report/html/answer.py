@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Fix, Link
-from hangdoc.report import terminal
+from hangdoc.report import wording
 from hangdoc.report.closeup.views import Closeup
-from hangdoc.report.fixes import edit_heading, in_order, introduction, patch_offer
+from hangdoc.report.fixes import edit_heading, in_order, introduction, offered, patch_offer
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, sentence, tag
 
@@ -23,9 +22,8 @@ def render(diagnosis: Diagnosis, closeup: Closeup) -> Markup:
     if others and diagnosis.from_files:
         others = [tag("details", "", tag("summary", "", f"Less likely: {len(others)} more"), others)]
     is_healthy = diagnosis.verdict == "progressing" and not findings and len(diagnosis.ranks) > 1
-    notes = [*terminal.gaps_in_the_view(diagnosis), *closeup.faults]
-    offered = findings[0].fixes if findings else []
-    fixes = [_fix(fix, None if at else patch_offer(diagnosis)) for at, fix in enumerate(offered)]
+    notes = [*wording.gaps_in_the_view(diagnosis), *closeup.faults]
+    fixes = [_fix(fix, None if at else patch_offer(diagnosis)) for at, fix in enumerate(offered(diagnosis))]
     return tag(
         "section",
         "",
@@ -43,8 +41,8 @@ def _titled(title: str, content: Content) -> Content:
     return tag("h3", "", title), content
 
 
-def _listed(lines: list[str], classes: str = "") -> Markup | None:
-    return tag("ul", classes, (tag("li", "", sentence(line)) for line in lines)) if lines else None
+def _listed(lines: list[str]) -> Markup | None:
+    return tag("ul", "", (tag("li", "", sentence(line)) for line in lines)) if lines else None
 
 
 def _finding(finding: Finding, heading: str) -> Iterator[Content]:
@@ -52,7 +50,7 @@ def _finding(finding: Finding, heading: str) -> Iterator[Content]:
     yield tag("p", "tags", tag("span", "", finding.id), " ", tag("span", "", f"{finding.confidence} confidence"))
     yield (tag("p", "", sentence(text)) for text in (finding.explanation, finding.pattern) if text)
     if finding.pattern and finding.exclude_hosts:
-        yield _to_copy([f"sbatch --exclude={shlex.quote(finding.exclude_hosts)} ..."])
+        yield _to_copy([wording.excluding(finding.exclude_hosts)])
     if finding.location:
         yield tag("p", "where", parts.place(finding.location, whole=True))
         yield parts.source(finding.excerpt, finding.location.line)

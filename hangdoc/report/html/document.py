@@ -7,7 +7,7 @@ import hashlib
 from importlib import resources
 
 from hangdoc.diagnose.model.result import Diagnosis
-from hangdoc.report import terminal
+from hangdoc.report import wording
 from hangdoc.report.closeup.views import Closeup
 from hangdoc.report.html import answer, parts, rank_map, stack_tree, timeline, waits
 from hangdoc.report.html.markup import Markup, sentence, tag
@@ -49,16 +49,16 @@ def _head(diagnosis: Diagnosis, script: str) -> Markup:
         tag("meta", charset="utf-8"),
         Markup(f'<meta http-equiv="Content-Security-Policy" content="{policy}">'),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", "", terminal.gist(diagnosis)),
+        tag("title", "", wording.gist(diagnosis)),
         tag("style", "", _asset("page.css")),
     )
 
 
 def _header(diagnosis: Diagnosis) -> Markup:
     verdict = diagnosis.verdict.upper()
-    rest = terminal.headline(diagnosis).plain.removeprefix(verdict).removeprefix(" ·")
+    rest = wording.after_the_verdict(diagnosis).removeprefix(" ·")
     # Without a finding, the reason is the answer, and stands below.
-    told = [*terminal.circumstances(diagnosis), *[diagnosis.reason] * bool(diagnosis.findings)]
+    told = [*wording.circumstances(diagnosis), *[diagnosis.reason] * bool(diagnosis.findings)]
     title = tag("h1", "", tag("span", f"verdict {diagnosis.verdict}", verdict), rest)
     return tag("header", "", title, (tag("p", "", sentence(line)) for line in told))
 

@@ -53,22 +53,13 @@ def render(layout: Layout, hosts: dict[str, list[RankSummary]], labels: Labels) 
         places = [at for _, (at, _) in run]
         strokes.setdefault(label, []).append(f"M{places[0] % layout.columns} {row}h{len(places)}")
     largest = next(iter(labels.cohorts))
-    picture = tag(
-        "svg",
-        "",
-        (
-            tag("path", labels.colour(label) + " thin" * (label == largest), d="".join(own))
-            for label, own in strokes.items()
-        ),
-        viewBox=f"0 -0.5 {layout.columns} {layout.rows}",
-        role="img",
-        aria_label="All ranks, by group. The cards below say the same in words.",
-    )
+    paths = (tag("path", labels.colour(at) + " thin" * (at == largest), d="".join(own)) for at, own in strokes.items())
+    in_words = "All ranks, by group. The cards below say the same in words."
+    picture = tag("svg", "", paths, viewBox=f"0 -0.5 {layout.columns} {layout.rows}", role="img", aria_label=in_words)
     told = f"All {len(placed):,} ranks, in their order." + " Each bar is a host." * (len(hosts) > 1)
     pins = _pins(layout, placed, labels)
-    told += f" Group {largest} is drawn thin." * (
-        len(strokes) > 1
-    ) + " A letter points at one rank of its group." * bool(pins)
+    told += f" Group {largest} is drawn thin." * (len(strokes) > 1)
+    told += " A letter points at one rank of its group." * bool(pins)
     return tag("figure", "", tag("div", "overview", picture, pins), tag("figcaption", "", told))
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import textwrap
 
 from hangdoc.diagnose.model.result import DecidingValue, Location
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report.closeup.views import OTHERS, Closeup, Cohort
 from hangdoc.report.html.markup import Content, Markup, tag
+from hangdoc.report.wording import dedented
 
 _COLOURS = 8
 _VALUES_SHOWN, _VALUES_KEPT = 4, 256
@@ -62,11 +62,7 @@ def place(location: Location, whole: bool = False) -> Markup:
 
 
 def source(excerpt: list[tuple[int, str]], line: int) -> Markup | None:
-    texts = textwrap.dedent("\n".join(text for _, text in excerpt)).split("\n")
-    rows = [
-        tag("mark" if number == line else "span", "line", text, data_line=number)
-        for (number, _), text in zip(excerpt, texts, strict=False)
-    ]
+    rows = [tag("mark" if at == line else "span", "line", text, data_line=at) for at, text in dedented(excerpt)]
     return scrolling("Source", tag("pre", "source", rows)) if rows else None
 
 

@@ -14,12 +14,12 @@ from hangdoc.report.html.markup import Content, Markup, data, tag
 from hangdoc.report.html.parts import Labels
 from hangdoc.report.printable import printable
 from hangdoc.report.stacks import short_place
+from hangdoc.report.wording import MISSING_IN_SHORT
 
 _MOST_CELLS = 256
 _MOST_HOSTS = 32
 _MOST_CARDS = 12
 _LEGEND_ROWS = 10
-_MISSING = {"dead": "No longer running", "never-started": "Never joined", "out-of-sight": "Not read"}
 
 Hosts = dict[str, list[RankSummary]]
 
@@ -134,7 +134,8 @@ def _of_the_unread(diagnosis: Diagnosis, labels: Labels) -> Iterator[Markup]:
         yield _card(name_hosts(names), "", tag("p", "", f"Not read: {detail}"), "unread")
     for missing in diagnosis.missing:
         ids = list(map(str, missing.ranks))
-        yield _card(_MISSING[missing.reason], "", tag("p", "", name_ranks(ids), " ", labels.suspect(ids)), "unread")
+        title = MISSING_IN_SHORT[missing.reason].capitalize()
+        yield _card(title, "", tag("p", "", name_ranks(ids), " ", labels.suspect(ids)), "unread")
 
 
 def _for_the_script(layout: overview.Layout, hosts: Hosts, labels: Labels) -> object:

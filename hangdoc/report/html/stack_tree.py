@@ -10,7 +10,7 @@ from hangdoc.report.closeup.views import OTHERS, Branch, Closeup, Cohort, Stop
 from hangdoc.report.html import parts
 from hangdoc.report.html.markup import Content, Markup, tag
 from hangdoc.report.html.parts import Labels
-from hangdoc.report.stacks import short_place
+from hangdoc.report.stacks import packages_of, short_place
 
 _MOST_CHIPS = 8
 
@@ -42,14 +42,8 @@ class _Tree:
         alone = branch.cohorts[0] if len(branch.cohorts) == 1 else None
         flag = None if branch.branches else labels.suspect(ids)
         chips = [labels.chip(label) for label in labels.cohorts if any(each.label == label for each in branch.cohorts)]
-        head = tag(
-            "p",
-            "who",
-            chips if len(chips) <= _MOST_CHIPS else None,
-            tag("b", "", alone.names if alone else name_ranks(ids)),
-            " ",
-            flag,
-        )
+        names = tag("b", "", alone.names if alone else name_ranks(ids))
+        head = tag("p", "who", chips if len(chips) <= _MOST_CHIPS else None, names, " ", flag)
         return tag(
             "div",
             f"branch {labels.colour(alone.label if alone else None)}",
@@ -78,10 +72,7 @@ class _Tree:
             if is_shown or len(stops) == 1:
                 yield map(self._stop, stops)
                 continue
-            packages = dict.fromkeys(
-                "Python" if each.shown.origin == "stdlib" else each.shown.package for each in stops
-            )
-            told = f"{len(stops):,} frames in {', '.join(list(packages)[:4])}"
+            told = f"{len(stops):,} frames in {packages_of(each.shown for each in stops)}"
             yield tag("details", "folded", tag("summary", "", told), map(self._stop, stops))
 
     def _stop(self, stop: Stop) -> Markup:
