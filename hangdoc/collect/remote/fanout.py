@@ -1,149 +1,156 @@
-"""Many commands at once, kept open, on ClusterShell's engine. That has its own thread, and speaks through a queue."""
+"""Many commands at once, kept open. Nothing here waits for any one of them."""
 
 from __future__ import annotations
 
+import math
 import os
-import queue
 import resource
-import shutil
+import selectors
 import signal
-import threading
-from collections.abc import Callable
+import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import IO, Generic, TypeVar
 
-from ClusterShell.Event import EventHandler
-from ClusterShell.Task import task_self
-from ClusterShell.Worker.Exec import ExecClient, ExecWorker
-
-from hangdoc.collect.system import procfs
 from hangdoc.errors import CannotLook
 
+Key = TypeVar("Key")
+
 _DESCRIPTORS_EACH, _DESCRIPTORS_BESIDES = 3, 64
-_TICK_SECONDS = 0.05
+_REAP_SECONDS = 0.01
 _LONGEST_LINE = 1 << 16
-_PARTING_SECONDS = 2.0
-_OWN_SESSION = ["setsid"] if shutil.which("setsid") else []
+PARTING_SECONDS = 2.0
 
 
 @dataclass
-class Line:
-    key: object
+class Line(Generic[Key]):
+    key: Key
     text: bytes
     is_error: bool
 
 
 @dataclass
-class Ended:
-    key: object
-    status: int
+class Ended(Generic[Key]):
+    key: Key
+    status: int  # as a shell gives it
 
 
-class _Client(ExecClient):  # type: ignore[misc]
-    def _build_cmd(self) -> tuple[list[str], None]:
-        """A list, so no shell. In a session of its own, so that it cannot prompt, and Ctrl-C is ours alone."""
-        return [*_OWN_SESSION, *self.command], None
+class _Command(Generic[Key]):
+    def __init__(self, key: Key, words: list[str], spares_children: bool) -> None:
+        def start(words: list[str]) -> Popen[bytes]:
+            """In a session of its own, so that it cannot prompt, and Ctrl-C is ours alone."""
+            return Popen(words, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
 
-    def _handle_read(self, sname: str) -> None:
-        super()._handle_read(sname)
-        with suppress(KeyError):
-            self.streams[sname].rbuf = self.streams[sname].rbuf[-_LONGEST_LINE:]
-
-    def _close(self, abort: bool, timeout: bool) -> None:
-        """The engine would wait for ever for a command that has closed its output and stays."""
-        if not abort:
-            with suppress(Exception):
-                self.popen.wait(_PARTING_SECONDS)
-        self.kill()
-        super()._close(abort, timeout)
+        try:
+            self.process = start(words)
+        except OSError:  # a shell runs a script without a #! line, and else fails as any other command would
+            self.process = start(["/bin/sh", "-c", 'exec "$@"', "sh", *words])
+        assert self.process.stdin and self.process.stdout and self.process.stderr
+        self.key, self.input, self._spares_children = key, self.process.stdin, spares_children
+        os.set_blocking(self.input.fileno(), False)
+        self.unsent = b""
+        self.unread = {self.process.stdout: b"", self.process.stderr: b""}  # the start of a line, by open output
 
     def kill(self) -> None:
-        if self.popen and self.popen.returncode is None:  # not reaped, so its number is still its own
-            for pid in [] if self.worker.spares_children else procfs.descendants([self.popen.pid]):
-                with suppress(OSError):
-                    if os.getpgid(pid) == self.popen.pid:
-                        os.kill(pid, signal.SIGKILL)
-            self.popen.kill()
+        if self.process.returncode is None:  # not reaped, so its number is still its own
+            with suppress(OSError):
+                (os.kill if self._spares_children else os.killpg)(self.process.pid, signal.SIGKILL)
 
 
-class _Worker(ExecWorker):  # type: ignore[misc]
-    SHELL_CLASS = _Client
-    spares_children = False
-
-
-class _Handler(EventHandler):  # type: ignore[misc]
-    def __init__(self, key: object, events: queue.Queue[Line | Ended], forget: Callable[[object], object]) -> None:
-        self._key, self._events, self._forget = key, events, forget
-
-    def ev_read(self, worker: Any, node: str, sname: str, msg: bytes) -> None:
-        self._events.put(Line(self._key, msg, sname == "stderr"))
-
-    def ev_hup(self, worker: Any, node: str, rc: int) -> None:
-        self._forget(self._key)
-        self._events.put(Ended(self._key, rc))
-
-
-class _Tick(EventHandler):  # type: ignore[misc]
-    def __init__(self, act: Callable[[], None]) -> None:
-        self._act = act
-
-    def ev_timer(self, timer: Any) -> None:
-        self._act()
-
-
-class Fanout:
+class Fanout(Generic[Key]):
     def __init__(self, most: int) -> None:
         _allow_descriptors(most)
-        # Bounded, so that a host which floods its output waits for us.
-        self.events: queue.Queue[Line | Ended] = queue.Queue(10_000)
-        self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._workers: dict[object, Any] = {}
-        self.fault: Exception | None = None
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._selector = selectors.DefaultSelector()
+        self._commands: dict[Key, _Command[Key]] = {}
+        self._parting: dict[_Command[Key], float] = {}  # those without output, and when each is killed
+        self._events: deque[Line[Key] | Ended[Key]] = deque()
 
-    def _run(self) -> None:
-        self._task = task = task_self()
-        task.set_info("fanout", 1 << 30)  # all hosts must be looked at in the same moment
-        task.set_default("stdout_msgtree", False)
-        task.set_default("stderr_msgtree", False)
-        task.timer(0, _Tick(self._carry_out), _TICK_SECONDS)
-        try:
-            task.resume()
-        except Exception as error:
-            self.fault = error
+    def start(self, key: Key, words: list[str], spares_children: bool) -> None:
+        self._commands[key] = command = _Command(key, words, spares_children)
+        for pipe in command.unread:
+            self._selector.register(pipe, selectors.EVENT_READ, (command, pipe))
 
-    def _carry_out(self) -> None:
-        while not self._orders.empty():
-            self._orders.get()()
+    def send(self, key: Key, data: bytes) -> None:
+        """It goes out while events are awaited."""
+        if (command := self._commands.get(key)) and not command.input.closed:
+            if not command.unsent:
+                self._selector.register(command.input, selectors.EVENT_WRITE, (command, command.input))
+            command.unsent += data
 
-    def start(self, key: object, command: list[str], spares_children: bool) -> None:
-        def order() -> None:
-            handler = _Handler(key, self.events, lambda key: self._workers.pop(key, None))
-            self._workers[key] = _Worker("link", handler, command=command, stderr=True)
-            self._workers[key].spares_children = spares_children
-            self._task.schedule(self._workers[key])
-
-        self._orders.put(order)
-
-    def send(self, key: object, data: bytes) -> None:
-        self._orders.put(lambda: key in self._workers and self._workers[key].write(data))
-
-    def hang_up(self, key: object) -> None:
+    def hang_up(self, key: Key) -> None:
         """A collector ends when its input does."""
-        self._orders.put(lambda: key in self._workers and self._workers[key].set_write_eof())
+        if command := self._commands.get(key):
+            self._close(command.input)
 
-    def abort(self, key: object) -> None:
-        self._orders.put(lambda: key in self._workers and self._workers.pop(key).abort())
+    def abort(self, key: Key) -> None:
+        if command := self._commands.pop(key, None):
+            command.kill()
+            for pipe in (command.input, *command.unread):
+                self._close(pipe)
+            self._parting[command] = math.inf
 
     def close(self) -> None:
-        self._orders.put(lambda: self._task.abort())
-        for _ in range(int(_PARTING_SECONDS / _TICK_SECONDS)):
-            with suppress(queue.Empty):
-                while True:
-                    self.events.get_nowait()
-            self._thread.join(_TICK_SECONDS)
+        for key in list(self._commands):
+            self.abort(key)
+        until = time.monotonic() + PARTING_SECONDS
+        while self._parting and time.monotonic() < until:
+            self._exchange(_REAP_SECONDS)
+        self._selector.close()
+
+    def next_event(self, seconds: float) -> Line[Key] | Ended[Key] | None:
+        """Nothing is read while events are left, so a host that floods its output waits for us."""
+        until = time.monotonic() + seconds
+        while not self._events:
+            left = max(0.0, until - time.monotonic())
+            self._exchange(min(left, _REAP_SECONDS) if self._parting else left)
+            if not left:
+                break
+        return self._events.popleft() if self._events else None
+
+    def _exchange(self, seconds: float) -> None:
+        for ready, _ in self._selector.select(seconds):
+            command, pipe = ready.data
+            if pipe is command.input:
+                self._write(command)
+            else:
+                self._read(command, pipe)
+        for command, kill_at in list(self._parting.items()):
+            if (status := command.process.poll()) is not None:
+                if self._commands.pop(command.key, None):
+                    self._events.append(Ended(command.key, status if status >= 0 else 128 - status))
+                self._close(command.input)
+                del self._parting[command]
+            elif time.monotonic() > kill_at:
+                command.kill()
+
+    def _write(self, command: _Command[Key]) -> None:
+        try:
+            command.unsent = command.unsent[command.input.write(command.unsent) or 0 :]
+        except BrokenPipeError:
+            self._close(command.input)
+        if not command.unsent:
+            self._selector.unregister(command.input)
+
+    def _read(self, command: _Command[Key], pipe: IO[bytes]) -> None:
+        data = pipe.read(_LONGEST_LINE)
+        *lines, rest = (command.unread[pipe] + data).split(b"\n")
+        if data:
+            command.unread[pipe] = rest[-_LONGEST_LINE:]
+        else:
+            lines += filter(None, [rest])
+            self._close(pipe)
+            del command.unread[pipe]
+        self._events += (Line(command.key, line.rstrip(b"\r"), pipe is command.process.stderr) for line in lines)
+        if not command.unread:
+            self._parting[command] = time.monotonic() + PARTING_SECONDS
+
+    def _close(self, pipe: IO[bytes]) -> None:
+        if not pipe.closed:
+            with suppress(KeyError):
+                self._selector.unregister(pipe)
+            pipe.close()
 
 
 def _allow_descriptors(commands: int) -> None:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import queue
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from hangdoc.collect.remote import failures, framing
-from hangdoc.collect.remote.fanout import Ended, Fanout, Line
+from hangdoc.collect.remote.fanout import PARTING_SECONDS, Ended, Fanout, Line
 from hangdoc.collect.remote.routes import SUBCOMMAND, Route, own_commands
 from hangdoc.evidence.hosts import Gap
 
 _KEPT_LINES = 12
-_PARTING_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -37,7 +35,8 @@ class Fleet:
         self.hosts = [*hosts, *filter(None, [here])]
         self.gaps: dict[str, Gap] = {}  # why a host does not answer at present
         self._route, self._here = route, here
-        self._fanout = Fanout(2 * len(route.batches(hosts)) if route.slurm_job is not None else len(self.hosts))
+        most = 2 * len(route.batches(hosts)) if route.slurm_job is not None else len(self.hosts)
+        self._fanout: Fanout[_Link] = Fanout(most)
         self._links: set[_Link] = set()
         self._link_of: dict[str, _Link] = {}
         self._host_of: dict[str, str] = {}  # by token
@@ -79,8 +78,8 @@ class Fleet:
             self._fanout.hang_up(link)
             if all(host in self.gaps or host not in link.tokens for host in link.hosts):
                 self._drop(link)
-        until = time.monotonic() + _PARTING_SECONDS
-        while self._links and time.monotonic() < until and not self._fanout.fault:
+        until = time.monotonic() + PARTING_SECONDS
+        while self._links and time.monotonic() < until:
             for _ in self.listen(0.05):
                 pass
         self._fanout.close()
@@ -131,21 +130,17 @@ class Fleet:
         """What has come, or comes first within that time."""
         until, is_first = time.monotonic() + seconds, True
         while time.monotonic() < until:
-            if self._fanout.fault:
-                raise self._fanout.fault
-            try:
-                event = self._fanout.events.get(is_first, max(0.0, until - time.monotonic()))
-            except queue.Empty:
+            if (event := self._fanout.next_event(until - time.monotonic() if is_first else 0.0)) is None:
                 return
             is_first, link = False, event.key
-            if not (isinstance(link, _Link) and link in self._links):
+            if link not in self._links:
                 continue
             if isinstance(event, Ended):
                 self._on_end(link, event.status)
             elif message := self._on_line(link, event):
                 yield message
 
-    def _on_line(self, link: _Link, line: Line) -> tuple[str, bytes | None] | None:
+    def _on_line(self, link: _Link, line: Line[_Link]) -> tuple[str, bytes | None] | None:
         if link.messages.is_a_piece(line.text):
             message = link.messages.add(line.text)
             return message and (self._host_of[message[0]], message[1])

@@ -1,7 +1,6 @@
 """Connecting by sruns that reach several nodes each, on a simulated clock."""
 
 import itertools
-import queue
 
 import pytest
 
@@ -16,11 +15,9 @@ NODES = [f"node{number}" for number in range(3 * routes.MOST_SRUNS)]
 class Sruns:
     """As in Slurm, a step with a frozen node starts on the others, and is then aborted on all."""
 
-    fault = None
-
     def __init__(self, start_up, abort_after, frozen):
         self.start_up, self.abort_after, self.frozen = start_up, abort_after, frozen
-        self.events, self.now, self.due, self.started = self, 0.0, [], []
+        self.now, self.due, self.started = 0.0, [], []
         self.tokens = itertools.count()
 
     def monotonic(self):
@@ -39,11 +36,11 @@ class Sruns:
     def abort(self, link):
         self.due = [(at, event) for at, event in self.due if event.key is not link]
 
-    def get(self, block, seconds):
+    def next_event(self, seconds):
         if self.due and self.due[0][0] <= self.now:
             return self.due.pop(0)[1]
-        self.now += seconds * block
-        raise queue.Empty
+        self.now += seconds
+        return None
 
 
 @pytest.fixture
