@@ -6,14 +6,19 @@ from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
 _Side = TypeVar("_Side")
 
 
+def by_key(pairs: Iterable[tuple[_Key, _Item]]) -> dict[_Key, list[_Item]]:
+    parts: dict[_Key, list[_Item]] = {}
+    for key, item in pairs:
+        parts.setdefault(key, []).append(item)
+    return parts
+
+
 def split(items: Iterable[_Item], by: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    parts: dict[Hashable, list[_Item]] = {}
-    for item in items:
-        parts.setdefault(by(item), []).append(item)
-    return list(parts.values())
+    return list(by_key((by(item), item) for item in items).values())
 
 
 def sides_of(items: Iterable[_Item], by: Callable[[_Item], Hashable]) -> list[list[_Item]]:

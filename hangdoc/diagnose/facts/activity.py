@@ -8,7 +8,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts import engines, motion
 from hangdoc.diagnose.facts.pauses import only_polls
 from hangdoc.diagnose.facts.records import is_on_a_device, queue_of, record_of
-from hangdoc.diagnose.facts.work import BUSY_SHARE, Interval
+from hangdoc.diagnose.facts.work import BUSY_SHARE, ENDLESS_KERNEL_PERCENT, Interval
 from hangdoc.diagnose.frameworks.engines import idle_loop
 from hangdoc.diagnose.frameworks.names import (
     DEVICE_WAIT_IN_SOURCE,
@@ -19,7 +19,7 @@ from hangdoc.diagnose.frameworks.names import (
 from hangdoc.diagnose.frameworks.pytorch import NATIVE_WAITS
 from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import RankState, State, Variables, Work
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, Thread
 
@@ -28,7 +28,6 @@ _SHARE_OF_A_GROUP = 0.005  # each of gloo's has a thread that wakes on a timer, 
 _ASLEEP_WITH_OTHER_THREADS_SHARE = 0.25
 # Work comes in bursts, so a rank is busy if it worked between any of its last few samples.
 _BUSY_INTERVALS = 3
-_ENDLESS_KERNEL_PERCENT = 95
 
 
 def rank_state(snapshot: Snapshot, code: CodeIndex, rank: Rank, unwound: dict[str, Thread]) -> RankState:
@@ -119,7 +118,7 @@ def _activity(rank: RankState, last: Sample, code: CodeIndex, spinning: bool) ->
     line = (code.line(innermost.file, innermost.line) or "") if frameworks.is_user_code(innermost) else ""
     if Role.PROMPT in rank.roles or (PROMPT_IN_SOURCE.search(line) and not spinning):
         return "prompt", None
-    if known and known.role in (Role.COLLECTIVE, Role.POINT_TO_POINT):
+    if known and known.role in CALLS:
         return "collective", known.operation
     if known and known.role is Role.RENDEZVOUS:
         return "rendezvous", None
@@ -161,7 +160,7 @@ def _spins_on_gpu(rank: RankState, last: Sample, innermost: Frame, line: str) ->
     if _has_an_op_on_its_gpu(rank) and may_copy and not (last.gpu and last.gpu.kernel_percent == 0):
         return True
     # While the host works on one line, it launches nothing. So a kernel that never ends is what it waits for.
-    kernel_runs_on = last.gpu is not None and last.gpu.least_kernel_percent >= _ENDLESS_KERNEL_PERCENT
+    kernel_runs_on = last.gpu is not None and last.gpu.least_kernel_percent >= ENDLESS_KERNEL_PERCENT
     if tasks:
         return kernel_runs_on and may_copy
     if kernel_runs_on or (last.gpu and last.gpu.kernel_percent == 0):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks.names import ALIKE_ON_ALL_RANKS
 from hangdoc.diagnose.model.rank import RankState
@@ -56,13 +57,8 @@ def _root(operand: ast.expr) -> str:
 
 
 def values_of(case: Case, expression: ast.expr, level: Level, ranks: list[RankState]) -> dict[str, list[str]]:
-    shown: dict[str, list[str]] = {}
-    for rank in ranks:
-        if (value := case.call_path(rank).value(expression, level)) and (
-            value.kind != "object" or value.length is not None
-        ):
-            shown.setdefault(show(value), []).append(rank.id)
-    return shown
+    read = ((case.call_path(rank).value(expression, level), rank.id) for rank in ranks)
+    return by_key((show(each), id) for each, id in read if each and (each.kind != "object" or each.length is not None))
 
 
 def differing(case: Case, test: ast.expr, level: Level, ranks: list[RankState]) -> list[DecidingValue]:

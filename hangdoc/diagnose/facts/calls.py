@@ -9,7 +9,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.frameworks.pytorch import AWAITED_REQUESTS, FUNCTIONAL_COLLECTIVES
 from hangdoc.diagnose.model.ops import TRANSFERS, WORLD, Op
 from hangdoc.diagnose.model.rank import RankState, Variables
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.diagnose.source.evaluate import integer
 from hangdoc.evidence.history import OF_ONE_SIZE
 
@@ -21,9 +21,7 @@ _PEER = {"send": "dst", "recv": "src"}
 def arguments_of(rank: RankState) -> list[Variables]:
     """The variables of each frame of the call that it is in, innermost first."""
     frames = zip(rank.frames, rank.variables, strict=True)
-    return [
-        variables for frame, variables in frames if frameworks.role(frame) in (Role.COLLECTIVE, Role.POINT_TO_POINT)
-    ]
+    return [variables for frame, variables in frames if frameworks.role(frame) in CALLS]
 
 
 def is_in_a_foreign_group(rank: RankState) -> bool:

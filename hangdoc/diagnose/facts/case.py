@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, wraps
 from typing import TypeVar, cast
 
-from hangdoc.diagnose.core.divergence import split
+from hangdoc.diagnose.core.divergence import by_key, split
 from hangdoc.diagnose.facts import engines, pasted
 from hangdoc.diagnose.facts.activity import mark_those_behind_their_device, rank_state
 from hangdoc.diagnose.facts.layout import Layout, mesh_of, stage_of
@@ -181,10 +181,7 @@ class Case:
         """The living ranks of each, in order, those in crowds too."""
         placed = [(rank.rank, rank.host or "") for rank in self.snapshot.ranks if rank.rank is not None]
         placed += (pair for crowd in self.snapshot.crowds for pair in zip(crowd.ranks, crowd.hosts, strict=True))
-        found: dict[str, list[int]] = {}
-        for number, host in sorted(placed):
-            found.setdefault(host, []).append(number)
-        return found
+        return by_key((host, number) for number, host in sorted(placed))
 
     @cached_property
     def by_process(self) -> dict[tuple[str | None, int | None], RankState]:

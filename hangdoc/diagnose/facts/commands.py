@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.evidence.container import Container
 from hangdoc.evidence.hosts import HOST_NAME, fold_hosts
 from hangdoc.evidence.snapshot import Rank, Snapshot
@@ -53,10 +54,7 @@ def _seen_from_inside(snapshot: Snapshot, host: str | None) -> Container | None:
 
 def signalling(snapshot: Snapshot, command: str, processes: Iterable[tuple[str | None, int | None]]) -> list[str]:
     """`command` with the PIDs, a line for each host."""
-    by_host: dict[str | None, list[str]] = {}
-    for host, pid in processes:
-        if pid:
-            by_host.setdefault(host if snapshot.reach else None, []).append(str(pid))
+    by_host = by_key((host if snapshot.reach else None, str(pid)) for host, pid in processes if pid)
     lines = [on_host(snapshot, host, f"{command} {' '.join(pids)}") for host, pids in by_host.items()]
     return lines[:_MOST_HOSTS] + ["# and likewise on the other hosts: --json lists the PIDs"] * (
         len(lines) > _MOST_HOSTS

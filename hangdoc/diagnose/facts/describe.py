@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks import host_tasks, role
 from hangdoc.diagnose.frameworks.engines import at_the_link, duties
+from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Location
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.mesh import with_place
 from hangdoc.evidence.ranges import followers, name_ranks
-from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.evidence.snapshot import Frame, Snapshot
 
 _PLAIN = {
     "device": "waiting on the GPU",
@@ -131,8 +132,14 @@ def named(ranks: list[RankState]) -> str:
     return name_ranks(ids) if followers(ids) else with_place(name_ranks(ids), (rank.rank.mesh for rank in ranks))
 
 
+def thread_name(frames: Sequence[Frame]) -> str:
+    """By the outermost of the user's functions that it runs."""
+    own = own_frame(reversed(frames))
+    return f"the thread of {own.function}()" if own else "a library's thread"
+
+
 def resting_place(rank: RankState) -> Location | None:
-    return Location.of(rank.user_frames[0][0]) if rank.user_frames else None
+    return Location.of_any(rank.own_frame)
 
 
 def are(ids: list[str]) -> str:

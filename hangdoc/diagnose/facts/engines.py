@@ -126,7 +126,7 @@ def awaits_an_engine(snapshot: Snapshot, rank: RankState) -> bool:
 
 def sends(snapshot: Snapshot, rank: RankState) -> bool:
     """On any of its threads."""
-    stacks = [snapshot.stacks[thread.stack] for thread in rank.last.threads] if rank.last else []
+    stacks = [snapshot.stacks[thread.stack] for thread in rank.threads]
     by_hand = is_in_a_foreign_group(rank)
     has_run_on = rank.state == "engine" and not engines.at_the_link(rank.frames)
     return by_hand or has_run_on or any(engines.at_the_link(frames) is Duty.SENDS for frames in stacks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -18,9 +17,10 @@ from hangdoc.diagnose.facts import slowness
 from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.facts.layout import stage_of
 from hangdoc.diagnose.facts.profiles import Moment, Profile, profiles
+from hangdoc.diagnose.facts.transfers import is_transfer
 from hangdoc.diagnose.facts.work import gpu_spins
 from hangdoc.diagnose.frameworks.frames import runs_a_schedule
-from hangdoc.diagnose.frameworks.names import COMMUNICATOR, RECEIVES, SENDS, STARTS_A_REQUEST
+from hangdoc.diagnose.frameworks.names import STARTS_A_REQUEST
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.snapshot import Frame
@@ -133,12 +133,8 @@ def _pass_work_on(case: Case, seen: list[Profile]) -> bool:
         return True
     # On a GPU those calls return at once.
     scopes = filter(None, map(case.code.scope_of, filter(frameworks.is_user_code, frames)))
-    return any(_is_a_transfer(call) for scope in {id(each): each for each in scopes}.values() for call in scope.calls)
-
-
-def _is_a_transfer(call: ast.Call) -> bool:
-    on_a_group = isinstance(call.func, ast.Attribute) and COMMUNICATOR.fullmatch(ast.unparse(call.func.value))
-    return called_name(call) in STARTS_A_REQUEST or bool(on_a_group and called_name(call) in SENDS | RECEIVES)
+    calls = (call for scope in {id(each): each for each in scopes}.values() for call in scope.calls)
+    return any(called_name(call) in STARTS_A_REQUEST or is_transfer(call) for call in calls)
 
 
 @once_per_case
@@ -194,7 +190,7 @@ def _do_the_same_work(lag: Lag) -> bool:
     if len(theirs) < LEAST_TICKS:
         return True
     functions = {(frame.file, frame.function) for each in ours.values() if not each.waits for frame in each.frames}
-    own = (next(filter(frameworks.is_user_code, each.frames), each.frames[-1]) for each in theirs)
+    own = (frameworks.own_frame(each.frames) or each.frames[-1] for each in theirs)
     together = [not ours[each.tick.time].waits for each in theirs if each.tick.time in ours]
     is_alike = fmean((frame.file, frame.function) in functions for frame in own) >= 0.5
     return is_alike and (len(together) < LEAST_TICKS or fmean(together) >= 0.3)

@@ -19,8 +19,7 @@ def life_of(rank: RankState) -> Life:
 
 
 def main_frames(case: Case, rank: RankState) -> list[Frame] | None:
-    threads = rank.last.threads if rank.last else []
-    return next((case.snapshot.stacks[thread.stack] for thread in threads if thread.main), None)
+    return next((case.snapshot.stacks[thread.stack] for thread in rank.threads if thread.main), None)
 
 
 @once_per_case

@@ -63,8 +63,7 @@ def _counts(file: LogFile, event: LogEvent) -> bool:
 
 def _is_of_a_collective(error: Raised) -> bool:
     """In words that no table has."""
-    frames = as_frames(error.frames)
-    return bool(frames) and not error.what and frameworks.role(frameworks.innermost(frames)) is Role.COLLECTIVE
+    return not error.what and frameworks.resting_role(as_frames(error.frames)) is Role.COLLECTIVE
 
 
 class Logs:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
-
 from msgspec.structs import replace
 
 from hangdoc.diagnose.facts.records import is_on_a_device
-from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, origin, role
-from hangdoc.diagnose.frameworks.frames import batch_wait, duty, is_inside_ray, rays_collective, worker_poll
+from hangdoc.diagnose.frameworks import engines, is_user_code, origin, role
+from hangdoc.diagnose.frameworks.frames import (
+    batch_wait,
+    duty,
+    is_inside_ray,
+    library_frames,
+    rays_collective,
+    resting_role,
+    worker_poll,
+)
 from hangdoc.diagnose.model.engines import Duty
-from hangdoc.diagnose.model.roles import HOST_WAITS, TRAINING, WAITS_FOR_THREADS, Role
+from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, TRAINING, WAITS_FOR_THREADS, Role
 from hangdoc.diagnose.source.polling import PollingLoop, polling_loop
 from hangdoc.evidence import ray
 from hangdoc.evidence.engine import EngineState
@@ -40,7 +46,7 @@ def _runs_a_task(frames: list[Frame], thread: Thread) -> bool:
 
 def ray_wait(frames: list[Frame]) -> int | None:
     """The index of the outermost frame in which it waits for Ray. Not while Ray calls back, or does work itself."""
-    own = takewhile(lambda frame: not is_user_code(frame), frames)
+    own = library_frames(frames)
     found = max((index for index, frame in enumerate(own) if role(frame) is Role.RAY_WAIT), default=None)
     return 0 if found is None and is_inside_ray(frames) and role(frames[0]) is Role.THREAD_WAIT else found
 
@@ -161,7 +167,7 @@ def _came_round(snapshot: Snapshot, rank: Rank, before: Sample, after: Sample) -
         return False
     if rays_collective(frames) is not None or is_idle_in_an_engine(after, frames):  # it wakes only to look
         return False
-    in_a_collective = role(innermost(frames)) in (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.AUTOGRAD)
+    in_a_collective = resting_role(frames) in (*CALLS, Role.AUTOGRAD)
     return in_a_collective and then[0].usage.wakeups != now[0].usage.wakeups
 
 

@@ -56,9 +56,8 @@ def free_threads(case: Case) -> list[tuple[RankState, Thread]]:
 def _may_call(case: Case, frames: list[Frame]) -> bool:
     if any(_COMMUNICATES.match(frame.short_file) for frame in frames):
         return True
-    is_standard = all(frameworks.origin(frame) == "stdlib" for frame in frames)
-    if is_standard and [frame.function for frame in frames[:3]] == ["wait", "wait", "run"]:
-        return True  # a Timer, whose function is not known
+    if frameworks.is_a_timer(frames):
+        return True
     scopes = [case.code.scope(frame.file, frame.line) for frame in frames if frameworks.is_user_code(frame)]
     for scope in scopes:
         if scope is None or len(scopes) > _MAX_FUNCTIONS:

@@ -89,7 +89,7 @@ def _side(case: Case, op: Op | None, ids: tuple[str, ...], with_number: bool) ->
     ranks = [case.by_id[id] for id in ids]
     if op:
         return Side([at_its_call(rank, op) for rank in ranks], f"in {told(case, op, with_number)}", op)
-    own = ranks[0].user_frames[0][0] if ranks[0].user_frames else None
+    own = ranks[0].own_frame
     at = f" at {own.file.rpartition('/')[2]}{f':{own.line}' * bool(own.line)}" if own else ""
     return Side(ranks, place(case, ranks[0]) + at)
 

@@ -15,7 +15,7 @@ from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
 from hangdoc.diagnose.model.ops import Op, Record
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.roles import HOST_WAITS, OF_A_SHARDED_MODEL, TRAINING, Role
+from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, OF_A_SHARDED_MODEL, TRAINING, Role
 from hangdoc.diagnose.source.index import CodeIndex
 from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import MAX_CALL_FRAMES, Outside
@@ -42,15 +42,13 @@ def add_states(ranks: list[RankState], logs: Logs, snapshot: Snapshot, code: Cod
 
 def _at_its_task(rank: RankState, snapshot: Snapshot) -> None:
     """A Ray worker's task is known by its outermost frames, which a paste often lacks."""
-    threads = (
-        (each, snapshot.stacks[each.stack]) for each in (rank.last.threads if rank.last else ()) if not each.main
-    )
+    threads = ((each, snapshot.stacks[each.stack]) for each in rank.threads if not each.main)
     for thread, frames in threads:
         if any(frameworks.role(frame) in TRAINING or awaits_batch(frame) for frame in frames):
             put_at(rank, frames, [{} for _ in frames])
             rank.thread = thread.name
             known = frameworks.meaning(frameworks.innermost(frames))
-            is_a_call = known is not None and known.role in (Role.COLLECTIVE, Role.POINT_TO_POINT)
+            is_a_call = known is not None and known.role in CALLS
             rank.state, rank.operation = ("collective", known.operation) if known and is_a_call else ("running", None)
             return
 

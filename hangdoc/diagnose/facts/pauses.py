@@ -7,15 +7,16 @@ import re
 from functools import lru_cache
 
 from hangdoc.diagnose.facts import motion
-from hangdoc.diagnose.frameworks import engines, innermost, is_user_code, role
+from hangdoc.diagnose.frameworks import engines, is_user_code, role
+from hangdoc.diagnose.frameworks.frames import own_frame, resting_role
 from hangdoc.diagnose.frameworks.names import LOOKS_FOR_A_REQUEST
 from hangdoc.diagnose.frameworks.python import AWAITS_REQUESTS
-from hangdoc.diagnose.model.roles import HOST_WAITS, Role
+from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, Role
 from hangdoc.diagnose.source.index import called_name, holds, parse_block
 from hangdoc.evidence.host import Sleeper
 from hangdoc.evidence.snapshot import Frame, Snapshot
 
-_WAITS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.DEVICE_WAIT)
+_WAITS = (*CALLS, Role.DEVICE_WAIT)
 _ENDLESS_SEQUENCE = re.compile(
     r"(\w+\.)?(count|cycle)\(.*|range\((\d+, )?(\d{7,}|10 \*\* ([6-9]|\d\d)|int\(\d{7,}\.0\)|sys\.maxsize)\)"
 )
@@ -55,14 +56,14 @@ def pauses_in_its_loop(snapshot: Snapshot, frame: Frame) -> bool:
 
 def only_polls(snapshot: Snapshot, frames: list[Frame]) -> bool:
     """Whatever CPU time such a thread uses, it is waiting: for a request, or for other processes."""
-    waits = bool(frames) and role(innermost(frames)) in _WAITS
+    waits = resting_role(frames) in _WAITS
     return waits or motion.polling(snapshot, frames) is not None or looks_for_requests(snapshot, frames)
 
 
 def looks_for_requests(snapshot: Snapshot, frames: list[Frame]) -> bool:
     if engines.idle_loop(frames) is not None or engines.queue_poll(frames) is not None:
         return True
-    own = next(filter(is_user_code, frames), None)
+    own = own_frame(frames)
     loop = _loop_around(snapshot, own) if own else None
     return bool(own and loop and _is_endless(loop) and own.line in _idle_lines(loop))
 
@@ -100,16 +101,15 @@ def _idle_lines(loop: _Loop) -> set[int]:
     for statement in loop.body:
         if isinstance(statement, ast.Try) and any(map(_looks, statement.body[:1])):
             parts: list[ast.stmt | ast.ExceptHandler] = [statement.body[0], *statement.handlers]
-            lines |= {statement.lineno, *(line for part in parts for line in _lines_of(part))}
+            lines |= {
+                statement.lineno,
+                *(line for part in parts for line in range(part.lineno, (part.end_lineno or part.lineno) + 1)),
+            }
         elif isinstance(statement, ast.If) and _looks(statement.test):
             lines.add(statement.lineno)
             for branch in (statement.body, statement.orelse):
                 lines |= {each.lineno for each in branch} if all(map(_does_nothing, branch)) else set()
     return lines and lines | {loop.lineno, *(each.lineno for each in loop.body if _does_nothing(each))}
-
-
-def _lines_of(node: ast.stmt | ast.ExceptHandler) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
 def _looks(node: ast.AST) -> bool:

@@ -16,7 +16,7 @@ from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE, REQUEST_WAIT_IN_SOURCE
 from hangdoc.diagnose.model.ops import Count, Members, Op, RankFacts
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.evidence.profile import Card, Gauges, Tick
 from hangdoc.evidence.snapshot import Frame
 
@@ -110,7 +110,7 @@ def profiles(case: Case) -> list[Profile]:
 def _kind_of_wait(case: Case, frames: list[Frame], on_a_gpu: bool) -> Role | None:
     innermost = frameworks.innermost(frames)
     role, line = frameworks.role(innermost), case.code.line(innermost.file, innermost.line) or ""
-    if role in (Role.COLLECTIVE, Role.POINT_TO_POINT):
+    if role in CALLS:
         return Role.COLLECTIVE
     if on_a_gpu:
         return Role.DEVICE_WAIT if role is Role.DEVICE_WAIT or DEVICE_WAIT_IN_SOURCE.search(line) else None

@@ -14,13 +14,13 @@ from hangdoc.diagnose.facts.records import name_of, queue_of
 from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE, STARTS_A_REQUEST
 from hangdoc.diagnose.model.ops import TRANSFERS, Key, Op
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.diagnose.source.call_path import conditions
 from hangdoc.diagnose.source.evaluate import truth
 from hangdoc.diagnose.source.index import Scope, called_name, last_line
 from hangdoc.evidence.snapshot import Frame
 
-_CALLS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.WRAPPER)
+_CALLS = (*CALLS, Role.WRAPPER)
 
 
 def awaited(case: Case, rank: RankState) -> tuple[list[Op], set[Key] | None]:

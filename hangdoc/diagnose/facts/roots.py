@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core import roots
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.facts.describe import in_order
@@ -156,11 +157,8 @@ def held(case: Case, root: Root, by: Held) -> list[RankState]:
 
 @once_per_case
 def _held(case: Case) -> dict[Held | None, list[RankState]]:
-    found: dict[Held | None, list[RankState]] = {}
-    for rank in case.readable:
-        if not (rank.waits or rank.behind_its_device or rank.state in _NOT_HELD or teardown_of(case, rank)):
-            found.setdefault(_held_by(case, rank), []).append(rank)
-    return found
+    free = (rank for rank in case.readable if not (rank.waits or rank.behind_its_device or rank.state in _NOT_HELD))
+    return by_key((_held_by(case, rank), rank) for rank in free if not teardown_of(case, rank))
 
 
 def _held_by(case: Case, rank: RankState) -> Held | None:
@@ -175,7 +173,7 @@ def _held_by(case: Case, rank: RankState) -> Held | None:
         return None  # so does the script that launched the job
     if not rank.user_frames and any(frame.function == "_bootstrap_inner" for frame in rank.frames):
         return None  # a library's thread, in a paste that lacks the main one
-    caller = next((frame for frame in rank.frames if frameworks.origin(frame) != "stdlib"), rank.frames[0])
+    caller = frameworks.caller(rank.frames) or rank.frames[0]
     if inner & {Role.THREAD_WAIT, Role.CHILD_WAIT} and pasted.HANDS_OUT_BATCHES.fullmatch(caller.function):
         return Held.ITERATOR
     if Role.CHILD_WAIT in inner:

@@ -40,6 +40,10 @@ def stall_seconds(case: Case) -> float:
     return stall_seconds_before(min(in_force(case.whole), of_the_engine(case.whole)), case.snapshot)
 
 
+def has_stalled(case: Case) -> bool:
+    return case.quiet_seconds >= stall_seconds(case)
+
+
 def stall_seconds_before(timeout: float, snapshot: Snapshot) -> float:
     """A timeout that fires first takes the evidence with it."""
     if snapshot.stall_seconds is not None:

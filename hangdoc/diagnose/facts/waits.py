@@ -128,12 +128,12 @@ def _from_the_stack(case: Case, rank: RankState) -> tuple[Op, Basis]:
 
 
 def _rests_in_backward(rank: RankState) -> bool:
-    return frameworks.role(frameworks.innermost(rank.frames)) is Role.AUTOGRAD
+    return frameworks.resting_role(rank.frames) is Role.AUTOGRAD
 
 
 def _may_wait_in_backward(rank: RankState) -> bool:
     """DDP does, where no Python frame shows the collective."""
-    return rank.state == "blocked" and rank.readable and _rests_in_backward(rank)
+    return rank.state == "blocked" and _rests_in_backward(rank)
 
 
 def _possible_groups(case: Case, rank: RankState, op: Op) -> list[Members]:

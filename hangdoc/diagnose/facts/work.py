@@ -27,7 +27,7 @@ _BUSY_IO_RATE = 64 * 1024
 _DOWNLOAD_RATE = 4 * 1024
 # A kernel that spins on a flag keeps the GPU at 100%, and its memory idle.
 _BUSY_GPU_MEMORY_PERCENT = 5
-_ENDLESS_KERNEL_PERCENT = 95
+ENDLESS_KERNEL_PERCENT = 95
 # CPU time comes in ticks of 10 ms, so one tick must not look like work between two close samples.
 _SHORTEST_SECONDS = 0.5
 # A thread's counts and its process's are not read at one instant, so taking one from the other leaves a remainder.
@@ -48,7 +48,7 @@ def kernel_spins(process: Companion) -> bool:
 
 
 def gpu_spins(load: GpuLoad | None) -> bool:
-    is_endless = load is not None and load.least_kernel_percent >= _ENDLESS_KERNEL_PERCENT
+    is_endless = load is not None and load.least_kernel_percent >= ENDLESS_KERNEL_PERCENT
     return load is not None and is_endless and load.memory_percent < _BUSY_GPU_MEMORY_PERCENT
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.core.divergence import sides_of, split
+from hangdoc.diagnose.core.divergence import by_key, sides_of, split
 from hangdoc.diagnose.facts.calls import in_a_transfer
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import conjugate, doing, listed, named, resting_place, verb
@@ -11,17 +11,15 @@ from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings.draft import link
 from hangdoc.diagnose.model.ops import Ids
 from hangdoc.diagnose.model.rank import RankState
-from hangdoc.diagnose.model.result import Finding, Link, Location
+from hangdoc.diagnose.model.result import Finding, Link
 from hangdoc.evidence.ranges import name_ranks
 
 
 def chain_start(case: Case, by: list[str]) -> list[Link]:
-    places: dict[str, list[RankState]] = {}
     awaited = set(by)
     told = wait_graph(case).waits if case.layout.is_divided else {}
-    for rank in held_up(case.whole, by):
-        if rank.id not in told and (where := other_wait(case.whole, rank, awaited)):
-            places.setdefault(where, []).append(rank)
+    untold = (rank for rank in held_up(case.whole, by) if rank.id not in told)
+    places = by_key((where, rank) for rank in untold if (where := other_wait(case.whole, rank, awaited)))
     return _waiters(case, by) + [
         link(ranks, f"{verb(ranks, 'waits', 'wait')} for {name_ranks(by)}, {where}") for where, ranks in places.items()
     ]
@@ -38,10 +36,8 @@ def _waiters(case: Case, awaited: list[str]) -> list[Link]:
     if case.layout.is_divided:
         return _links_to(case, awaited)
     excluded = set(awaited)
-    places: dict[tuple[str, Location | None], list[RankState]] = {}
-    for rank in case.waiting:
-        if rank.id not in excluded:
-            places.setdefault((doing(case.snapshot, rank), resting_place(rank)), []).append(rank)
+    others = (rank for rank in case.waiting if rank.id not in excluded)
+    places = by_key(((doing(case.snapshot, rank), resting_place(rank)), rank) for rank in others)
     return [
         link(ranks, f"{verb(ranks, 'waits', 'wait')} for {name_ranks(awaited)}, {what}")
         for (what, _), ranks in places.items()

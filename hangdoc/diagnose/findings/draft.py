@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hangdoc.diagnose.facts.batches import what_it_held
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import named
+from hangdoc.diagnose.facts.describe import activities, named, verb
 from hangdoc.diagnose.facts.describe import resting_place as resting_place
 from hangdoc.diagnose.facts.skips import Skip
 from hangdoc.diagnose.model.rank import RankState
@@ -15,6 +15,7 @@ from hangdoc.diagnose.source.branch import Search
 from hangdoc.diagnose.source.index import last_line
 from hangdoc.evidence.snapshot import Frame
 
+GOES_ON = "The job goes on when it is done, unless a collective times out first: by default after 10 minutes on NCCL."
 _MAX_RELATED = 7
 _EXCERPT_LINES = 6
 
@@ -33,12 +34,12 @@ def new_finding(
 
 
 def locate_at_rest(finding: Finding, case: Case, ranks: Iterable[RankState]) -> None:
-    locate(finding, case, [rank.user_frames[0][0] for rank in ranks if rank.user_frames])
+    locate(finding, case, (rank.own_frame for rank in ranks))
 
 
-def locate(finding: Finding, case: Case, frames: list[Frame]) -> None:
+def locate(finding: Finding, case: Case, frames: Iterable[Frame | None]) -> None:
     """At the first of these frames. The others are related."""
-    if places := [Location.of(frame) for frame in dict.fromkeys(frames)]:
+    if places := [Location.of(frame) for frame in dict.fromkeys(frames) if frame]:
         finding.location, finding.related_locations = places[0], places[1 : 1 + _MAX_RELATED]
         finding.excerpt = case.code.excerpt(places[0].file, places[0].line, places[0].line)
 
@@ -51,6 +52,10 @@ def point_at(finding: Finding, case: Case, place: Location, through: int = 0) ->
 
 def link(ranks: list[RankState], does: str) -> Link:
     return Link(named(ranks), does, resting_place(ranks[0]))
+
+
+def at_their_activities(case: Case, ranks: list[RankState]) -> Link:
+    return link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")
 
 
 def point_at_branch(finding: Finding, case: Case, skip: Skip) -> None:

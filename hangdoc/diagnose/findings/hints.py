@@ -16,7 +16,7 @@ from hangdoc.diagnose.facts.sides import told
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import while_they_wait
-from hangdoc.diagnose.frameworks import is_user_code
+from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Support
@@ -77,7 +77,7 @@ class Hints:
         frames = fetching_worker(case)
         summary = f"A DataLoader worker is in {frames[0].function}() while it fetches a sample."
         hint = self(case, support, summary, draft.ids(held(case, root, Held.LOADER)), tier=tier)
-        draft.locate(hint.finding, case, list(filter(is_user_code, frames))[:1])
+        draft.locate(hint.finding, case, [own_frame(frames)])
         return of_one_look(case, hint)
 
     def of_dead_helpers(self, case: Case, root: Root, kind: Literal["thread", "child"]) -> Iterator[Hint]:
@@ -128,7 +128,7 @@ def raised(error: Raised) -> str:
 
 
 def locate_error(finding: Finding, case: Case, error: Raised) -> None:
-    draft.locate(finding, case, list(filter(is_user_code, as_frames(error.frames)))[:1])
+    draft.locate(finding, case, [own_frame(as_frames(error.frames))])
 
 
 def silence(case: Case) -> str:

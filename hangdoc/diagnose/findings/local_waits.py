@@ -72,16 +72,14 @@ def chain_finding(
         who = sentence(name) if (name := wording.engines_name(step.awaited.process)).startswith("process") else name
         finding.summary, finding.suspect_ids = f"{who} {does}. It holds up {waiting}.", []
     shown = groups[:_MAX_PLACES]
-    frames = [actor.shown_frame for group in shown for actor in reversed(group[0].actors)]
-    draft.locate(finding, case, [frame for frame in frames if frame])
+    draft.locate(finding, case, (actor.shown_frame for group in shown for actor in reversed(group[0].actors)))
     finding.chain = chain_start(case, ids) + [link for group in shown for link in links(group)]
     return finding
 
 
 def holds_the_job_up(case: Case, found: list[WaitChain]) -> bool:
     """With nobody waiting for it, a few seconds in one call is how healthy jobs look too."""
-    stalled = case.quiet_seconds >= timeouts.stall_seconds(case)
-    return stalled or bool(held_up(case, draft.ids(ranks_of(found))))
+    return timeouts.has_stalled(case) or bool(held_up(case, draft.ids(ranks_of(found))))
 
 
 def what_was_measured(chain: WaitChain) -> list[str]:

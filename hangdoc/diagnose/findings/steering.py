@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, conjugate, named, sentence, verb
+from hangdoc.diagnose.facts.describe import conjugate, named, sentence, verb
 from hangdoc.diagnose.facts.hooks import Setter, Steering, is_fixed
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start
@@ -41,7 +41,7 @@ def finding(id: str, case: Case, found: Steering) -> Finding:
     if is_set:
         result.values = [DecidingValue(flag, [(draft.ids(ranks), "True"), (draft.ids(found.others), "False")])]
     if ranks:
-        last = draft.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")
+        last = draft.at_their_activities(case, ranks)
     else:
         last = Link(name_ranks(ids), f"{conjugate(ids, 'has', 'have')} exited")
         result.explanation += " If its log ends in an error, or the system killed it, that is the cause instead."

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import takewhile
 
-from hangdoc.diagnose.frameworks.frames import duty, innermost, is_user_code, meaning, origin, package, role
+from hangdoc.diagnose.frameworks.frames import (
+    duty,
+    innermost,
+    is_user_code,
+    library_frames,
+    meaning,
+    origin,
+    package,
+    resting_role,
+    role,
+)
 from hangdoc.diagnose.frameworks.names import CALLS_A_GROUP, LOADS_WEIGHTS, MOVES_WEIGHTS
 from hangdoc.diagnose.model.engines import Duty, Stance
-from hangdoc.diagnose.model.roles import HOST_WAITS, Role
+from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, Role
 from hangdoc.evidence import ray
 from hangdoc.evidence.snapshot import Frame
 
-_WAITS = (Role.COLLECTIVE, Role.POINT_TO_POINT, Role.RENDEZVOUS, Role.DEVICE_WAIT)
+_WAITS = (*CALLS, Role.RENDEZVOUS, Role.DEVICE_WAIT)
 _OF_A_TRAINER = (Duty.SYNCS, Duty.SENDS, Duty.ASKS)
 _ENGINES = ("vllm", "sglang")
 # What a transfer or a request is made of.
@@ -44,7 +53,7 @@ def moves_weights(frames: list[Frame]) -> bool:
 
 def queue_poll(frames: list[Frame]) -> int | None:
     """The index of the outermost frame of a wait at one of the engine's queues."""
-    own = takewhile(lambda frame: not is_user_code(frame), frames)
+    own = library_frames(frames)
     return max((index for index, frame in enumerate(own) if duty(frame) is Duty.POLLS), default=None)
 
 
@@ -84,7 +93,7 @@ def _communicates(frames: list[Frame]) -> bool:
     caller = next((frame for frame in frames if not _is_a_carrier(frame)), frames[0])
     is_by_hand = is_user_code(caller) and bool(CALLS_A_GROUP.fullmatch(caller.function))
     is_the_engines = queue_poll(frames) is not None or duty(frames[0]) is Duty.RECEIVES
-    return role(innermost(frames)) in _WAITS or is_the_engines or is_by_hand
+    return resting_role(frames) in _WAITS or is_the_engines or is_by_hand
 
 
 def _is_a_carrier(frame: Frame) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 
@@ -79,6 +80,30 @@ def role(frame: Frame) -> Role | None:
     return found.role if (found := meaning(frame)) else None
 
 
+def resting_role(frames: list[Frame]) -> Role | None:
+    return role(innermost(frames)) if frames else None
+
+
+def own_frame(frames: Iterable[Frame]) -> Frame | None:
+    """The innermost of the user's."""
+    return next(filter(is_user_code, frames), None)
+
+
+def library_frames(frames: list[Frame]) -> Iterator[Frame]:
+    """Those within the user's innermost."""
+    return takewhile(lambda frame: not is_user_code(frame), frames)
+
+
+def caller(frames: list[Frame]) -> Frame | None:
+    """Whoever called into the standard library."""
+    return next((frame for frame in frames if origin(frame) != "stdlib"), None)
+
+
+def is_a_timer(frames: list[Frame]) -> bool:
+    """A threading.Timer that waits. Its function is not on the stack."""
+    return caller(frames) is None and [frame.function for frame in frames[:3]] == ["wait", "wait", "run"]
+
+
 def host_tasks(frames: list[Frame]) -> list[str]:
     """Innermost first."""
     return [found.operation or "" for found in map(meaning, frames) if found and found.role is Role.HOST_WORK]
@@ -86,8 +111,7 @@ def host_tasks(frames: list[Frame]) -> list[str]:
 
 def may_copy(frames: list[Frame]) -> bool:
     """Work on the host, in a function that moves tensors to or from the GPU, and so may be waiting for it."""
-    own = takewhile(lambda frame: not is_user_code(frame), frames)
-    return any(_COPIES.fullmatch(frame.function) for frame in own)
+    return any(_COPIES.fullmatch(frame.function) for frame in library_frames(frames))
 
 
 def runs_a_schedule(frame: Frame) -> bool:
@@ -100,7 +124,7 @@ def runs_a_trainer(frame: Frame) -> bool:
 
 def build_in(frames: list[Frame]) -> str | None:
     """What is being compiled, by the outermost frame that says so."""
-    kinds = [_build(frame) for frame in takewhile(lambda frame: not is_user_code(frame), frames)]
+    kinds = list(map(_build, library_frames(frames)))
     return next(filter(None, reversed(kinds)), None)
 
 
@@ -118,8 +142,7 @@ def makes_a_group(frames: list[Frame]) -> bool:
 
 
 def is_inside_ray(frames: list[Frame]) -> bool:
-    caller = next((frame for frame in frames if origin(frame) != "stdlib"), None)
-    return caller is not None and origin(caller) == "library" and package(caller) == "ray"
+    return (found := caller(frames)) is not None and origin(found) == "library" and package(found) == "ray"
 
 
 def rays_collective(frames: list[Frame]) -> int | None:
@@ -130,8 +153,7 @@ def rays_collective(frames: list[Frame]) -> int | None:
 
 def worker_poll(frames: list[Frame]) -> int | None:
     """The index of its frame, unless the user's code runs within it."""
-    own = takewhile(lambda frame: not is_user_code(frame), frames)
-    return next((index for index, frame in enumerate(own) if role(frame) is Role.WORKER_POLL), None)
+    return next((index for index, frame in enumerate(library_frames(frames)) if role(frame) is Role.WORKER_POLL), None)
 
 
 def awaits_batch(frame: Frame) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from hangdoc.diagnose.model.ops import Op, Record
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.evidence.snapshot import Frame, Rank, Sample
+from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread
 from hangdoc.evidence.values import Value
 
 Work = Literal["cpu", "gpu", "child", "files", "receiving", "sending", "server"]
@@ -56,6 +56,14 @@ class RankState:
     @property
     def last(self) -> Sample | None:
         return self.rank.samples[-1] if self.rank.samples else None
+
+    @property
+    def threads(self) -> list[Thread]:
+        return self.last.threads if self.last else []
+
+    @property
+    def own_frame(self) -> Frame | None:
+        return self.user_frames[0][0] if self.user_frames else None
 
     @property
     def busy(self) -> bool:

@@ -25,6 +25,10 @@ class Location:
     def of(cls, frame: Frame) -> Location:
         return cls(frame.function, frame.file, frame.line)
 
+    @classmethod
+    def of_any(cls, frame: Frame | None) -> Location | None:
+        return cls.of(frame) if frame else None
+
 
 @dataclass(frozen=True)
 class Edit:

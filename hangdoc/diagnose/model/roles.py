@@ -47,6 +47,7 @@ class Role(Enum):
     RAY_WAIT = auto()  # for a task or an actor; the frames within it may poll
 
 
+CALLS = (Role.COLLECTIVE, Role.POINT_TO_POINT)
 # Their frames and variables change with each timeout or retry, although the wait goes on.
 HOST_WAITS = {
     Role.THREAD_WAIT,

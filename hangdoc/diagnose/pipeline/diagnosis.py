@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hangdoc.diagnose import frameworks, signatures
 from hangdoc.diagnose.core import ranking
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.ranking import Candidate
 from hangdoc.diagnose.core.verdict import PROOFS, Claim, Ground
 from hangdoc.diagnose.facts import commands, describe, other_callers, timeouts
@@ -191,10 +192,7 @@ def _missing(case: Case) -> list[MissingRanks]:
 
 def _notes(case: Case) -> list[str]:
     notes = absence.notes(case) + ray.notes(case)
-    problems: dict[str, list[str]] = {}
-    for rank in case.ranks:
-        if rank.rank.problem:
-            problems.setdefault(rank.rank.problem, []).append(rank.id)
+    problems = by_key((rank.rank.problem, rank.id) for rank in case.ranks if rank.rank.problem)
     for problem, ids in problems.items():
         notes.append(f"Could not read {name_ranks(ids)}: {problem}.")
     notes += stackless.seen(case)

@@ -24,7 +24,7 @@ def adapt(case: Case, finding: Finding) -> None:
         finding.fixes[:0] = turning_off(case, suspects[0])
     if finding.location is None and len(ids) < len(case.ranks):
         without_code = (rank for rank in suspects if not rank.user_frames)
-        draft.locate(finding, case, [*filter(None, map(_in_the_program, without_code))])
+        draft.locate(finding, case, map(_in_the_program, without_code))
 
 
 def _in_the_program(rank: RankState) -> Frame | None:

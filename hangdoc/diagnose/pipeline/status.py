@@ -26,14 +26,13 @@ def _word(case: Case) -> str:
 
 
 def _rank(case: Case, rank: RankState) -> RankStatus:
-    frame = rank.user_frames[0][0] if rank.user_frames else rank.frames[0] if rank.frames else None
     step = case.steps_of(rank)
     named = (variables[name].scalar for _, variables in rank.user_frames for name in _STEP_NAMES if name in variables)
     return RankStatus(
         rank.id,
         describe.doing(case.snapshot, rank),
         next((value for value in named if isinstance(value, int)), None) if step is None else step,
-        Location.of(frame) if frame else None,
+        Location.of_any(rank.own_frame or next(iter(rank.frames), None)),
         rank.last.time if rank.last else 0.0,
         rank.quiet_seconds,
     )

@@ -86,7 +86,7 @@ def _explanation(chain: WaitChain) -> str:
 
 def _confidence(case: Case, found: list[WaitChain], chain: WaitChain) -> Confidence:
     is_seen = chain.end not in _UNEXPLAINED and not any(each.guessed for each in found)
-    if chain.to_a_server and servers.may_be_slow(chain) and case.quiet_seconds < timeouts.stall_seconds(case):
+    if chain.to_a_server and servers.may_be_slow(chain) and not timeouts.has_stalled(case):
         return "medium"
     # Native code may be polling for other ranks on that socket, as MPI and a store on another port do.
     channel = chain.last.channel

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import commands, timeouts
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, are, doing, named, ranks_are, sentence, verb
+from hangdoc.diagnose.facts.describe import activities, are, doing, named, ranks_are, sentence
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
 from hangdoc.diagnose.facts.leaving import teardown_of
@@ -69,15 +70,12 @@ def check(case: Case) -> Finding | None:
     if not idle and case.layout.is_unknown and finding.confidence == "high":  # it may be a stage that has its turn
         finding.confidence = "medium"
         finding.explanation += f" {UNKNOWN}"
-    places: dict[object, list[RankState]] = {}
-    for rank in busy:
-        places.setdefault((doing(case.snapshot, rank), draft.resting_place(rank)), []).append(rank)
-    shown = list(places.values())[:_MAX_LINKS]
+    shown = split(busy, lambda rank: (doing(case.snapshot, rank), draft.resting_place(rank)))[:_MAX_LINKS]
     finding.chain = chain_start(case, ids)
     finding.chain += [link for ranks in shown for link in _links(case, ranks)]
     chain = _handed_on(case, busy[0])
     if chain and chain.last.own_frame and not any(step.wait is Wait.CHILD for step in chain.steps):
-        draft.locate(finding, case, [actor.own_frame for actor in reversed(chain.actors) if actor.own_frame])
+        draft.locate(finding, case, (actor.own_frame for actor in reversed(chain.actors)))
     finding.evidence = [_evidence(ranks[0]) for ranks in shown]
     finding.fixes = [
         end_the_wait(case.code, busy[0].frames[0], busy[0].polls) if idle else _move_the_work(case, busy[0])
@@ -106,7 +104,7 @@ def _links(case: Case, ranks: list[RankState]) -> list[Link]:
     chains = [chain for rank in ranks if (chain := _handed_on(case, rank))]
     if len(chains) == len(ranks):
         return links(chains)
-    return [draft.link(ranks, f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}")]
+    return [draft.at_their_activities(case, ranks)]
 
 
 def _is_busy(case: Case, rank: RankState) -> bool:
@@ -146,7 +144,7 @@ def _touches_a_tensor(case: Case, rank: RankState) -> bool:
 
 def _all_idle(case: Case, busy: list[RankState]) -> bool:
     """With nobody waiting, work is no hang, and a plain sleep is one only once it has outlasted the stall time."""
-    stalled = case.quiet_seconds >= timeouts.stall_seconds(case)
+    stalled = timeouts.has_stalled(case)
     idle = all(rank.state == "sleeping" and not rank.busy and (rank.polls or stalled) for rank in busy)
     return idle and case.settled and len(busy) == len(case.readable)
 
@@ -168,9 +166,7 @@ def _explanation(rank: RankState, others_wait: bool) -> str:
         return "The loop does no work, and ends only if something else changes what it looks at."
     if not others_wait:
         return "No rank waits for another, and none does any work."
-    return (
-        "The job goes on when it is done, unless the collective times out first: by default after 10 minutes on NCCL."
-    )
+    return draft.GOES_ON
 
 
 def _evidence(rank: RankState) -> str:

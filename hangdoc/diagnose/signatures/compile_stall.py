@@ -13,6 +13,7 @@ from hangdoc.diagnose.facts.local.causes import Cause, chains_to, compilers
 from hangdoc.diagnose.facts.local.wait_chain import End, WaitChain, follow
 from hangdoc.diagnose.facts.roots import Held, absent, ends_without_a_stack, held
 from hangdoc.diagnose.findings import draft
+from hangdoc.diagnose.findings.draft import GOES_ON
 from hangdoc.diagnose.findings.hints import Hints
 from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up, ranks_of, what_was_measured
 from hangdoc.diagnose.fixes.local import io
@@ -39,9 +40,7 @@ def check(case: Case) -> Finding | None:
     what = f" {_WHAT[build]}" if build in _WHAT else " for torch.compile" if build else ""
     if works:
         does = f"is compiling{what}"
-        why = (
-            "The job goes on when it is done, unless a collective times out first: by default after 10 minutes on NCCL."
-        )
+        why = GOES_ON
     else:
         does, why = "waits for a compiler that does no work", f"It was started to compile{what or ' something'}."
     finding = chain_finding(ID, _confidence(case, found, chain, works), does, why, case, found)

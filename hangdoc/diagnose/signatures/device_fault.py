@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case, once_per_case
@@ -103,9 +104,7 @@ def check(case: Case) -> Finding | None:
     if not first.is_decisive and _has_another_cause(case, blamed):
         return None
     ids = in_order(blamed)
-    by_card: dict[str, list[_Hit]] = {}
-    for hit in causes:
-        by_card.setdefault(_card(hit), []).append(hit)
+    by_card = by_key((_card(hit), hit) for hit in causes)
     more = f", and {len(by_card) - 1} more report{'s' * (len(by_card) == 2)} a fault" * (len(by_card) > 1)
     summary = f"{sentence(_card(first))} {told(first.fault)}{more}{while_they_wait(case, ids)}"
     suspects = [rank for rank in case.ranks if rank.id in blamed]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case
@@ -30,9 +31,7 @@ def check(case: Case) -> Finding | None:
     if not stopped or case.suspended:
         return None
     ids = draft.ids(stopped)
-    by_cause: dict[str, list[RankState]] = {}
-    for rank in stopped:
-        by_cause.setdefault(_cause(_stop(rank)), []).append(rank)
+    by_cause = by_key((_cause(_stop(rank)), rank) for rank in stopped)
     cause = f" {next(iter(by_cause))}" if len(by_cause) == 1 else ""
     finding = draft.new_finding(
         ID,

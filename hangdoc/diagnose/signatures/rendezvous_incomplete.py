@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import are, conjugate, named, sentence, verb
@@ -90,10 +91,7 @@ def _evidence(joining: list[RankState]) -> list[str]:
 
 def _differing(joining: list[RankState]) -> _Cause | None:
     for field, variable in _SETTINGS.items():
-        sides: dict[object, list[RankState]] = {}
-        for rank in joining:
-            if (value := getattr(_meeting(rank), field)) is not None:
-                sides.setdefault(value, []).append(rank)
+        sides = by_key((value, rank) for rank in joining if (value := getattr(_meeting(rank), field)) is not None)
         # Two names may be of one host.
         if len(sides) < 2 or (field == "address" and all(_meeting(rank).connection == "made" for rank in joining)):
             continue

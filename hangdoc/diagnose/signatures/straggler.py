@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import takewhile
+from enum import Enum
 from statistics import median
 
 from hangdoc.diagnose import frameworks
@@ -37,6 +37,14 @@ _REMEDIES = {
 }
 
 
+class _Doing(Enum):
+    GPU = "waiting for its GPU"
+    LOADER = "waiting for its DataLoader's workers"
+    COMPUTING = "computing"
+    SLEEPING = "sleeping"
+    BLOCKED = "blocked"
+
+
 def check(case: Case) -> Finding | None:
     lag = lag_of(case)
     if lag and lag.is_shown and not is_a_chore(case, lag):
@@ -57,16 +65,13 @@ def _of_a_lag(case: Case, lag: Lag) -> Finding:
     )
     finding = Finding(ID, "high" if lag.is_frequent else "medium", summary, _WHY, ids, step=case.step)
     draft.locate(finding, case, lag.lines)
-    waited = (each.frames for each in lag.typical.moments if each.waits)
-    places = [next(filter(frameworks.is_user_code, frames), None) for frames in waited]
+    places = [frameworks.own_frame(each.frames) for each in lag.typical.moments if each.waits]
     place = max(dict.fromkeys(places), key=places.count)
     waits = f"{conjugate(others, 'waits', 'wait')} in {lag.typical.waiting:.0%} of the samples"
-    finding.chain = [
-        Link(name_ranks(others), f"{waits}, and {who} in {slowest.waiting:.0%}", Location.of(place) if place else None)
-    ]
+    finding.chain = [Link(name_ranks(others), f"{waits}, and {who} in {slowest.waiting:.0%}", Location.of_any(place))]
     if lag.lines:
         ours, theirs = lag.shares_at(lag.lines[0])
-        does = f"{ours:.0%} of the time {_doing(case, lag)}, where the others spend {theirs:.0%}"
+        does = f"{ours:.0%} of the time {_doing(case, lag).value}, where the others spend {theirs:.0%}"
         finding.chain.append(Link(name_ranks([slowest.rank.id]), f"spends {does}", finding.location))
     finding.evidence = [f"Each rank was sampled {len(slowest.moments)} times in {slowest.seconds:.0f} s."]
     if awaited := slowest.share(each.is_awaited for each in slowest.moments):
@@ -115,38 +120,37 @@ def _blame_the_machine(case: Case, finding: Finding, slow: list[Profile], lack: 
         finding.fixes.append(Fix(title, "", "A restart, and one host.", example=leave))
 
 
-def _doing(case: Case, lag: Lag) -> str:
+def _doing(case: Case, lag: Lag) -> _Doing:
     extra = lag.at(lag.lines[0])
     line = case.code.line(lag.lines[0].file, lag.lines[0].line) or ""
     if lag.is_on_the_device:
-        return "waiting for its GPU"
+        return _Doing.GPU
     if 2 * sum(each.tick.state == "S" and _is_in_a_loader(each.frames) for each in extra) > len(extra):
-        return "waiting for its DataLoader's workers"
+        return _Doing.LOADER
     if 2 * sum(each.tick.state == "R" for each in extra) > len(extra):
-        return "computing"
-    return "sleeping" if SLEEP_IN_SOURCE.search(line) else "blocked"
+        return _Doing.COMPUTING
+    return _Doing.SLEEPING if SLEEP_IN_SOURCE.search(line) else _Doing.BLOCKED
 
 
 def _is_in_a_loader(frames: list[Frame]) -> bool:
     """And not in the dataset's own code."""
-    own = takewhile(lambda frame: not frameworks.is_user_code(frame), frames)
-    return any(frameworks.role(frame) is Role.DATA_LOADING for frame in own)
+    return Role.DATA_LOADING in map(frameworks.role, frameworks.library_frames(frames))
 
 
 def _blame_the_line(case: Case, finding: Finding, lag: Lag) -> None:
-    doing = _doing(case, lag) if lag.lines else ""
+    doing = _doing(case, lag) if lag.lines else None
     ours, theirs = lag.shares_at(lag.lines[0]) if lag.lines else (0.0, 0.0)
     # A slower processor stretches all lines alike, and what a rank waits for may be slow for any reason.
     elsewhere = (1 - lag.slow[0].waiting - ours, 1 - lag.typical.waiting - theirs)
     stands_out = theirs < ours / 2 or (elsewhere[1] > 0.1 and elsewhere[0] < 1.1 * elsewhere[1])
-    if doing == "sleeping" or (doing == "computing" and stands_out):
+    if doing is _Doing.SLEEPING or (doing is _Doing.COMPUTING and stands_out):
         finding.fault = "code"
     else:
         finding.evidence.append("Nothing shows whether it has more to do, or a slower machine.")
-    if "DataLoader" in doing:
+    if doing is _Doing.LOADER:
         title = "Give its DataLoader more workers, or spread the slow samples over the ranks."
         finding.fixes = [Fix(title, "Raise `num_workers` and `prefetch_factor`.", "More CPU time and memory.")]
-    elif doing == "sleeping":
+    elif doing is _Doing.SLEEPING:
         finding.fixes = [Fix("Remove or shorten the sleep on that line.", "", "Whatever the sleep was for.")]
     elif lag.lines:
         title = "Give every rank as much to do on that line, or do it before the job."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import commands
@@ -14,7 +15,7 @@ from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.frameworks import is_user_code
+from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Support
 from hangdoc.diagnose.model.traits import Tier, Traits
@@ -22,9 +23,12 @@ from hangdoc.evidence.ranges import name_ranks
 
 ID = "stuck-kernel"
 TRAITS = Traits(Tier.KERNEL)
-_WHY = (
-    "A GPU runs its kernels in order, so one that does not end holds up every later collective. "
-    "This one moves next to no memory, as a kernel that spins does. It may still end."
+_IN_ORDER = "A GPU runs its kernels in order, so one that does not end holds up every later collective."
+_WHY = f"{_IN_ORDER} This one moves next to no memory, as a kernel that spins does. It may still end."
+_ELSEWHERE = Fix(
+    "Tell the code from the card: start again on other GPUs.",
+    "If it stops at the same step, it is the code or the data.",
+    "A restart.",
 )
 _FIND_IT = Fix(
     "Find the kernel: with launches that block, the rank stops on the very line that starts it.",
@@ -52,7 +56,7 @@ def check(case: Case) -> Finding | None:
         finding.evidence.append(
             f"It has issued {op.operation or 'the collective'}, which the other GPUs have {others}."
         )
-        draft.locate(finding, case, list(filter(is_user_code, op.frames))[:1])
+        draft.locate(finding, case, [own_frame(op.frames)])
     else:
         finding.evidence.append(
             "It has no collective open in torch. One that it made through NCCL itself would not show."
@@ -71,24 +75,11 @@ def _overtaken(case: Case) -> list[RankState]:
 
 
 def _code_or_card(case: Case, rank: RankState) -> Fix:
-    return Fix(
-        "Tell the code from the card: start again on other GPUs.",
-        "If it stops at the same step, it is the code or the data. If it follows the card, this may say why:",
-        "A restart.",
-        example=[commands.on_host(case.snapshot, rank.rank.host, "nvidia-smi -q -d ECC,ROW_REMAPPER")],
-    )
+    look = commands.on_host(case.snapshot, rank.rank.host, "nvidia-smi -q -d ECC,ROW_REMAPPER")
+    return replace(_ELSEWHERE, detail=f"{_ELSEWHERE.detail} If it follows the card, this may say why:", example=[look])
 
 
-_ELSEWHERE = Fix(
-    "Tell the code from the card: start again on other GPUs.",
-    "If it stops at the same step, it is the code or the data.",
-    "A restart.",
-)
-_hint = Hints(
-    ID,
-    "A GPU runs its kernels in order, so one that does not end holds up every later collective.",
-    [_FIND_IT, _ELSEWHERE],
-)
+_hint = Hints(ID, _IN_ORDER, [_FIND_IT, _ELSEWHERE])
 
 
 def suggest(case: Case, root: Root) -> Iterator[Hint]:

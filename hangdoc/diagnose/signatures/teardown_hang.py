@@ -9,7 +9,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import named, sentence, verb
+from hangdoc.diagnose.facts.describe import named, sentence, thread_name, verb
 from hangdoc.diagnose.facts.leaving import IN_AN_EXIT_HANDLER, life_of, main_frames, teardown_of
 from hangdoc.diagnose.facts.logs import FROM_OUTSIDE
 from hangdoc.diagnose.facts.roots import has_stalled
@@ -21,11 +21,11 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Finding, Fix, Hint, Link, Location, Support
 from hangdoc.diagnose.model.roles import OF_THE_GROUP, OF_THE_INTERPRETER, TRAINING, Role
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.index import called_name, last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Frame, as_frames, as_places
+from hangdoc.evidence.snapshot import as_frames, as_places
 
 ID = "teardown-hang"
 TRAITS = Traits(Tier.EXIT)
@@ -56,23 +56,19 @@ def check(case: Case) -> Finding | None:
         ranks,
     )
     alike = [rank for rank in ranks if stages[rank.id] == stage]
-    own = next(filter(frameworks.is_user_code, main_frames(case, first) or []), None)
-    finding.chain = [Link(named(alike), f"{verb(alike, 'waits', 'wait')} in {stage}", _location(own))]
+    own = frameworks.own_frame(main_frames(case, first) or [])
+    finding.chain = [Link(named(alike), f"{verb(alike, 'waits', 'wait')} in {stage}", Location.of_any(own))]
     lines = []
     for lingerer in lingerers[:_MAX_LINKS]:
-        at = next(filter(frameworks.is_user_code, frames := as_frames(lingerer.frames)), None)
-        lines += [at] if at else []
+        at = frameworks.own_frame(frames := as_frames(lingerer.frames))
+        lines.append(at)
         inside = f", in {frames[0].short_file}" if frames and not at else ""
-        finding.chain.append(Link(_name(lingerer), f"has not ended{inside}", _location(at)))
-    draft.locate(finding, case, lines + ([own] if own else []))
+        finding.chain.append(Link(_name(lingerer), f"has not ended{inside}", Location.of_any(at)))
+    draft.locate(finding, case, [*lines, own])
     finding.evidence = [f"{sentence(name_ranks(case.dead))} already exited."] if case.dead else []
     finding.evidence += ["It still does work, so it may yet end."] if works else ["No rank is left in a training step."]
     finding.fixes = _fixes(case, first, stage, lingerers)
     return finding
-
-
-def _location(frame: Frame | None) -> Location | None:
-    return Location.of(frame) if frame else None
 
 
 def _stage(case: Case, rank: RankState) -> str | None:
@@ -89,13 +85,9 @@ def _is_past_training(case: Case, rank: RankState) -> bool:
     """It is the only kind of rank left, or a line above it has destroyed the group."""
     for frame in filter(frameworks.is_user_code, main_frames(case, rank) or []):
         scope = case.code.scope_of(frame)
-        if scope and any(last_line(call) < frame.line and _name_of(call) == OF_THE_GROUP for call in scope.calls):
+        if scope and any(last_line(call) < frame.line and called_name(call) == OF_THE_GROUP for call in scope.calls):
             return True
     return bool(case.dead)
-
-
-def _name_of(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
 
 
 def _lingerers(case: Case, rank: RankState) -> list[Lingerer]:
@@ -108,10 +100,7 @@ def _lingerers(case: Case, rank: RankState) -> list[Lingerer]:
 
 
 def _name(lingerer: Lingerer) -> str:
-    if lingerer.kind == "child":
-        return f"child process {lingerer.pid}"
-    own = list(filter(frameworks.is_user_code, as_frames(lingerer.frames)))
-    return f"the thread of {own[-1].function}()" if own else "a library's thread"
+    return f"child process {lingerer.pid}" if lingerer.kind == "child" else thread_name(as_frames(lingerer.frames))
 
 
 def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Lingerer]) -> list[Fix]:

@@ -35,8 +35,7 @@ def check(case: Case) -> Finding | None:
     at_the_fork = _taker_in_the_parent(chain) if chain.end is End.FORKED_LOCK else None
     finding = chain_finding(ID, _confidence(case, found, chain, at_the_fork), does, explanation, case, found)
     if chain.end is End.CYCLE:  # it has no last line, so the first one stands for it
-        frames = [step.actor.own_frame for step in threads.cycle_of(chain)]
-        draft.locate(finding, case, [frame for frame in frames if frame])
+        draft.locate(finding, case, (step.actor.own_frame for step in threads.cycle_of(chain)))
     if at_the_fork:
         finding.chain.append(at_the_fork)
         finding.related_locations[:0] = filter(None, [at_the_fork.location])

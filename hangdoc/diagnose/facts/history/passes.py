@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from hangdoc.diagnose.core.divergence import outvoted
+from hangdoc.diagnose.core.divergence import by_key, outvoted
 from hangdoc.diagnose.facts.describe import named, sentence
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.tree import Tree
@@ -54,10 +54,7 @@ class RecordedDivergence:
             f"First divergence: {when}, call {self.position + 1}: {entries}{'; ' * bool(places)}{', '.join(places)}."
         ]
         for side in sides:
-            shapes: dict[str, list[RankState]] = {}
-            for rank in side.ranks:
-                if rank.batch and rank.batch.items:
-                    shapes.setdefault(_outline(rank.batch), []).append(rank)
+            shapes = by_key((_outline(rank.batch), rank) for rank in side.ranks if rank.batch and rank.batch.items)
             lines += [sentence(f"the batch of {named(ranks)}: {text}.") for text, ranks in shapes.items()][:_MAX_SHOWN]
         return lines
 

@@ -48,11 +48,11 @@ class Actor:
 
     @property
     def own_frame(self) -> Frame | None:
-        return next((frame for _, frame in self.user_frames), None)
+        return frameworks.own_frame(self.frames)
 
     @property
     def location(self) -> Location | None:
-        return Location.of(self.shown_frame) if self.shown_frame else None
+        return Location.of_any(self.shown_frame)
 
     @property
     def shown_frame(self) -> Frame | None:
@@ -61,8 +61,7 @@ class Actor:
 
     @property
     def caller(self) -> Frame | None:
-        """Whoever called into the standard library."""
-        return next((frame for frame in self.frames if frameworks.origin(frame) != "stdlib"), None)
+        return frameworks.caller(self.frames)
 
     def is_in(self, role: Role, depth: int | None = None) -> bool:
         return role in map(frameworks.role, self.frames[:depth])

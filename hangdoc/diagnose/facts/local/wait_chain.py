@@ -219,9 +219,7 @@ class _Follower:
             return self._to_children(chain, Wait.CHILD, [each for each in children if pid in (None, each.pid)])
         if action == "sleep":
             return chain.ending(End.SLEEPS)
-        if actor.thread.state == "R" or (
-            actor.frames and frameworks.role(frameworks.innermost(actor.frames)) in TRAINING
-        ):
+        if actor.thread.state == "R" or frameworks.resting_role(actor.frames) in TRAINING:
             return chain.ending(End.RUNS if actor.thread.state == "R" else End.UNSEEN)
         # A thread that waits for the interpreter's own lock does so with a timeout.
         return chain.ending(
@@ -376,7 +374,7 @@ class _Follower:
             return self._to_one_of(doubted, wait, stuck)
         if not (chain.last.caller and frameworks.is_user_code(chain.last.caller)):
             return chain
-        timers = [each for each in chain.host.threads_of(chain.last.process) if _is_a_timer(each)]
+        timers = [each for each in chain.host.threads_of(chain.last.process) if frameworks.is_a_timer(each.frames)]
         return (doubted if helpers or timers else chain).ending(End.ABANDONED)
 
     @staticmethod
@@ -405,10 +403,6 @@ class _Follower:
 
 def _is_between_processes(actor: Actor) -> bool:
     return any(BETWEEN_PROCESSES.match(frame.file) for frame in actor.frames[:1])
-
-
-def _is_a_timer(actor: Actor) -> bool:
-    return actor.caller is None and [frame.function for frame in actor.frames[:3]] == ["wait", "wait", "run"]
 
 
 def _has_a_task(actor: Actor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from hangdoc.diagnose import frameworks
-from hangdoc.diagnose.facts.describe import listed
+from hangdoc.diagnose.facts.describe import listed, thread_name
 from hangdoc.diagnose.facts.engines import is_a_worker
 from hangdoc.diagnose.facts.local import holding
 from hangdoc.diagnose.facts.local.actors import Actor
@@ -16,6 +16,13 @@ from hangdoc.evidence.host import Channel, Party, Process
 
 _UNNAMED = {"rlock": "a lock", "event": "an event", "future": "a task's result"}
 _ON_A_FILE = {"read": "reads", "write": "writes", "open": "opens", "inspect": "waits for the file system at"}
+_IN_A_SERVER = {
+    End.AWAITS_WEIGHTS: "waits for the trainer's weights",
+    End.IDLE_WORKER: "is idle: it has left the call, or never got it",
+    End.SPINS: "only polls, or waits while it spins",
+    End.AWAITS: "awaits something that has not come",
+    End.IDLE_SERVER: "is idle: no thread or task of it is seen to have the request",
+}
 _SHOWN_FRAMES = 6
 _PLURALS = {"is": "are", "has": "have"}
 
@@ -34,16 +41,16 @@ def program(name: str) -> str:
     return re.sub(r"^\w+(-\w+)?-linux-gnu-", "", name)
 
 
+def _with_its_program(process: Process) -> str:
+    return f"{process.pid} ({process.script or program(process.name)})"
+
+
 def server_name(process: Process) -> str:
-    return f"server {process.pid} ({process.script or program(process.name)})"
+    return f"server {_with_its_program(process)}"
 
 
 def engines_name(process: Process) -> str:
-    return (
-        f"{process.title} (pid {process.pid})"
-        if process.title
-        else f"process {process.pid} ({process.script or program(process.name)})"
-    )
+    return f"{process.title} (pid {process.pid})" if process.title else f"process {_with_its_program(process)}"
 
 
 def name_of(chain: WaitChain, actor: Actor) -> str:
@@ -55,8 +62,7 @@ def name_of(chain: WaitChain, actor: Actor) -> str:
     if actor.process.server and enters:
         return f"child process {actor.process.pid} ({program(actor.process.name)})"
     if not actor.thread.main and actor is not chain.host.start:
-        own = actor.user_frames
-        return f"the thread of {own[-1][1].function}()" if own else "a library's thread"
+        return thread_name(actor.frames)
     if actor.process is chain.host.own:
         return "the training thread" if actor is chain.host.start and not is_a_worker(chain.rank) else "the main thread"
     if actor is chain.worker:
@@ -121,18 +127,10 @@ def last_does(chain: WaitChain) -> str:
         return f"waits for its {'DataLoader' if chain.awaits_a_batch else 'pool'}'s workers, none of which has a task"
     if chain.end is End.RUNS and actor.process.server:
         return "is at work"
-    if chain.end is End.AWAITS_WEIGHTS:
-        return "waits for the trainer's weights"
-    if chain.end is End.IDLE_WORKER:
-        return "is idle: it has left the call, or never got it"
     if chain.end is End.SPINS and chain.to_an_engine:
         return "waits for the other workers, or for its GPU"
-    if chain.end is End.SPINS:
-        return "only polls, or waits while it spins"
-    if chain.end is End.AWAITS:
-        return "awaits something that has not come"
-    if chain.end is End.IDLE_SERVER:
-        return "is idle: no thread or task of it is seen to have the request"
+    if chain.end in _IN_A_SERVER:
+        return _IN_A_SERVER[chain.end]
     if chain.end is End.UNSEEN and actor.process.server:
         return "is blocked" if actor.frames else "does no work, and has no Python stack that could be read"
     if chain.end is End.RUNS and build_in(actor.frames):

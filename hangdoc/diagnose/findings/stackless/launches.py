@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoc.diagnose.core.divergence import outvoted, split
+from hangdoc.diagnose.core.divergence import by_key, outvoted, split
 from hangdoc.diagnose.core.verdict import Claim, Ground
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import conjugate, in_order, sentence
@@ -97,9 +97,7 @@ def _steady(outside: Outside) -> list[Communicator]:
 def _differences(communicator: Communicator) -> list[str]:
     told = []
     for name in most_launches(communicator):
-        by_count: dict[int, list[str]] = {}
-        for id, counts in communicator.launches.items():
-            by_count.setdefault(counts.get(name, 0), []).append(id)
+        by_count = by_key((counts.get(name, 0), id) for id, counts in communicator.launches.items())
         if len(by_count) > 1:
             parts = [f"{count} times by {name_ranks(ids)}" for count, ids in sorted(by_count.items())[:4]]
             told.append(f"{name} launched {', '.join(parts)}")

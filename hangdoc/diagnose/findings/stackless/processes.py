@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import conjugate, sentence
 from hangdoc.diagnose.facts.work import Interval
@@ -25,9 +26,7 @@ def condition(case: Case, rank: RankState) -> str:
 
 
 def seen(case: Case) -> str:
-    groups: dict[str, list[str]] = {}
-    for rank in case.ranks:
-        groups.setdefault(condition(case, rank), []).append(rank.id)
+    groups = by_key((condition(case, rank), rank.id) for rank in case.ranks)
     if case.dead:
         groups["gone"] = [str(rank) for rank in case.dead]
     told = [f"{name_ranks(ids)} {conjugate(ids, 'is', 'are')} {what}" for what, ids in groups.items()]

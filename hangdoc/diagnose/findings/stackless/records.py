@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.verdict import Claim, Ground
 from hangdoc.diagnose.facts.case import SETTLED_SECONDS
 from hangdoc.diagnose.facts.describe import are, conjugate, in_order, listed
 from hangdoc.diagnose.facts.dumps import by_group, graph_of_dumps
 from hangdoc.diagnose.findings.stackless.account import MISMATCH, SAME_ORDER, Account, lagging
-from hangdoc.diagnose.frameworks import is_user_code
+from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.result import Finding, Link, Location
 from hangdoc.evidence.outside import Call, GroupRecord, Outside, RecorderGap
@@ -33,9 +34,7 @@ def seen(outside: Outside) -> list[str]:
         )
         states.setdefault(f"{name(oldest)} open" if oldest else "no collective open", []).append(id)
     told = [f"{state} on {name_ranks(ids)}" for state, ids in states.items()]
-    gaps: dict[RecorderGap, list[str]] = {}
-    for id, gap in outside.recorder_gaps.items():
-        gaps.setdefault(gap, []).append(id)
+    gaps = by_key((gap, id) for id, gap in outside.recorder_gaps.items())
     lines = [f"The Flight Recorder shows {listed(told, 4)}."] if told else []
     return lines + [_GAPS[gap].format(name_ranks(ids)) for gap, ids in gaps.items()]
 
@@ -96,4 +95,4 @@ def name(call: Call | Op) -> str:
 
 
 def _place(op: Op) -> Location | None:
-    return next((Location.of(frame) for frame in op.frames if is_user_code(frame)), None)
+    return Location.of_any(own_frame(op.frames))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import conjugate, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import held_up
@@ -35,10 +36,8 @@ def sole_ranks(case: Case, gap: Gap) -> list[int]:
 
 
 def _by_kind(case: Case) -> list[list[Gap]]:
-    kinds: dict[tuple[str, str], list[Gap]] = {}
-    for gap in case.snapshot.gaps:
-        kinds.setdefault((gap.reason, gap.detail), []).append(gap)
-    return sorted(kinds.values(), key=lambda gaps: gaps[0].reason not in _DOWN)
+    kinds = split(case.snapshot.gaps, lambda gap: (gap.reason, gap.detail))
+    return sorted(kinds, key=lambda gaps: gaps[0].reason not in _DOWN)
 
 
 def notes(case: Case) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.model.result import DecidingValue, Diagnosis, RankSummary
 from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.diagnose.pipeline.cluster.selection import select
@@ -39,9 +40,7 @@ def is_too_large(snapshot: Snapshot) -> bool:
 
 def with_crowds(snapshot: Snapshot, read: Callable[[Rank], Rank] = lambda rank: rank) -> Snapshot:
     """`read` gives the evidence of a rank that has only id and host. One host's is held at a time."""
-    by_host: dict[str, list[Rank]] = {}
-    for rank in snapshot.ranks:
-        by_host.setdefault(rank.host or "", []).append(rank)
+    by_host = by_key((rank.host or "", rank) for rank in snapshot.ranks)
     rosters: dict[str, Roster] = {
         host: roster_of(replace(snapshot, ranks=list(map(read, ranks)), missing=[])) for host, ranks in by_host.items()
     }

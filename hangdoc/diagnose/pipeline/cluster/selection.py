@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from hangdoc.diagnose.core.divergence import split
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import Entry, EquivalenceClass, Roster
 from hangdoc.evidence.merge import Merger
@@ -45,10 +46,8 @@ def select(rosters: Mapping[str, Roster]) -> Selection:
     sizes = [roster.world_size for roster in rosters.values() if roster.world_size]
     chosen = Selection(world_size=max(sizes, default=None))
     chosen.dead = {rank for roster in rosters.values() for rank in roster.dead}
-    alike: dict[str, list[Placed]] = {}
-    for each in placed:
-        alike.setdefault(each[1].likeness, []).append(each)
-    rare = (entry for members in alike.values() if len(members) <= _RARE for _, entry in members)
+    alike = split(placed, lambda each: each[1].likeness)
+    rare = (entry for members in alike if len(members) <= _RARE for _, entry in members)
     partners = {rank for entry in rare for rank in entry.partners}
     # The far end of a cut link looks like any other rank that waits.
     unanswering = {address for roster in rosters.values() for address in roster.unanswering}
@@ -57,7 +56,7 @@ def select(rosters: Mapping[str, Roster]) -> Selection:
     )
     # In proportion, since signatures ask which side is the larger.
     share = max(WHOLE, _FOR_EACH_CROWD * len(alike)) / max(1, len(placed))
-    for members in alike.values():
+    for members in alike:
         quota = len(members) if len(members) <= _RARE else _LEAST_OF_A_CROWD + int(share * len(members))
         crowd = EquivalenceClass([], [], [], [])
         for host, entry in members:

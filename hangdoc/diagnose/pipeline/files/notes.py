@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import listed
 from hangdoc.diagnose.facts.logged_waits import attendance
@@ -25,11 +26,9 @@ _TELLS = {
 
 
 def notes(case: Case) -> list[str]:
-    alike: dict[tuple[object, ...], list[LogFile]] = {}
-    for each in case.logs.files:
-        alike.setdefault((each.refusal, *each.formats), []).append(each)
-    told = [_read(each) for each in list(alike.values())[:_MAX_FILES]]
-    if rest := sum(map(len, list(alike.values())[_MAX_FILES:])):
+    alike = split(case.logs.files, lambda each: (each.refusal, *each.formats))
+    told = [_read(each) for each in alike[:_MAX_FILES]]
+    if rest := sum(map(len, alike[_MAX_FILES:])):
         told.append(f"{rest} more files were given.")
     if skimmed := [each.name for each in case.logs.files if each.skimmed]:
         told.append(f"Of {listed(skimmed)}, only the start, the end and the parts with timeouts or stacks were read.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, named, verb
+from hangdoc.diagnose.facts.describe import named
 from hangdoc.diagnose.facts.hooks import LoneMetric
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start
@@ -28,8 +28,7 @@ def finding(case: Case, metric: LoneMetric) -> Finding:
     found = draft.new_finding(ID, "high" if metric.is_sure else "medium", summary, _WHY, case, ranks)
     draft.point_at(found, case, scope.location(metric.guard.line), last_line(metric.deed.node))
     found.related_locations = [each.level.scope.location(each.node.lineno) for each in metric.logs]
-    now = f"{verb(ranks, 'is', 'are')} {activities(case, ranks)}"
-    found.chain = [*chain_start(case, draft.ids(ranks)), draft.link(ranks, now)]
+    found.chain = [*chain_start(case, draft.ids(ranks)), draft.at_their_activities(case, ranks)]
     calls = {each.node: each.level.scope.file for each in metric.logs if isinstance(each.node, ast.Call)}
     written = [
         edits.with_keyword(case.code, file, call, "sync_dist", "False", in_place=True) for call, file in calls.items()

@@ -7,7 +7,7 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named, sentence
 from hangdoc.diagnose.facts.history.calls import levels_of
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.frameworks import is_user_code
+from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.result import Finding, Link, Location
 from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD
 
@@ -48,7 +48,7 @@ def _links(case: Case, mismatch: Mismatch) -> list[Link]:
         Link(
             named([case.by_id[id] for id in ids]),
             f"called {op.operation}" + (f" of {op.elements:,} elements" if by_size and op.elements else ""),
-            next(map(Location.of, filter(is_user_code, op.frames)), None),
+            Location.of_any(own_frame(op.frames)),
         )
         for op, ids in mismatch.sides[:_MAX_SIDES]
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import named, sentence, verb
+from hangdoc.diagnose.facts.describe import named, sentence, thread_name, verb
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix
@@ -28,13 +28,11 @@ _ONE_THREAD = Fix("Make the thread's collective calls in the main thread.", "", 
 def finding(case: Case) -> Finding | None:
     if not (found := _by_their_records(case) or _by_their_stacks(case)):
         return None
-    ranks, own = [rank for rank, _ in found], list(filter(frameworks.is_user_code, found[0][1]))
-    thread = f"the thread of {own[-1].function}()" if own else "a library's thread"
-    summary = (
-        f"{sentence(named(ranks))} {verb(ranks, 'makes', 'make')} collective calls from a second thread, {thread}."
-    )
+    ranks, frames = [rank for rank, _ in found], found[0][1]
+    calls = f"{verb(ranks, 'makes', 'make')} collective calls"
+    summary = f"{sentence(named(ranks))} {calls} from a second thread, {thread_name(frames)}."
     made = draft.new_finding(ID, "medium", summary, _WHY, case, ranks)
-    draft.locate(made, case, own[:1] + [rank.user_frames[0][0] for rank in ranks[:1] if rank.user_frames])
+    draft.locate(made, case, [frameworks.own_frame(frames), ranks[0].own_frame])
     made.fixes, made.tier = [_OWN_GROUP, _ONE_THREAD], Tier.BRANCH
     return made
 
@@ -51,9 +49,7 @@ def _by_their_stacks(case: Case) -> list[tuple[RankState, Sequence[Frame]]]:
     is_recorded = any(_is_a_threads_call(op.frames) for rank in case.ranks for op in rank.record.ops)
     if is_recorded or all(_is_a_threads_call(rank.frames) for rank in case.readable):
         return []
-    stacks = (
-        (rank, case.snapshot.stacks[each.stack]) for rank in case.readable if rank.last for each in rank.last.threads
-    )
+    stacks = ((rank, case.snapshot.stacks[each.stack]) for rank in case.readable for each in rank.threads)
     return list({rank.id: (rank, frames) for rank, frames in stacks if _is_a_threads_call(frames)}.values())
 
 
@@ -61,4 +57,4 @@ def _is_a_threads_call(frames: Sequence[Frame]) -> bool:
     """Not of autograd's own threads, which have no frame of `threading` beneath them."""
     if not frames or not frames[-1].file.endswith("threading.py"):
         return False
-    return frameworks.role(frameworks.innermost(list(frames))) is Role.COLLECTIVE
+    return frameworks.resting_role(list(frames)) is Role.COLLECTIVE

@@ -8,7 +8,8 @@ from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.fixes.local.sleeps import end_the_wait
-from hangdoc.diagnose.frameworks import engines, is_user_code, origin
+from hangdoc.diagnose.frameworks import engines
+from hangdoc.diagnose.frameworks.frames import caller, own_frame
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix
@@ -30,12 +31,11 @@ SAME_CALLS = Fix(
 
 def shown_frame(frames: list[Frame]) -> Frame | None:
     """An engine often has no line of the user's."""
-    callers = (frame for frame in frames if origin(frame) != "stdlib")
-    return next(filter(is_user_code, frames), None) or next(callers, None)
+    return own_frame(frames) or caller(frames)
 
 
 def locate(finding: Finding, case: Case, ranks: list[RankState]) -> None:
-    draft.locate(finding, case, [frame for rank in ranks if (frame := shown_frame(rank.frames))])
+    draft.locate(finding, case, (shown_frame(rank.frames) for rank in ranks))
 
 
 def task(frames: list[Frame]) -> str:

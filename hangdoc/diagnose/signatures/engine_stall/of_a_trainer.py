@@ -43,17 +43,13 @@ def check(case: Case) -> Finding | None:
     return _of_a_stuck_worker(case, found, chain)
 
 
-def _has_stalled(case: Case) -> bool:
-    return case.quiet_seconds >= timeouts.stall_seconds(case)
-
-
 def _of_a_stuck_worker(case: Case, found: list[WaitChain], chain: WaitChain) -> Finding:
     assert chain.to_an_engine
     worker = chain.to_an_engine.awaited
     is_in_an_engine, task = bool(worker.process.title), advice.task(worker.frames)
     # Where all workers are in one place, so are they in a slow step.
     stands_out = any(each.stance not in (Stance.OWN, Stance.AWAITS_WORKERS) for each in chain.engine) or not chain.asks
-    is_seen = chain.end is End.STOPPED or _has_stalled(case) or stands_out
+    is_seen = chain.end is End.STOPPED or timeouts.has_stalled(case) or stands_out
     confidence: Confidence = (
         "high" if is_seen and not chain.guessed else "medium" if is_seen or moves_weights(worker.frames) else "low"
     )
@@ -132,7 +128,7 @@ def _of_a_late_sender(case: Case) -> Finding | None:
         return None
     summary = f"{ranks_are(late)} {activities(case, late)} in a weight sync, while the engine waits for the weights."
     finding = draft.new_finding(ID, "medium", summary, "The engine has come, and the trainer has not.", case, late)
-    finding.chain = [draft.link(late, f"{verb(late, 'is', 'are')} {activities(case, late)}")]
+    finding.chain = [draft.at_their_activities(case, late)]
     finding.fixes = [advice.for_a_line(case, late[0].frames, late[0].state == "sleeping", late[0].polls)]
     return finding
 

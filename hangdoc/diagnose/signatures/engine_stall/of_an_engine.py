@@ -46,7 +46,7 @@ def _may_be_stuck(rank: RankState) -> bool:
 def _of_the_stuck(case: Case, stuck: list[RankState], idle: list[RankState]) -> Finding | None:
     first, ids = stuck[0], draft.ids(stuck)
     others = len(held_up(case, ids)) + len(idle)
-    has_stalled = case.quiet_seconds >= timeouts.stall_seconds(case)
+    has_stalled = timeouts.has_stalled(case)
     works = any(rank.busy for rank in stuck)
     if works and not others:
         return None
@@ -97,6 +97,6 @@ def _without_a_sender(case: Case, receiving: list[RankState]) -> Finding:
 def _without_a_reply(case: Case, cores: list[RankState]) -> Finding:
     summary = "The engine's core waits for its workers, and all of them are idle."
     finding = Finding(ID, "medium", summary, "A call or its reply was lost between them.")
-    finding.location = Location.of(frame) if (frame := advice.shown_frame(cores[0].frames)) else None
+    finding.location = Location.of_any(advice.shown_frame(cores[0].frames))
     finding.fixes = [Fix("Look in the engine's log for a worker's error, and restart it.", "", "Its requests.")]
     return finding

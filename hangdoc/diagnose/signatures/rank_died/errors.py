@@ -5,13 +5,13 @@ from __future__ import annotations
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.frameworks.pytorch import LOST_ITS_PEERS
 from hangdoc.diagnose.model.result import Finding, Fix, Location
-from hangdoc.diagnose.model.roles import Role
+from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.snapshot import Frame, as_frames
 from hangdoc.evidence.values import MASK
 
 ID = "rank-died"
-_COMMUNICATES = {Role.COLLECTIVE, Role.POINT_TO_POINT, Role.RENDEZVOUS, Role.AUTOGRAD, Role.ZERO3_FETCH}
+_COMMUNICATES = {*CALLS, Role.RENDEZVOUS, Role.AUTOGRAD, Role.ZERO3_FETCH}
 # Memory, files, the network and the GPU raise others.
 _MISTAKES = {"AssertionError", "AttributeError", "IndexError", "KeyError", "NameError", "TypeError", "ValueError"}
 _MISTAKES |= {"NotImplementedError", "StopIteration", "UnboundLocalError", "ZeroDivisionError"}
@@ -35,8 +35,7 @@ def place(error: Error) -> Location | None:
 
 
 def is_a_symptom(error: Error) -> bool:
-    frames = as_frames(error.traceback)
-    communicates = bool(frames) and frameworks.role(frameworks.innermost(frames)) in _COMMUNICATES
+    communicates = frameworks.resting_role(as_frames(error.traceback)) in _COMMUNICATES
     return error.type.startswith("Dist") or (communicates and bool(LOST_ITS_PEERS.search(error.message)))
 
 
