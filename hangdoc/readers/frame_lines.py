@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from hangdoc.evidence.snapshot import Frame
-from hangdoc.readers.traces import frame
+
+FrameMaker = Callable[[str, str, int], Frame]  # of a function, a file and a line
 
 TRACEBACK, FAULTHANDLER, RECORDED = "Python traceback", "faulthandler dump", "stack of a failed collective"
 PDB, PYCHARM = "pdb stack", "debugger's call stack"
@@ -36,7 +38,7 @@ _FORMS = [
 _POINTED_AT = re.compile(r"(?:❱ +|-{0,6}> +)(\d{1,7}) [│ ]*(.*)|-> (.*)")
 
 
-def read(text: str) -> tuple[list[Frame], str]:
+def read(text: str, frame: FrameMaker = Frame) -> tuple[list[Frame], str]:
     """The line's frames and their format. It has several where a list of them was printed."""
     if 'File "' in text and (rows := _FILE.findall(text)):
         frames = [frame(function or "<module>", file, int(line)) for file, line, _, function in rows]

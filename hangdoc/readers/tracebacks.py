@@ -13,8 +13,8 @@ from hangdoc.evidence import redaction
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import frame_lines, titles
 from hangdoc.readers.cleanup import Line, squeezed
-from hangdoc.readers.frame_lines import FAULTHANDLER, PDB, PYCHARM, RECORDED, TRACEBACK
-from hangdoc.readers.traces import Origin, Trace
+from hangdoc.readers.frame_lines import FAULTHANDLER, PDB, PYCHARM, RECORDED, TRACEBACK, FrameMaker
+from hangdoc.readers.traces import Origin, Trace, frame
 
 PYSTACK, TASK = "pystack", "asyncio task"
 _HEADINGS = (
@@ -30,7 +30,9 @@ _UNFINISHED = re.compile(r'File(?: "[^"]{0,400}(?:",(?: line(?: \d{1,7},?(?: in)
 _EXCEPTION = re.compile(r"((?:(?:\w{1,60}|<locals>)\.){0,12})([A-Za-z_]\w{0,80})(?:\((\w{1,80})\))?(?::(?!:)|$)")
 _SURELY_AN_ERROR = re.compile(r"[A-Z]\w*(?:Error|Exception|Interrupt|Exit)|Exception|StopIteration|Empty")
 # What a shell, a logger or a person writes below a traceback that was cut short.
-_NO_CLASS = re.compile(r"[A-Z\d_]+|Killed|Terminated|Aborted|Note|Warning|Epoch|Step|Loss|Train\w*|Output|Edit|Locals")
+_NO_CLASS = re.compile(
+    r"[A-Z\d_]+|Killed|Terminated|Aborted|Note|Warning|Epoch|Step|Loss|Train(?:ing|er)?|Output|Edit|Locals"
+)
 _MAX_MESSAGE = 1200
 _LOGGED = re.compile(r"^\[|\d:\d\d:\d\d|NCCL INFO")
 # The line above a traceback that says what it ended, or how it is tied to the one before.
@@ -48,9 +50,9 @@ _FAILED_RANK = re.compile(r"rank +: (\d{1,5}) \(local_rank")
 _RAY_TASK = re.compile(r"ray::[\w.<>]{1,200}\(\) \(pid=(\d{1,8})")
 
 
-def read(lines: list[Line]) -> list[Trace]:
+def read(lines: list[Line], make_frame: FrameMaker = frame) -> list[Trace]:
     """The lines are those of one writer."""
-    reader = _Reader()
+    reader = _Reader(make_frame)
     for line, text in _mended(lines):
         if text and reader.take(line, text):
             line.known = True
@@ -65,7 +67,8 @@ def read(lines: list[Line]) -> list[Trace]:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, make_frame: FrameMaker) -> None:
+        self._make_frame = make_frame
         self.traces: list[Trace] = []
         self._open: Trace | None = None
         self._ended: Trace | None = None  # by the line before, so that its message may go on
@@ -79,7 +82,9 @@ class _Reader:
         """Whether it is a part of a stack."""
         after_a_frame, self._source_follows = self._source_follows, False
         ended, self._ended = self._ended, None
-        frames, format = frame_lines.read(text)
+        if text.startswith(("(Pdb)", "ipdb>")) and self._open and self._open.format == PDB:
+            self._open = None
+        frames, format = frame_lines.read(text, self._make_frame)
         if frames:
             self._add(line, text, frames, format, ended)
         elif heading := _heading(text):
@@ -113,8 +118,6 @@ class _Reader:
         return trace
 
     def _add(self, line: Line, text: str, frames: list[Frame], format: str, ended: Trace | None) -> None:
-        if text.startswith(("(Pdb)", "ipdb>")):
-            self._prompt()
         trace = self._open
         if ended and ended.frames and not _is_certain(ended) and not _is_top(frames[0]):
             trace, ended.error, ended.message = ended, None, ""  # that was another writer's line
@@ -132,10 +135,6 @@ class _Reader:
         self._source_follows, self._paused = format == TRACEBACK and 'File "' in text, False
         self._indent = _indent(line)
 
-    def _prompt(self) -> None:
-        if self._open and self._open.format == PDB:
-            self._open = None
-
     def _end(self, line: Line, text: str) -> bool:
         found = _EXCEPTION.match(text)
         if not found:
@@ -152,7 +151,8 @@ class _Reader:
         elif trace and trace.frames and _indent(line) > self._indent > 0 and line.text[:1] == " ":
             return False  # a class in a line of source
         self._ended = trace = trace or self._begin(TRACEBACK, line)
-        trace.error, trace.message, self._open = found[3] or name, squeezed(text[found.end() : 600]), None
+        trace.error, trace.said, self._open = found[3] or name, text[found.end() :].lstrip(), None
+        trace.message = squeezed(text[found.end() : 600])
         return True
 
     def _keep_source(self, line: Line, text: str, after_a_frame: bool) -> bool:
@@ -172,8 +172,6 @@ class _Reader:
         """Beside its frames a stack may show more source, and the values of variables."""
         if text.startswith("rank ") and (found := _FAILED_RANK.match(text)):
             self._failed_rank = int(found[1])
-        if text.startswith(("(Pdb)", "ipdb>")):
-            self._prompt()
         if self._open and (line.text[:1] in "│╰" or not text.strip("^~ ") or _indent(line) > self._indent):
             return True
         self._paused, self._before = True, line

@@ -51,7 +51,8 @@ class Trace:
     rank: int | None = None
     origin: Origin | None = None
     error: str | None = None  # the type of the exception that it ends in
-    message: str = ""  # squeezed; it never enters a snapshot
+    said: str = ""  # the first line of its message, as written. It must be redacted before it is kept.
+    message: str = ""  # squeezed, with further lines; it never enters a snapshot
 
     @property
     def is_whole(self) -> bool:
@@ -61,9 +62,7 @@ class Trace:
         return any(each.function in functions for each in self.frames)
 
     def add(self, found: Frame) -> None:
-        if _AGENT.search(found.file):
-            return
-        if len(self.frames) < MAX_FRAMES:
+        if len(self.frames) < MAX_FRAMES and not _AGENT.search(found.file):
             self.frames.append(found)
 
     def add_native(self, symbol: str) -> None:

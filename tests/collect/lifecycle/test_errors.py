@@ -1,6 +1,7 @@
 """Errors in memory and in logs, what is kept of them, and the kernel's table of connections."""
 
 import os
+import pickle
 
 import pytest
 
@@ -78,6 +79,37 @@ def test_tracebacks_of_an_earlier_run_are_not_taken():
     assert tracebacks.of_rank(traceback("[rank1]: ", "KeyError") + traceback("[rank0]: ", "OSError"), 1, {0}) is None
     assert tracebacks.last_word(traceback("", "KeyError")).type == "KeyError"
     assert tracebacks.last_word(traceback("", "KeyError") + "step\n" * 10) is None
+
+
+@pytest.mark.parametrize(
+    ("last", "kind", "text"),
+    [
+        ("TrainingDiverged: at step 3\nsecond line", "TrainingDiverged", "at step 3"),
+        ("main.<locals>.Done", "Done", ""),
+        ("socket.timeout: timed out", "timeout", "timed out"),
+        ("NameError: name 'Thread' is not defined", "NameError", "name 'Thread' is not defined"),
+        ("ValueError:\nsesame", "ValueError", ""),
+    ],
+)
+def test_error_file_gives_the_class_and_the_first_line(last, kind, text):
+    written = pickle.dumps(traceback("", last)).decode(errors="replace")
+    found = tracebacks.last_in(written.splitlines())
+    assert (found.type, found.text) == (kind, text)
+
+
+@pytest.mark.parametrize("last", ["Killed", "Epoch: 3", "sesame", "sesame: 1", "step 4"])
+def test_line_below_a_traceback_that_was_cut_short_is_no_error(last):
+    assert tracebacks.last_word(traceback("", last)) is None
+
+
+def test_traceback_that_may_be_another_ranks_is_no_last_word():
+    assert tracebacks.last_word(traceback("[rank3]: ", "KeyError")) is None
+    assert tracebacks.last_word(traceback("  ", "KeyError").replace("Trace", "traceback : Trace")) is None
+
+
+def test_path_stays_as_a_living_ranks_frame_has_it():
+    log = traceback("", "KeyError").replace("train.py", "/runs/key=lr/./train.py")
+    assert tracebacks.last_word(log).traceback == [("main", "/runs/key=lr/./train.py", 7)]
 
 
 def test_log_that_is_a_pipe_keeps_its_data(tmp_path):
