@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from hangdoc.doctor import pci
+from hangdoc.collect.system import deadline
+from hangdoc.doctor import pci, python
 from hangdoc.doctor.gpus import Gpus
+from hangdoc.doctor.python import Python
 from hangdoc.doctor.result import Check
 from hangdoc.doctor.settings import Settings
+
+_READ_SECONDS = 5.0
 
 
 @dataclass
@@ -25,6 +31,17 @@ class Machine:
     @property
     def rdma_cards(self) -> list[Path]:
         return [] if self.settings.number("NCCL_IB_DISABLE") == 1 else pci.rdma_cards(self.root)
+
+    @cached_property
+    def job_python(self) -> Python | None:
+        return python.find(self.python, self.settings.environment)
+
+    def torch_file(self, name: str) -> bytes | None:
+        """Of the job's torch, which may lie on a file system that does not answer."""
+        if self.job_python:
+            with suppress(OSError):
+                return deadline.within(_READ_SECONDS, (self.job_python.torch / name).read_bytes)
+        return None
 
     def without_gpu_pairs(self) -> Check | None:
         """The answer of any check of the way between GPUs, unless two or more are known."""

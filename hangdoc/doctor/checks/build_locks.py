@@ -6,12 +6,10 @@ import os
 import shlex
 import stat
 from collections.abc import Mapping
-from pathlib import Path
 
 from hangdoc.collect.local_waits import lock_files
 from hangdoc.collect.system import deadline, procfs
 from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
-from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, together
 from hangdoc.evidence import redaction
@@ -71,15 +69,8 @@ def _locks(folder: str, depth: int) -> dict[str, int]:
 
 def _torch_waits_for_the_file(machine: Machine) -> bool | None:
     """Up to 2.13 the file itself is the lock. Later, the kernel holds one on it, and a file that stays is harmless."""
-
-    def ask(torch: Path) -> bool | None:
-        try:
-            return b"FileBaton(" in (torch / "utils/cpp_extension.py").read_bytes()
-        except OSError:
-            return None
-
-    found = python.find(machine.python, machine.settings.environment)
-    return deadline.within(_SECONDS, lambda: ask(found.torch)) if found else None
+    source = machine.torch_file("utils/cpp_extension.py")
+    return None if source is None else b"FileBaton(" in source
 
 
 def _judged(path: str, folder: str, torch_waits: bool | None, mode: int) -> Check:

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
-from hangdoc.collect.system import deadline
-from hangdoc.doctor import python
 from hangdoc.doctor.machine import Machine
 from hangdoc.doctor.result import Check, Remedy, Status, together
 from hangdoc.doctor.settings import Settings
@@ -19,7 +15,6 @@ _SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE")
 _LEVELS = re.compile(r"LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS|\d.*|")
 _ON, _OFF = ("1", "y", "yes", "t", "true"), ("0", "n", "no", "f", "false")  # as torch reads a switch
 _BUFFER = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # the name that every release knows
-_READ_SECONDS = 3.0
 _NO_RECORD = "A timeout then leaves no Flight Recorder dump, which would name the rank that is behind."
 
 
@@ -93,8 +88,7 @@ def _endless(settings: Settings) -> Iterator[Check]:
 
 def _losing_evidence(machine: Machine) -> Iterator[Check]:
     settings = machine.settings
-    found = python.find(machine.python, settings.environment) if machine.gpus.cards else None
-    release = deadline.within(_READ_SECONDS, lambda: _release(found.torch)) if found else None
+    release = _release(machine) if machine.gpus.cards else None
     names = [_BUFFER] if release and release < (2, 8) else ["TORCH_FR_BUFFER_SIZE", _BUFFER]
     name, entries = _of_torch(settings, *names)
     if not name and release and release < (2, 11):
@@ -108,8 +102,6 @@ def _losing_evidence(machine: Machine) -> Iterator[Check]:
         yield _found(settings, name, f"turns dumps off. {_NO_RECORD}", "1")
 
 
-def _release(torch: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        if found := re.search(rb"__version__ = ['\"](\d+)\.(\d+)", (torch / "version.py").read_bytes()):
-            return int(found[1]), int(found[2])
-    return None
+def _release(machine: Machine) -> tuple[int, int] | None:
+    found = re.search(rb"__version__ = ['\"](\d+)\.(\d+)", machine.torch_file("version.py") or b"")
+    return (int(found[1]), int(found[2])) if found else None

@@ -35,7 +35,7 @@ class Probe:
 
 def probe(machine: Machine, seconds: float, even_if_busy: bool, tell: Callable[[str], None]) -> Probe:
     environment = machine.settings.environment
-    if (found := python.find(machine.python, environment)) is None:
+    if (found := machine.job_python) is None:
         remedy = Remedy(
             "Activate the job's environment, or name its Python.", ("hangdoc doctor --probe --python PATH",)
         )
