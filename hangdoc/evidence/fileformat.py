@@ -27,10 +27,6 @@ class NewerFormat(FormatError):
     pass
 
 
-class NotASnapshot(FormatError):
-    pass
-
-
 class Header(msgspec.Struct):
     format: str
     version: int
@@ -55,9 +51,9 @@ def decode(data: bytes | bytearray) -> Snapshot:
 
 def opened(data: bytes | bytearray, kind: type[_F]) -> _F:
     if not data or data.isspace():
-        raise NotASnapshot("is empty")
+        raise FormatError("is empty")
     if f'"{FORMAT}"'.encode() not in data:
-        raise NotASnapshot("is not a hangdoc snapshot")
+        raise FormatError("is not a hangdoc snapshot")
     try:
         file = parsed(data, kind)
     except FormatError:

@@ -45,9 +45,6 @@ class LoggedStatus(Struct, omit_defaults=True):
     completed: int | None = None
     operation: str | None = None  # of the last that started
     line: int = 0
-    is_world: bool = False  # these three as in LoggedOp
-    member: int | None = None
-    is_stated: bool = False
 
 
 LogEventKind = Literal[
@@ -108,9 +105,8 @@ class Raised(Struct, omit_defaults=True):
 class Timing(Struct, omit_defaults=True):
     """What a log's timestamps show, in seconds."""
 
-    silence: float | None = (
-        None  # from the job's last work in any file to its end in this one, or to the last line of all
-    )
+    # From the job's last work in any file to its end in this one, or to the last line of all.
+    silence: float | None = None
     may_be_a_zone: bool = False  # two clocks measured that, and it is near enough to a difference of time zones
     longest_pause: float | None = None  # between earlier steps
     went_on: bool = False  # work followed the last line that says that it waits

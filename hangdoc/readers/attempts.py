@@ -59,10 +59,10 @@ class _Calls:
         self._ids: dict[str, dict[int, str]] = {}  # by the group's name and the member
 
     def _written(self, line: Line, group: Group, sequence: int | None) -> LoggedOp:
-        stated = line.rank if line.rank is not None or group.is_world else self._rank
-        rank = next((each for each in (stated, group.member, line.label) if each is not None), MAX_RANKS)
-        call = LoggedOp(str(rank) if rank < MAX_RANKS else None, "timeout", sequence=sequence, line=line.number)
-        call.is_stated = rank == line.rank or rank == self._rank
+        rank = line.rank_or(None if group.is_world else self._rank, group.member, line.label)
+        call = LoggedOp(None, "timeout", sequence=sequence, line=line.number)
+        if rank is not None and rank < MAX_RANKS:
+            call.id, call.is_stated = str(rank), rank in (line.rank, self._rank)
         _put_in(call, group)
         return call
 
@@ -142,9 +142,7 @@ class _Calls:
         name = f"group {writer.group.strip('?')[:8]}" if writer.group.strip("?") else f"rank {writer.id}'s group"
         for member, state in report.states.items():
             id = ids.get(member) or (str(member) if is_in_order else f"member {member} of {name}")
-            status = LoggedStatus(id, writer.group, None, *state, report.line.number, writer.is_world, member)
-            status.is_stated = member in ids
-            self._reported.append(status)
+            self._reported.append(LoggedStatus(id, writer.group, None, *state, report.line.number))
 
     def attempts(self) -> list[LoggedOp]:
         """A message that is quoted in another's has lost its writer, or has only its rank within the group."""
@@ -164,15 +162,12 @@ class _Calls:
         for call, line, counts in self._counted:
             if call.id is not None:
                 numbers = counts.get("issued"), counts.get("started"), counts.get("completed")
-                said.append(
-                    LoggedStatus(call.id, call.group, *numbers, None, line, call.is_world, call.member, call.is_stated)
-                )
+                said.append(LoggedStatus(call.id, call.group, *numbers, line=line))
         merged: dict[tuple[str, str], LoggedStatus] = {}
         for each in sorted(said, key=lambda each: each.line):
             if earlier := merged.get((each.id, each.group)):
                 for name in ("issued", "started", "operation"):
                     setattr(each, name, getattr(earlier, name) if getattr(each, name) is None else getattr(each, name))
-                each.is_world, each.is_stated = each.is_world or earlier.is_world, each.is_stated or earlier.is_stated
             merged[each.id, each.group] = each
         return list(merged.values())
 

@@ -82,6 +82,10 @@ class Line:
     known: bool = False  # some reader understood it
     received: str = ""  # when, by the platform that kept the log
 
+    def rank_or(self, *others: int | None) -> int | None:
+        """Its own, or else the first of these that is known."""
+        return next((each for each in (self.rank, *others) if each is not None), None)
+
 
 def clean(text: str) -> list[Line]:
     if text.rstrip().count("\n") == 2 * text.count(GAP):

@@ -95,7 +95,7 @@ class Clock:
         _find_work(log, lines[:ended], stamps, reports, kinds)
         _find_pace(log, lines, stamps, reports, kinds, rank)
         for line, stamp, kind in zip(lines[:ended], stamps, kinds, strict=False):
-            if (writer := _rank_of(line, rank)) is not None and stamp and kind in ("work", "wait"):
+            if (writer := line.rank_or(rank, line.label)) is not None and stamp and kind in ("work", "wait"):
                 log.heard.setdefault(writer, []).append(stamp)
         if ended < len(lines):
             after = (stamps[at] for at in range(ended, min(ended + _NEAR, len(lines))) if at not in reports)
@@ -168,10 +168,6 @@ def _drop_old_faults(log: _Log, last_step: Stamp | None) -> None:
     old = {number for number, at in log.dated.items() if last_step and at.of_year and at.until(last_step) > _MAX_ZONES}
     log.transcript.faults = [each for each in log.transcript.faults if each.line not in old]
     log.transcript.signs = [each for each in log.transcript.signs if each.kind != "network" or each.last not in old]
-
-
-def _rank_of(line: Line, of_file: int | None) -> int | None:
-    return next((each for each in (line.rank, of_file, line.label) if each is not None), None)
 
 
 def _mark_monitors(
@@ -328,7 +324,7 @@ def _find_pace(
     job, drawn = _Pace(), dict[object, int]()
     for at, line in enumerate(lines):
         stamp, report = stamps[at], reports.get(at)
-        rank = _rank_of(line, of_file)
+        rank = line.rank_or(of_file, line.label)
         if report and report.is_step:
             log.has_steps = True
             if report.bar is not None:

@@ -11,13 +11,7 @@ from hangdoc.evidence import redaction
 from hangdoc.evidence.files import Files, LogFile
 from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import Outside
-from hangdoc.evidence.snapshot import (
-    MissingRanks,
-    Rank,
-    Snapshot,
-    as_frames,
-    as_places,
-)
+from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot, as_frames, as_places
 from hangdoc.readers import (
     Refused,
     Unreadable,

@@ -38,7 +38,7 @@ def roots(traces: list[Trace]) -> list[Trace]:
     for trace in traces:
         last = chains[-1][-1] if chains and chains[-1][-1].error else None
         if last and trace.origin == "relayed" and trace.pid:  # by Ray, from an actor to whoever waited for it
-            chains[-1] = [trace] if trace.error or not last.error else [_ended_like(trace, last)]
+            trace.error, chains[-1] = trace.error or last.error, [trace]
         elif last and trace.origin == "relayed":  # by PyTorch, from a worker or a thread of this process
             last.frames, last.sources = (trace.frames + last.frames)[:MAX_FRAMES], last.sources | trace.sources
             last.message = trace.message or last.message
@@ -47,11 +47,6 @@ def roots(traces: list[Trace]) -> list[Trace]:
         else:
             chains.append([trace])
     return [root for chain in chains for root in _roots(chain)]
-
-
-def _ended_like(trace: Trace, other: Trace) -> Trace:
-    trace.error = other.error
-    return trace
 
 
 def _roots(chain: list[Trace]) -> list[Trace]:

@@ -82,7 +82,7 @@ def read(text: Squeezed, rank: int | None) -> list[LoggedFault]:
 def _writer(line: Line, of_the_file: int | None) -> int | None:
     """Older versions of PyTorch have no prefix, and name the rank only in the watchdog's line."""
     said = _OF_THE_WATCHDOG.search(line.text)
-    return next((each for each in (line.rank, of_the_file, said and int(said[1])) if each is not None), None)
+    return line.rank_or(of_the_file, int(said[1]) if said else None)
 
 
 def _from_tables(text: Squeezed) -> Iterator[LoggedFault]:

@@ -45,13 +45,8 @@ def read_dumps(lines: list[Line]) -> list[Trace]:
     def begin(line: Line) -> Trace:
         trace = Trace(_FORMAT, line)
         if process:
-            trace.pid, trace.parent, trace.title, trace.origin = (
-                process.pid,
-                process.parent,
-                process.title,
-                process.origin,
-            )
-            process.origin = None
+            trace.pid, trace.parent, trace.title = process.pid, process.parent, process.title
+            trace.origin, process.origin = process.origin, None  # only its first thread begins a dump
         traces.append(trace)
         return trace
 
@@ -78,12 +73,7 @@ def read_dumps(lines: list[Line]) -> list[Trace]:
                 current.add_native(text)
         elif current and text.startswith("<module>") and (found := _SCRIPT.fullmatch(text)):
             current.add(frame("<module>", found[1], int(found[2])))
-        elif (
-            found := _PROCESS.match(text)
-            or _RAY_STACK.match(text)
-            or ("py-spy" in text and _COMMAND.search(text))
-            or None
-        ):
+        elif found := _PROCESS.match(text) or _RAY_STACK.match(text) or _COMMAND.search(text):
             title = titles.title(text[found.end() :]) if found.re is _PROCESS else None
             process = Trace(_FORMAT, line, pid=int(found[1]), title=title, origin="new dump")
             current, has_main = None, False

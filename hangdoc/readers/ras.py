@@ -38,6 +38,10 @@ class _Communicator(msgspec.Struct):
     missing_ranks: list[_Rank] = []
     secondary_hash: str = ""
 
+    @property
+    def members(self) -> list[_Rank]:
+        return self.ranks + self.missing_ranks
+
 
 class _Answer(msgspec.Struct):
     communicators: list[_Communicator]
@@ -56,7 +60,7 @@ def read_saved(data: bytes) -> list[Communicator]:
     most = max((each.size for each in communicators), default=0)
     for each in sorted(communicators, key=lambda each: each.size):
         largest = each.size == most
-        for rank in (*each.ranks, *each.missing_ranks):
+        for rank in each.members:
             ids[rank.host, rank.pid] = str(rank.rank) if largest else unnumbered(rank.host, rank.pid)
     return _named(communicators, ids)
 
@@ -93,7 +97,7 @@ def _launches(rank: _Rank) -> dict[str, int]:
 
 
 def _ids(communicators: list[_Communicator], local: Mapping[int, str], world_size: int | None) -> dict[_Process, str]:
-    processes = {(rank.host, rank.pid) for each in communicators for rank in (*each.ranks, *each.missing_ranks)}
+    processes = {(rank.host, rank.pid) for each in communicators for rank in each.members}
     ours = {process for process in processes if process[1] in local}
     if processes and not ours:
         raise Unreadable
@@ -103,7 +107,7 @@ def _ids(communicators: list[_Communicator], local: Mapping[int, str], world_siz
         ids |= {process: local[process[1]] for process in ours}
     for each in communicators:
         if each.size == world_size:
-            numbers = {(rank.host, rank.pid): str(rank.rank) for rank in (*each.ranks, *each.missing_ranks)}
+            numbers = {(rank.host, rank.pid): str(rank.rank) for rank in each.members}
             agreeing = {pid for (_, pid), number in numbers.items() if local.get(pid) == number}
             if agreeing == {pid for _, pid in ours}:
                 return ids | numbers

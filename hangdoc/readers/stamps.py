@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from datetime import date
 from functools import lru_cache
+from time import gmtime
 from typing import Literal, NamedTuple
 
 from hangdoc.readers.cleanup import Line
@@ -80,8 +81,7 @@ def received(line: Line) -> Stamp | None:
 
 def _parsed(found: re.Match[str]) -> Stamp | None:
     if found["epoch"]:
-        day = date.fromordinal(date(1970, 1, 1).toordinal() + int(float(found["epoch"]) // DAY))
-        return _on("utc", day.year, day.month, day.day, float(found["epoch"]) % DAY)
+        return _on("utc", *gmtime(since := float(found["epoch"]))[:3], since % DAY)
     hour = int(found["hour"]) % 12 + 12 * (found["half"] == "P") if found["half"] else int(found["hour"])
     seconds = hour * 3600 + int(found["minute"]) * 60 + float(found["second"].replace(",", "."))
     if offset := found["offset"]:

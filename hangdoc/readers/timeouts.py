@@ -60,7 +60,7 @@ def timeouts_in(text: str) -> Iterator[tuple[int, Timeout]]:
             yield found.start(), Timeout(backend, said.get("ms", 0) / 1000, group_rank=said.get("member"))
 
 
-def timeout_in(line: str) -> Timeout | None:
+def _timeout_in(line: str) -> Timeout | None:
     line = line[:_MAX_LINE]
     rank = int(found[1]) if (found := _RANK.search(line)) else None
     return next((replace(each, rank=rank) for _, each in timeouts_in(squeezed(line)) if each.seconds), None)
@@ -70,7 +70,7 @@ def final_timeouts(log: str) -> list[Timeout]:
     """Those after which the log has nothing but errors, in order."""
     found = []
     for line in reversed(log.splitlines()):
-        if timeout := timeout_in(line):
+        if timeout := _timeout_in(line):
             found.append(timeout)
         elif not _AFTERMATH.match(_PREFIX.sub("", line[:_MAX_LINE], count=1)):
             break

@@ -133,10 +133,7 @@ def test_a_transfers_numbers_are_no_status():
 
 def test_a_rank_has_a_status_in_each_group():
     transcript = read(by(5, timeout(1)), by(5, TENSOR.format(1) + FAILED), by(5, WORLD.format(5) + HEARD.format(3, 3)))
-    assert [(each.id, each.group, each.member, each.issued) for each in transcript.statuses] == [
-        ("5", "?17", 1, 12),
-        ("5", "", 5, 3),
-    ]
+    assert [(each.id, each.group, each.issued) for each in transcript.statuses] == [("5", "?17", 12), ("5", "", 3)]
 
 
 def test_a_group_that_one_member_shows_to_be_a_part_is_so_for_all():

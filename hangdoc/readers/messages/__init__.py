@@ -112,8 +112,7 @@ def _about(text: Squeezed, row: Row, line: Line, found: re.Match[str], of_the_fi
         return list(_listed_after(text, text.claim(found.end() - 1, found.end())))
     if "ranks" in found.re.groupindex:
         return rank_list(found["ranks"] or "")
-    writer = of_the_file if line.rank is None else line.rank
-    return [] if writer is None else [writer]
+    return [] if (writer := line.rank_or(of_the_file)) is None else [writer]
 
 
 def _listed_after(text: Squeezed, heading: Line) -> Iterator[int]:

@@ -6,6 +6,9 @@ from hangdoc.readers.messages.rows import RANKS, Row, table
 
 _DEEPEP = "DeepEP gave up waiting for its peers"
 _HOROVOD_DIFFERS = "Horovod found that the ranks' calls differ"
+_HCCL_WAITED = "HCCL gave up waiting for a peer in a collective"
+_NVSHMEM = "NVSHMEM gave up waiting for its peers"
+_RAY_WAITED = "a Ray collective gave up waiting for its first rank"
 _HCCL_LINK = "a link between NPUs had an error"
 # The ranks follow, one to a line.
 HOROVOD_LIST = Row("absent", r"will cause deadlock\. (?:missing|stalled) ranks:")
@@ -21,19 +24,15 @@ TABLES = (
     table(
         "NVSHMEM host/proxy/proxy.cpp, device/ibgda_device.cuh",
         "NVSHMEM errors",
-        Row("gave-up", r"received timeout signal from gpu thread", "NVSHMEM gave up waiting for its peers"),
-        Row("gave-up", r"ibgda_poll_cq timeout", "NVSHMEM gave up waiting for its peers"),
+        Row("gave-up", r"received timeout signal from gpu thread", _NVSHMEM),
+        Row("gave-up", r"ibgda_poll_cq timeout", _NVSHMEM),
     ),
     table(
         "HCCL's table of error codes; torch_npu NPUException.h",
         "HCCL errors",
-        Row("gave-up", r"ei0002\)?:", "HCCL gave up waiting for a peer in a collective"),
-        Row("gave-up", r"hccl fftsplus task timeout", "HCCL gave up waiting for a peer in a collective"),
-        Row(
-            "gave-up",
-            r"wait execution of the notify register times out",
-            "HCCL gave up waiting for a peer in a collective",
-        ),
+        Row("gave-up", r"ei0002\)?:", _HCCL_WAITED),
+        Row("gave-up", r"hccl fftsplus task timeout", _HCCL_WAITED),
+        Row("gave-up", r"wait execution of the notify register times out", _HCCL_WAITED),
         Row("gave-up", r"getting socket times out", "HCCL gave up waiting for a peer to connect"),
         Row("clients-missing", r"failed to collect cluster information of the communicator"),
         Row("sizes-differ", r"ei0005\)?:", "HCCL found that the ranks' calls differ"),
@@ -83,16 +82,8 @@ TABLES = (
         Row("absent", rf"ranks have not joined the collective operation: \[{RANKS}\]"),
         Row("gave-up", r"the collective operation timed out after", "Ray Train gave up waiting for its workers"),
         Row("gave-up", r"increase ray_cgraph_get_timeout", "Ray's compiled graph gave up waiting for its workers"),
-        Row(
-            "gave-up",
-            r"unable to get the nccluniqueid from the store",
-            "a Ray collective gave up waiting for its first rank",
-        ),
-        Row(
-            "gave-up",
-            r"timed out waiting for gloo rendezvous metadata",
-            "a Ray collective gave up waiting for its first rank",
-        ),
+        Row("gave-up", r"unable to get the nccluniqueid from the store", _RAY_WAITED),
+        Row("gave-up", r"timed out waiting for gloo rendezvous metadata", _RAY_WAITED),
     ),
     table(
         "nvidia-resiliency-ext fault_tolerance/rank_monitor_server.py; fairseq distributed_timeout_wrapper.py",
