@@ -140,7 +140,7 @@ class LogFile(Struct, omit_defaults=True):
     @property
     def is_folded(self) -> bool:
         """Ray has left out the lines that ranks repeat."""
-        return any(sign.kind == "folded" for sign in self.signs)
+        return any(event.kind == "folded" for event in self.signs)
 
 
 class Settings(Struct, omit_defaults=True):

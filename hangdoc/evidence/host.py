@@ -53,7 +53,7 @@ class Call(Struct, omit_defaults=True):
 
 
 class Peer(Struct, omit_defaults=True):
-    """A companion at the other end of a socket: a process of the same user and host that is not a rank."""
+    """A server at the other end of a socket: a process of the same user and host that is not a rank."""
 
     pid: int
     address: str  # address:port, or a Unix socket's path
@@ -99,8 +99,8 @@ class HostThread(Struct, omit_defaults=True):
     locals: dict[int, dict[str, Value]] = {}  # a child's; the rank's own are in its last sample
     files: list[str] = []  # existing files that the variables of the user's frames name, innermost first
     peers: list[Peer] = []  # behind the sockets that it waits on
-    connections: list[int] = []  # in a companion: the inodes of the sockets that its variables lead to
-    is_a_task: bool = False  # a suspended coroutine of a companion, and no thread
+    connections: list[int] = []  # in a server: the inodes of the sockets that its variables lead to
+    is_a_task: bool = False  # a suspended coroutine of a server, and no thread
 
 
 class Process(Struct, omit_defaults=True):
@@ -114,35 +114,35 @@ class Process(Struct, omit_defaults=True):
     build_settings: list[str] = []  # the names of the compilers' variables that it was started with
     threads: list[HostThread] = []
     locks: dict[int, Lock] = {}  # by address, which a fork keeps
-    server: int | None = None  # the PID of the companion that it is, or is beneath
-    script: str | None = None  # a companion's
+    server: int | None = None  # the PID of the server that it is, or is beneath
+    script: str | None = None  # a server's
     named: bool = False  # with --also
     title: str = ""  # of an inference engine's core or worker
 
 
 class HostWaits(Struct):
     time: float  # on the clock of the rank's samples
-    processes: list[Process]  # the rank, and then what runs beneath it, and its companions
+    processes: list[Process]  # the rank, and then what runs beneath it, and its servers
 
 
 class Sleeper(Struct, omit_defaults=True):
-    """An awaited child or a companion's thread, found asleep or running. Its stack shows whether it gets on."""
+    """An awaited child or a server's thread, found asleep or running. Its stack shows whether it gets on."""
 
     pid: int
     stack: str
     frame_digests: list[int]
-    thread: int | None = None  # of a companion: Python's ident, or a task's address
+    thread: int | None = None  # of a server: Python's ident, or a task's address
     has_the_request: bool = False  # it has the rank's connection in hand
-    cpu_seconds: float = 0.0  # of a companion's thread
+    cpu_seconds: float = 0.0  # of a server's thread
     runs: bool = False
     engine: EngineState | None = None  # on the main thread of an engine's process, which is read whatever it does
 
 
 class Companion(Struct, omit_defaults=True):
-    """What the kernel has counted for a companion that a rank waits for, or for one process beneath it."""
+    """What the kernel has counted for a server that a rank waits for, or for one process beneath it."""
 
     pid: int
-    server: int  # the companion's own PID
+    server: int  # the server's own PID
     cpu_seconds: float
     io_bytes: int | None = None
     received_bytes: int | None = None

@@ -59,7 +59,7 @@ class Entry(Struct, array_like=True):
     id: str
     rank: int | None
     pid: int | None
-    likeness: str  # equal within a crowd
+    likeness: str  # equal within an equivalence class
     partners: list[int] = []  # in a small group on which it waits
     is_foreign: bool = False  # it belongs to another host that shares this one's processes
 

@@ -46,7 +46,7 @@ class Merger:
         return key
 
     def finish(self, world_size: int | None, listed: Iterable[int], dead: Collection[int]) -> Snapshot:
-        """`listed` are the ranks in crowds. One that some host has is not dead, whatever another host believes."""
+        """`listed` are in equivalence classes. A rank that some host has is not dead, whatever others believe."""
         whole = self.whole
         whole.world_size = world_size
         whole.ranks.sort(key=lambda rank: (rank.rank is None, rank.rank or 0))

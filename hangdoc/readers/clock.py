@@ -60,7 +60,7 @@ class _Pace:
 
 @dataclass
 class _Log:
-    transcript: LogFile
+    log_file: LogFile
     work: Stamp | None = None  # the latest that its last work can have been
     is_loose: bool = False  # that is only the stamp of some later line
     is_open: bool = False  # work followed that, at a time unknown
@@ -85,13 +85,13 @@ class Clock:
     def __init__(self) -> None:
         self._logs: list[_Log] = []
 
-    def read(self, lines: list[Line], reports: dict[int, Report], transcript: LogFile, rank: int | None) -> None:
+    def read(self, lines: list[Line], reports: dict[int, Report], log_file: LogFile, rank: int | None) -> None:
         """`reports` are by the index of the line, and `rank` is that of the whole file."""
-        log, stamps = _Log(transcript), _stamps(lines, transcript)
-        ended = _end_of(lines, stamps, transcript)
-        kinds = _kinds(lines, reports, transcript)
+        log, stamps = _Log(log_file), _stamps(lines, log_file)
+        ended = _end_of(lines, stamps, log_file)
+        kinds = _kinds(lines, reports, log_file)
         _mark_monitors(lines, stamps, reports, kinds)
-        transcript.timing.went_on = _went_on(lines, stamps, kinds, max(_lines_of(transcript, _WAITS), default=0))
+        log_file.timing.went_on = _went_on(lines, stamps, kinds, max(_lines_of(log_file, _WAITS), default=0))
         _find_work(log, lines[:ended], stamps, reports, kinds)
         _find_pace(log, lines, stamps, reports, kinds, rank)
         for line, stamp, kind in zip(lines[:ended], stamps, kinds, strict=False):
@@ -103,11 +103,11 @@ class Clock:
             for stamp in filter(None, after):
                 firsts.setdefault(stamp.clock, stamp)
             log.ends = list(firsts.values())
-            limits = [each.seconds for each in transcript.attempts if each.line == lines[ended].number and each.seconds]
+            limits = [each.seconds for each in log_file.attempts if each.line == lines[ended].number and each.seconds]
             log.waited = limits[0] if limits and log.ends_in_a_step else None
         if log.work or log.waiting:
             log.last = _latest([log.work, *stamps])
-        of_the_machine = _lines_of(transcript, {"network"}) | {each.line for each in transcript.faults}
+        of_the_machine = _lines_of(log_file, {"network"}) | {each.line for each in log_file.faults}
         log.dated = {
             line.number: at for line, at in zip(lines, stamps, strict=True) if at and line.number in of_the_machine
         }
@@ -124,7 +124,7 @@ class Clock:
         last = None if is_told else _latest(log.last for log in self._logs)
         for log in self._logs:
             _drop_old_faults(log, last_step)
-            timing = log.transcript.timing
+            timing = log.log_file.timing
             log.ends = [last] if last and log.last else log.ends
             pauses = log.pauses or (of_job if log.ends else [])
             timing.longest_pause = round(max(pauses), 1) if pauses else None
@@ -133,7 +133,7 @@ class Clock:
             if log.state != "rest" and (log.has_steps or not works_elsewhere):
                 timing.silence, timing.may_be_a_zone = _silence(log, last_step, last_work, _usual(pauses))
         self._find_leads()
-        if not any(log.transcript.timing.leads for log in self._logs):
+        if not any(log.log_file.timing.leads for log in self._logs):
             self._find_the_first_to_stop()
 
     def _find_leads(self) -> None:
@@ -141,7 +141,7 @@ class Clock:
         paces = {
             rank: (log, pace, pace.work)
             for log in self._logs
-            if not log.transcript.is_folded
+            if not log.log_file.is_folded
             for rank, pace in log.ranks.items()
             if len(pace.pauses) >= 2 and pace.work
         }
@@ -149,25 +149,25 @@ class Clock:
         for rank, (log, pace, work) in sorted(paces.items()):
             lead = work.until(last) if last and last.clock == work.clock else 0
             if max(2.5 * _usual(pace.pauses), 5) < lead < DAY / 2:
-                log.transcript.timing.leads[str(rank)] = round(lead, 1)
+                log.log_file.timing.leads[str(rank)] = round(lead, 1)
 
     def _find_the_first_to_stop(self) -> None:
         """Within one step: most ranks wrote their last line together, and a few that wrote as much had stopped."""
-        logs = (log for log in self._logs if not log.transcript.is_folded)
+        logs = (log for log in self._logs if not log.log_file.is_folded)
         heard = {rank: (log, stamps) for log in logs for rank, stamps in log.heard.items() if len(stamps) >= _REGULAR}
         last = _latest(stamps[-1] for _, stamps in heard.values())
         leads = {rank: stamps[-1].until(last) for rank, (_, stamps) in heard.items() if last}
         together = sorted(leads.values())[len(leads) // 2] if leads else 0
         for rank, lead in leads.items() if len(leads) > 2 else ():
             if max(_CLEAR_LEAD, 4 * together) < lead < DAY / 2:
-                heard[rank][0].transcript.timing.leads[str(rank)] = round(lead, 1)
+                heard[rank][0].log_file.timing.leads[str(rank)] = round(lead, 1)
 
 
 def _drop_old_faults(log: _Log, last_step: Stamp | None) -> None:
     """The kernel's log goes back to the boot, in a time zone of its own."""
     old = {number for number, at in log.dated.items() if last_step and at.of_year and at.until(last_step) > _MAX_ZONES}
-    log.transcript.faults = [each for each in log.transcript.faults if each.line not in old]
-    log.transcript.signs = [each for each in log.transcript.signs if each.kind != "network" or each.last not in old]
+    log.log_file.faults = [each for each in log.log_file.faults if each.line not in old]
+    log.log_file.signs = [each for each in log.log_file.signs if each.kind != "network" or each.last not in old]
 
 
 def _mark_monitors(
@@ -194,13 +194,13 @@ def _went_on(lines: list[Line], stamps: list[Stamp | None], kinds: list[_Kind], 
     return waited > 0 and any(line.number > waited and not _OF_A_REQUEST.search(line.text) for line in later)
 
 
-def _stamps(lines: list[Line], transcript: LogFile) -> list[Stamp | None]:
+def _stamps(lines: list[Line], log_file: LogFile) -> list[Stamp | None]:
     """The platform's, unless the job lasted longer than they do: then an older log was printed there."""
     own = list(map(stamp_of, lines))
     if not any(line.received for line in lines):
         return own
     given = list(map(received, lines))
-    lasted = max([_span(own), *(each.seconds or 0 for each in transcript.attempts)])
+    lasted = max([_span(own), *(each.seconds or 0 for each in log_file.attempts)])
     return own if _span(given) < lasted / 2 else [one or other for one, other in zip(given, own, strict=True)]
 
 
@@ -209,14 +209,14 @@ def _span(stamps: list[Stamp | None]) -> float:
     return first.until(last) if first and last else 0
 
 
-def _lines_of(transcript: LogFile, kinds: set[LogEventKind]) -> set[int]:
-    return {number for sign in transcript.signs if sign.kind in kinds for number in (sign.first, sign.last)}
+def _lines_of(log_file: LogFile, kinds: set[LogEventKind]) -> set[int]:
+    return {number for event in log_file.signs if event.kind in kinds for number in (event.first, event.last)}
 
 
-def _end_of(lines: list[Line], stamps: list[Stamp | None], transcript: LogFile) -> int:
+def _end_of(lines: list[Line], stamps: list[Stamp | None], log_file: LogFile) -> int:
     """The index of the line that ended the job's last run, or their number."""
-    began = max(_lines_of(transcript, _STARTS), default=0)
-    ends = _lines_of(transcript, _ENDS) | {each.line for each in transcript.attempts if each.source == "timeout"}
+    began = max(_lines_of(log_file, _STARTS), default=0)
+    ends = _lines_of(log_file, _ENDS) | {each.line for each in log_file.attempts if each.source == "timeout"}
     ends |= {line.number for line, stamp in zip(lines, stamps, strict=True) if stamp and stamp.clock == "slurm"}
     number = min((each for each in ends if each >= began), default=None)
     # It may be glued to a progress bar.
@@ -224,9 +224,9 @@ def _end_of(lines: list[Line], stamps: list[Stamp | None], transcript: LogFile) 
     return next((at for at in row if _TROUBLE.search(lines[at].text.lower())), row[-1] if row else len(lines))
 
 
-def _kinds(lines: list[Line], reports: dict[int, Report], transcript: LogFile) -> list[_Kind]:
+def _kinds(lines: list[Line], reports: dict[int, Report], log_file: LogFile) -> list[_Kind]:
     """An event keeps only its first and last line. The others of a wait are known by their shape."""
-    said = _lines_of(transcript, _WAITS)
+    said = _lines_of(log_file, _WAITS)
     by_shape: dict[str, _Kind] = {shape(line.text): "wait" for line in lines if line.number in said}
     kinds: list[_Kind] = []
     above: dict[object, _Kind] = {}
@@ -261,7 +261,7 @@ def _kind(text: str) -> _Kind:
 def _find_work(
     log: _Log, lines: list[Line], stamps: list[Stamp | None], reports: dict[int, Report], kinds: list[_Kind]
 ) -> None:
-    announced = max(_lines_of(log.transcript, {"training"}), default=-_NEAR)
+    announced = max(_lines_of(log.log_file, {"training"}), default=-_NEAR)
     # When each bar began: at the latest, by a stamp that follows a drawing of it; at the earliest, by one before it.
     latest: dict[object, Stamp] = {}
     earliest: dict[object, tuple[Stamp, bool]] = {}
@@ -307,7 +307,7 @@ def _find_work(
         if stamp:
             before, is_next, stamped = stamp, True, line.number
     # What a trainer prints as it ends follows its last stamp at once.
-    ended = min(_lines_of(log.transcript, {"finished"}), default=0)
+    ended = min(_lines_of(log.log_file, {"finished"}), default=0)
     if log.work and 0 <= ended - stamped <= _AT_ONCE and log.state == "work" and not log.earliest:
         log.is_open = False
 
@@ -320,7 +320,7 @@ def _find_pace(
     kinds: list[_Kind],
     of_file: int | None,
 ) -> None:
-    breaks = _lines_of(log.transcript, _ENDS | {"launched"})
+    breaks = _lines_of(log.log_file, _ENDS | {"launched"})
     job, drawn = _Pace(), dict[object, int]()
     for at, line in enumerate(lines):
         stamp, report = stamps[at], reports.get(at)

@@ -15,9 +15,9 @@ from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot, as_frames, a
 from hangdoc.readers import (
     Refused,
     Unreadable,
-    attempts,
     faults,
     flight_recorder,
+    logged_ops,
     messages,
     nccl_calls,
     process_table,
@@ -79,47 +79,47 @@ class Collection:
 
     def add_text(self, name: str, text: str, skimmed: bool = False, lost_trouble: bool = False) -> None:
         lines, rank = clean(text), _rank_in(name)
-        transcript = LogFile(redaction.path(name), skimmed=skimmed, lost_trouble=lost_trouble)
-        traces = self._json(lines, transcript)
+        log_file = LogFile(redaction.path(name), skimmed=skimmed, lost_trouble=lost_trouble)
+        traces = self._json(lines, log_file)
         self._versions.read(lines)
         has_settings, world = settings.read(lines, self.files.settings)
-        squeezed, formats, reports = _read_its_course(lines, rank, transcript)
+        squeezed, formats, reports = _read_its_course(lines, rank, log_file)
         steps = [lines[at] for at, report in reports.items() if report.is_step]
-        if earlier := runs.earlier_lines(squeezed, steps, transcript):
+        if earlier := runs.earlier_lines(squeezed, steps, log_file):
             lines = lines[earlier:]
-            transcript = replace(transcript, begins_at=lines[0].number, bar=None, steps_before_timeouts=[])
-            squeezed, formats, reports = _read_its_course(lines, rank, transcript)
-        transcript.faults = faults.read(squeezed, rank)
-        has_gaps = skimmed or transcript.is_folded
+            log_file = replace(log_file, begins_at=lines[0].number, bar=None, steps_before_timeouts=[])
+            squeezed, formats, reports = _read_its_course(lines, rank, log_file)
+        log_file.faults = faults.read(squeezed, rank)
+        has_gaps = skimmed or log_file.is_folded
         self._nccl_calls.read(lines, len(self.files.transcripts), has_gaps)
-        self._stacks.read(lines, traces, transcript, rank)
-        self._clock.read(lines, reports, transcript, rank)
+        self._stacks.read(lines, traces, log_file, rank)
+        self._clock.read(lines, reports, log_file, rank)
         profile, states, queries = pyspy.read_top(lines), process_table.read(lines), ras_text.read(lines)
         self.files.profile += profile
         self.files.states |= states
         self._outside.ras += queries
         self._world = max(self._world, world or 0)
         self._ranks.update(line.rank for line in lines if line.rank is not None)
-        sources = {each.source for each in transcript.attempts}
+        sources = {each.source for each in log_file.attempts}
         others = {
             "collective timeouts": "timeout" in sources,
             "collective fingerprints": "fingerprint" in sources,
-            "driver messages": any(each.fault.xid for each in transcript.faults),
+            "driver messages": any(each.fault.xid for each in log_file.faults),
             "py-spy top": profile,
             "process table": states,
             "NCCL RAS status": queries,
-            "training progress": transcript.bar or any(sign.kind == "step" for sign in transcript.signs),
+            "training progress": log_file.bar or any(event.kind == "step" for event in log_file.signs),
             "settings": has_settings,
         }
-        transcript.formats = list(dict.fromkeys([*transcript.formats, *filter(others.get, others), *formats]))
+        log_file.formats = list(dict.fromkeys([*log_file.formats, *filter(others.get, others), *formats]))
         written = {line.number for line in lines if line.text.strip()}
         unknown = written - {line.number for line in lines if line.known}
-        transcript.lines, transcript.unknown_lines = len(written), len(unknown)
+        log_file.lines, log_file.unknown_lines = len(written), len(unknown)
         suspicious = (line.number for line in lines if line.number in unknown and _LIKE_AN_ERROR.search(line.raw))
-        transcript.unknown_errors = list(dict.fromkeys(suspicious))[:3]
-        self.files.transcripts.append(transcript)
+        log_file.unknown_errors = list(dict.fromkeys(suspicious))[:3]
+        self.files.transcripts.append(log_file)
 
-    def _json(self, lines: list[Line], transcript: LogFile) -> list[Trace]:
+    def _json(self, lines: list[Line], log_file: LogFile) -> list[Trace]:
         """Documents of py-spy and RAS, wherever they stand in the text. Their lines are then emptied."""
         text, traces = ras.mended("\n".join(line.text for line in lines)), []
         position = row = counted = broken = 0
@@ -132,7 +132,7 @@ class Collection:
                     traces += pyspy.read_json(data, lines[row])
                 else:
                     self._outside.ras.append(ras.read_saved(data))
-                    transcript.formats.append("NCCL RAS status")
+                    log_file.formats.append("NCCL RAS status")
             except RecursionError:
                 raise Refused("is nested too deep") from None
             except (ValueError, Unreadable):
@@ -144,7 +144,7 @@ class Collection:
 
     def _drop_stale_dumps(self) -> None:
         """PyTorch's folder keeps those of an earlier run, which had not got as far as the call that timed out."""
-        logged = (each for transcript in self.files.transcripts for each in transcript.attempts if each.is_stated)
+        logged = (each for log_file in self.files.transcripts for each in log_file.attempts if each.is_stated)
         numbered = (
             each for each in logged if each.sequence and not each.is_batch and each.operation not in ("send", "recv")
         )
@@ -153,8 +153,8 @@ class Collection:
         }
         if any(each.id in dumps and dumps[each.id] < (each.sequence or 0) for each in numbered):
             self._outside.records, self._recorded = {}, {}
-            for transcript in (each for each in self.files.transcripts if each.formats == [_DUMP]):
-                transcript.refusal = "it is older than the timeout in the log."
+            for log_file in (each for each in self.files.transcripts if each.formats == [_DUMP]):
+                log_file.refusal = "it is older than the timeout in the log."
 
     def snapshot(self) -> Snapshot:
         self._clock.settle()
@@ -165,10 +165,10 @@ class Collection:
         for id, places in self._recorded.items():
             if places and id not in ranks:
                 ranks[id] = rank_at(snapshot, id, as_frames(places))
-        for file, attempt in self._nccl_calls.first_difference():
-            self.files.transcripts[file].attempts.append(attempt)
-        tried = [each for transcript in self.files.transcripts for each in transcript.attempts]
-        counted = [each.id for transcript in self.files.transcripts for each in transcript.statuses]
+        for file, op in self._nccl_calls.first_difference():
+            self.files.transcripts[file].attempts.append(op)
+        tried = [each for log_file in self.files.transcripts for each in log_file.attempts]
+        counted = [each.id for log_file in self.files.transcripts for each in log_file.statuses]
         for id in [*(each.id for each in tried if each.id), *counted, *self._outside.records, *map(str, self._ranks)]:
             ranks.setdefault(id, Rank(id, int(id) if id.isdecimal() else None, source="file"))
         versions = self._versions.agreed()
@@ -190,7 +190,7 @@ def _read_its_course(
     lines: list[Line], rank: int | None, into: LogFile
 ) -> tuple[Squeezed, list[str], dict[int, progress.Report]]:
     squeezed = Squeezed(lines)
-    attempts.read(squeezed, rank, into)
+    logged_ops.read(squeezed, rank, into)
     into.signs, formats = messages.read(squeezed, rank)
     return squeezed, formats, progress.read(lines, into)
 

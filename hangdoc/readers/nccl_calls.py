@@ -77,10 +77,10 @@ class Calls:
             for order, (member, index) in enumerate(at, 1):
                 pid, (name, count), (file, line) = member.process[1], member.calls[index], member.places[index]
                 id = str(numbers.get(member.process, f"pid {pid}" if pids[pid] == 1 else f"process {order}"))
-                attempt = LoggedOp(id, "launch", name, number, count or None, line=line)
+                op = LoggedOp(id, "launch", name, number, count or None, line=line)
                 if count and name in ("all_gather", "reduce_scatter"):  # NCCL counts one rank's part
-                    attempt.elements, attempt.group_size = count * member.size, member.size
-                yield file, attempt
+                    op.elements, op.group_size = count * member.size, member.size
+                yield file, op
             return
 
     def _communicators(self, world: int) -> Iterator[list[_Member]]:

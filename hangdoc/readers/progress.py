@@ -43,11 +43,11 @@ class Report:
     seconds: int = 0  # since that began
 
 
-def read(lines: list[Line], transcript: LogFile) -> dict[int, Report]:
-    """Adds to a transcript that has its attempts and signs. Gives the reports by the index of their line."""
-    timeouts = [each for each in transcript.attempts if each.source == "timeout"]
+def read(lines: list[Line], log_file: LogFile) -> dict[int, Report]:
+    """Adds to a file that has its ops and events. Gives the reports by the index of their line."""
+    timeouts = [each for each in log_file.attempts if each.source == "timeout"]
     first, last = (timeouts[0].line, timeouts[-1].line) if timeouts else (1 << 62, 1 << 62)
-    began = min((sign.first for sign in transcript.signs if sign.kind == "training"), default=0)
+    began = min((event.first for event in log_file.signs if event.kind == "training"), default=0)
     early = [each for each in timeouts if 0 < (each.sequence or 0) <= FIRST_CALLS and not each.group]
     has_not_begun = 0 < len(early) == len(timeouts)
     reports: dict[int, Report] = {}
@@ -66,7 +66,7 @@ def read(lines: list[Line], transcript: LogFile) -> dict[int, Report]:
             if task == "other" and is_bare and (line.number < began or (has_not_begun and not steps)):
                 task = "data"
             if line.number <= first:
-                transcript.bar = Bar(line.number, done, total, seconds, task)
+                log_file.bar = Bar(line.number, done, total, seconds, task)
             bar, before, earlier = bars.get((writer, total), (at, -1, 0))
             if done < before or seconds < earlier or (before == total and seconds > earlier):
                 bar = at  # the next epoch's, though a log may hold only its last drawing
@@ -90,14 +90,14 @@ def read(lines: list[Line], transcript: LogFile) -> dict[int, Report]:
             continue
         line.known = True
         if at in reports and (found := _OF_A_TOTAL.search(text, 0, 200)):
-            transcript.steps_left = int(found[2]) - int(found[1])
+            log_file.steps_left = int(found[2]) - int(found[1])
         if at in reports and reports[at].is_step and state != of_job:
             steps.append(line.number)
             of_job = state
     if steps:
-        transcript.signs.append(LogEvent("step", steps[0], steps[-1], len(steps)))
-        transcript.steps_after_timeouts = sum(number > last for number in steps)
-        transcript.steps_before_timeouts = [number for number in steps if number <= first][-20:]
+        log_file.signs.append(LogEvent("step", steps[0], steps[-1], len(steps)))
+        log_file.steps_after_timeouts = sum(number > last for number in steps)
+        log_file.steps_before_timeouts = [number for number in steps if number <= first][-20:]
     return reports
 
 

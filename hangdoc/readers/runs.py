@@ -35,11 +35,11 @@ class _Stretch:
         return {line.rank for kind, line in self.marks if kind == "timeout"}
 
 
-def earlier_lines(text: Squeezed, steps: list[Line], transcript: LogFile) -> int:
-    """How many lines come before the last run. The transcript is of the whole text."""
-    began = [each.last for each in transcript.signs if each.kind in _STARTS or each.kind == "step"]
-    troubles = [each.first for each in transcript.signs if each.kind in _TROUBLES]
-    if min([*troubles, *(each.line for each in transcript.attempts)], default=1 << 62) >= max(began, default=0):
+def earlier_lines(text: Squeezed, steps: list[Line], log_file: LogFile) -> int:
+    """How many lines come before the last run. `log_file` is of the whole text."""
+    began = [each.last for each in log_file.signs if each.kind in _STARTS or each.kind == "step"]
+    troubles = [each.first for each in log_file.signs if each.kind in _TROUBLES]
+    if min([*troubles, *(each.line for each in log_file.attempts)], default=1 << 62) >= max(began, default=0):
         return 0
     stretches = _stretches(text, steps)
     for at in reversed(range(1, len(stretches))):
@@ -49,7 +49,7 @@ def earlier_lines(text: Squeezed, steps: list[Line], transcript: LogFile) -> int
         if _came_later(before, work, after[0] if after else _Stretch(True)):
             return text.lines_up_to(work.marks[0][1].number - 1)
         if before.timed_out and (_order(before, work) is False or before.has("gave up")):
-            transcript.steps_after_timeouts = 0  # they were buffered, or are of another file
+            log_file.steps_after_timeouts = 0  # they were buffered, or are of another file
     return 0
 
 

@@ -27,22 +27,22 @@ class Stacks:
         self._errors: list[tuple[Process, Raised]] = []
         self._logged: dict[naming.Pid, set[int]] = defaultdict(set)
 
-    def read(self, lines: list[Line], traces: list[Trace], transcript: LogFile, rank: int | None) -> None:
+    def read(self, lines: list[Line], traces: list[Trace], log_file: LogFile, rank: int | None) -> None:
         found, file = writers.read(lines, traces), len(self.files.transcripts)
-        transcript.formats += [each.main.format for each in found if each.main.frames or each.main.native]
-        _note(transcript, "launcher-stack", [each for each in found if each.is_launcher or each.is_front_end])
+        log_file.formats += [each.main.format for each in found if each.main.frames or each.main.native]
+        _note(log_file, "launcher-stack", [each for each in found if each.is_launcher or each.is_front_end])
         found = [each for each in found if not (each.is_launcher or each.main.error in _OF_LAUNCHERS)]
         ended = [each for each in found if exceptions.gave_up(each.main) and each.main.error != "Empty"]
-        _note(transcript, "raised", ended)
+        _note(log_file, "raised", ended)
         is_of_one = len({each.pid for each in found if not each.is_worker}) == 1
-        named = captions.in_name(transcript.name) if is_of_one else None
+        named = captions.in_name(log_file.name) if is_of_one else None
         for process in found:
             main, process.file, process.caption = process.main, file, process.caption or named
             stated = _stated(process, rank)
             if exceptions.is_own(main) or (process.helper == "child" and exceptions.gave_up(main)):
                 # A front end raises when it finds a rank dead, and that rank has said why.
-                if len(transcript.errors) < _MAX_ERRORS and not (process.is_front_end and transcript.errors):
-                    self._raise(stated[0], transcript)
+                if len(log_file.errors) < _MAX_ERRORS and not (process.is_front_end and log_file.errors):
+                    self._raise(stated[0], log_file)
             elif process.is_worker:
                 self.files.workers.append(as_places(main.frames))
             elif process.is_front_end or process.helper == "child":
@@ -55,12 +55,12 @@ class Stacks:
             if logged is not None and (pid := titles.of_writer(line)[1]):
                 self._logged[file, pid].add(logged)
 
-    def _raise(self, process: Process, transcript: LogFile) -> None:
+    def _raise(self, process: Process, log_file: LogFile) -> None:
         main, id = process.main, None if process.rank is None else str(process.rank)
         what = messages.meaning(main.message)
         error = Raised(id, main.error or "", main.start.number, as_places(main.frames), process.helper)
         error.what, error.may_be_a_childs = what, main.origin == "process" and main.start.rank is None
-        transcript.errors.append(error)
+        log_file.errors.append(error)
         self._errors.append((process, error))
 
     def ranks(self, snapshot: Snapshot, world_size: int | None) -> dict[str, Rank]:
@@ -78,8 +78,8 @@ class Stacks:
             # Whoever has a stack of its own outlived the error.
             if process.main.origin == "process" and (owner := chosen.get(error.id or "")):
                 error.helper = "child" if owner.main.start is not process.main.start else error.helper
-        for transcript in self.files.transcripts:
-            transcript.errors = _each_once(transcript.errors)
+        for log_file in self.files.transcripts:
+            log_file.errors = _each_once(log_file.errors)
         chosen = self._with_the_rest(chosen, world_size)
         self.files.gave_up = [name for name, process in chosen.items() if exceptions.gave_up(process.main)]
         ranks = {name: _rank(snapshot, name, process) for name, process in chosen.items()}
@@ -132,9 +132,9 @@ def _worth(trace: Trace) -> int:
     return 3 if trace.format == RECORDED else 2 if trace.active is not None else int(trace.format != TRACEBACK)
 
 
-def _note(transcript: LogFile, kind: LogEventKind, found: list[Process]) -> None:
+def _note(log_file: LogFile, kind: LogEventKind, found: list[Process]) -> None:
     if numbers := [each.main.start.number for each in found]:
-        transcript.signs.append(LogEvent(kind, min(numbers), max(numbers), len(numbers)))
+        log_file.signs.append(LogEvent(kind, min(numbers), max(numbers), len(numbers)))
 
 
 def _stated(process: Process, rank_of_file: int | None) -> list[Process]:

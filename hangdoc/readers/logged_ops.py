@@ -25,7 +25,7 @@ _LINES_TO_THE_FRAME = 40
 _BARE_PREFIX = re.compile(r"(?:\]|Rank \d{1,5})$")
 
 
-def read(text: Squeezed, rank: int | None, transcript: LogFile) -> None:
+def read(text: Squeezed, rank: int | None, log_file: LogFile) -> None:
     """In the order of their lines, each once. `rank` is that of the whole file."""
     timeouts = [(text.claim(offset, offset + 100), offset, each) for offset, each in timeouts_in(text.text)]
     unprefixed = {(each.sequence, each.group_rank) for line, _, each in timeouts if line.rank is None}
@@ -41,9 +41,9 @@ def read(text: Squeezed, rank: int | None, transcript: LogFile) -> None:
     for report, writer in reversed(reports):
         calls.add_report(report, writer)
     fingerprints = {(each.id, each.sequence): each for each in reversed(list(_fingerprints(text)))}
-    attempts = [*calls.attempts(), *reversed(fingerprints.values())]
-    transcript.attempts = sorted(attempts, key=lambda each: each.line)
-    transcript.statuses = calls.statuses()
+    ops = [*calls.ops(), *reversed(fingerprints.values())]
+    log_file.attempts = sorted(ops, key=lambda each: each.line)
+    log_file.statuses = calls.statuses()
 
 
 class _Calls:
@@ -51,7 +51,7 @@ class _Calls:
 
     def __init__(self, rank_of_the_file: int | None) -> None:
         self._rank = rank_of_the_file
-        self._attempts: dict[tuple[object, ...], LoggedOp] = {}
+        self._ops: dict[tuple[object, ...], LoggedOp] = {}
         self._latest: dict[tuple[str | None, int | None], LoggedOp] = {}  # by id and sequence
         self._of_member: dict[tuple[int | None, int | None], LoggedOp] = {}  # by member and sequence
         self._counted: list[tuple[LoggedOp, int, dict[str, int]]] = []  # with the line of the counts
@@ -80,7 +80,7 @@ class _Calls:
             part, call.elements = sorted(timeout.elements)
             if 0 < part < call.elements < part * MAX_RANKS and call.elements % part == 0:
                 call.group_size = call.elements // part
-        call = self._attempts.setdefault((call.id, call.sequence, call.operation, call.elements), call)
+        call = self._ops.setdefault((call.id, call.sequence, call.operation, call.elements), call)
         call.line, self._latest[call.id, call.sequence] = line.number, call
         _put_in(call, group)
         if call.member is not None:
@@ -111,21 +111,21 @@ class _Calls:
     def _known(self, call: LoggedOp, group: Group) -> LoggedOp:
         key = call.id, call.sequence
         if key not in self._latest:
-            self._latest[key] = self._attempts[key] = call
+            self._latest[key] = self._ops[key] = call
         _put_in(self._latest[key], group)
         return self._latest[key]
 
     def settle_groups(self) -> None:
-        calls = [*self._attempts.values(), *(call for call, _, _ in self._counted)]
+        calls = [*self._ops.values(), *(call for call, _, _ in self._counted)]
         parts = {each.group[1:] for each in calls if each.group.startswith("?")} - {""}
         for each in calls:
             each.group = "?" * (each.group in parts) + each.group
         # Not every rank's status line is pasted.
         named: dict[int | None, dict[str, LoggedOp]] = {}
-        for each in self._attempts.values():
+        for each in self._ops.values():
             if each.is_world or each.group.strip("?"):
                 named.setdefault(each.sequence, {})[each.group] = each
-        for each in self._attempts.values():
+        for each in self._ops.values():
             others = list(named.get(each.sequence, {}).values())
             if not (each.group or each.is_world) and len(others) == 1 and not others[0].group.startswith("?"):
                 each.group, each.is_world, each.purpose = others[0].group, others[0].is_world, others[0].purpose
@@ -144,9 +144,9 @@ class _Calls:
             id = ids.get(member) or (str(member) if is_in_order else f"member {member} of {name}")
             self._reported.append(LoggedStatus(id, writer.group, None, *state, report.line.number))
 
-    def attempts(self) -> list[LoggedOp]:
+    def ops(self) -> list[LoggedOp]:
         """A message that is quoted in another's has lost its writer, or has only its rank within the group."""
-        calls = self._attempts.values()
+        calls = self._ops.values()
         told = {(None, each.sequence, each.operation, each.elements) for each in calls if each.id}
         stated = {(each.member, each.sequence, each.operation, each.elements) for each in calls if each.is_stated}
         return [

@@ -1,7 +1,7 @@
 import pytest
 
 from hangdoc.evidence.files import LogFile
-from hangdoc.readers import attempts
+from hangdoc.readers import logged_ops
 from hangdoc.readers.cleanup import Squeezed, clean
 
 WORLD = "[PG ID 0 PG GUID 0(default_pg) Rank {}] "
@@ -39,7 +39,7 @@ def by(rank, text):
 
 def read(*lines, rank=None):
     transcript = LogFile("log")
-    attempts.read(Squeezed(clean("\n".join(lines))), rank, transcript)
+    logged_ops.read(Squeezed(clean("\n".join(lines))), rank, transcript)
     return transcript
 
 
@@ -96,7 +96,7 @@ def test_the_group_is_that_of_the_status_line(prefix, expected):
     transcript = read(by(1, timeout(1)), by(1, prefix + FAILED))
     [call], [status] = transcript.attempts, transcript.statuses
     assert (call.group, call.is_world, call.purpose, call.operation) == (*expected, "all_reduce")
-    assert (status.group, status.is_world, status.issued, status.completed) == (*expected[:2], 12, 8)
+    assert (status.group, status.issued, status.completed) == (expected[0], 12, 8)
 
 
 @pytest.mark.parametrize(
