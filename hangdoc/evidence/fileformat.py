@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Sized
 from typing import TypeVar
 
@@ -45,7 +46,7 @@ def decode(data: bytes | bytearray) -> Snapshot:
     snapshot = opened(data, _File).snapshot
     check_references(snapshot)
     for rank in snapshot.ranks:
-        check_rank(snapshot, rank)
+        admit(snapshot, rank)
     return snapshot
 
 
@@ -81,7 +82,7 @@ def _require(condition: object, fault: str) -> None:
 
 
 def check_references(snapshot: Snapshot) -> None:
-    """After this and `check_rank`, a diagnosis may follow every key and index without checking it."""
+    """After this and `admit`, a diagnosis may follow every key and index without checking it."""
     _require(snapshot.ranks, "it holds no rank")
     _require(len({rank.id for rank in snapshot.ranks}) == len(snapshot.ranks), "two ranks have one id")
     _require((snapshot.world_size or 0) <= MAX_WORLD_SIZE, "its world is too large")
@@ -96,7 +97,16 @@ def check_references(snapshot: Snapshot) -> None:
             _require(module.parent is not None and 0 <= module.parent < index, "a module has no parent")
 
 
-def check_rank(snapshot: Snapshot, rank: Rank) -> None:
+def admit(snapshot: Snapshot, rank: Rank) -> None:
+    """Checks a rank that was read, and gives it what an older hangdoc did not save."""
+    _check_rank(snapshot, rank)
+    for thread in (thread for sample in rank.samples for thread in sample.threads):
+        if thread.locals_digest and not thread.frame_digests:
+            # Which frame changed is not known, so a change counts for all of them.
+            thread.frame_digests = [zlib.crc32(thread.locals_digest.encode())] * len(snapshot.stacks[thread.stack])
+
+
+def _check_rank(snapshot: Snapshot, rank: Rank) -> None:
     if history := rank.history:
         _require(_has_sites(snapshot, [call.site for call in history.calls]), "a call site is absent")
         known = (each.route in snapshot.routes and each.model in snapshot.models for each in history.passes)

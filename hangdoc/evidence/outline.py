@@ -39,7 +39,7 @@ def outline_of(data: bytes | bytearray) -> tuple[Snapshot, Callable[[Rank], Rank
 
     def read(label: Rank) -> Rank:
         rank = fileformat.parsed(by_id[label.id], Rank)
-        fileformat.check_rank(outline, rank)
+        fileformat.admit(outline, rank)
         return rank
 
     return outline, read

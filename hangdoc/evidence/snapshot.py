@@ -47,12 +47,12 @@ class Thread(Struct, omit_defaults=True):
     stack: str  # key in Snapshot.stacks
     name: str | None = None
     main: bool = False
-    # A hash of the locals' identities and numbers. It tells a thread that came back to a line from one that stayed.
-    locals_digest: str = ""
+    locals_digest: str = ""  # all that older snapshots have of `frame_digests`, which reading fills from it
     # By frame index: the user's integers, and all else after a close look. A `<module>` frame holds its globals.
     locals: dict[int, dict[str, Value]] = {}
     native: list[str] = []  # the native calls beneath the innermost Python frame
-    frame_digests: list[int] = []  # as locals_digest, for each frame
+    # Hashes of each frame's locals. They tell a thread that came back to a line from one that stayed.
+    frame_digests: list[int] = []
     usage: Usage | None = None
     joined: bool = False  # the main thread waits for this one to end
     awaits: str | None = None  # the unfinished collective, by PyTorch's Flight Recorder

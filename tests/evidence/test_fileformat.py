@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from hangdoc.evidence import fileformat
+from hangdoc.evidence.outline import outline_of
 from hangdoc.evidence.ranges import name_ranks
 from tests.support.constructed import report_of
 from tests.support.jobs import ROOT
@@ -28,7 +30,33 @@ def test_saved_job_with_a_dead_host_opens():
 @pytest.mark.parametrize("kind", ["", "-hosts"])
 def test_current_format_opens_whole(kind):
     data = (ROOT / "fixtures" / "formats" / f"v{fileformat.VERSION}{kind}.json").read_bytes()
-    assert json.loads(fileformat.encode(fileformat.decode(data))) == json.loads(data)
+    saved, again = json.loads(data), json.loads(fileformat.encode(fileformat.decode(data)))
+    for before, after in zip(threads(saved), threads(again), strict=True):
+        before.setdefault("frame_digests", after["frame_digests"])
+    assert again == saved
+
+
+def threads(file):
+    return [thread for rank in file["snapshot"]["ranks"] for sample in rank["samples"] for thread in sample["threads"]]
+
+
+def by_outline(data):
+    outline, read = outline_of(data)
+    return replace(outline, ranks=list(map(read, outline.ranks)))
+
+
+@pytest.mark.parametrize("read", [fileformat.decode, by_outline])
+def test_one_digest_of_a_thread_becomes_one_for_each_frame(read):
+    file = json.loads((ROOT / "fixtures" / "formats" / "v1.json").read_bytes())
+    first = file["snapshot"]["ranks"][0]["samples"][0]
+    file["snapshot"]["ranks"][0]["samples"] = [
+        {"time": time, "threads": [first["threads"][0] | {"locals_digest": digest}]}
+        for time, digest in enumerate("aab")
+    ]
+    snapshot = read(json.dumps(file).encode())
+    before, stayed, moved = (sample.threads[0] for sample in snapshot.ranks[0].samples)
+    assert len(before.frame_digests) == len(snapshot.stacks[before.stack])
+    assert before.frame_digests == stayed.frame_digests and set(before.frame_digests).isdisjoint(moved.frame_digests)
 
 
 @pytest.mark.parametrize(
