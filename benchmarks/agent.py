@@ -1,5 +1,10 @@
 """What the agent and the recorder cost a rank: start-up, memory and step time, each against a run without them.
 
+The job has 2 ranks, each pinned to a core. At the default width of 64 a step (0.33 s) is mostly the frameworks' own
+work for each module, which is the worst case for the recorder. `256 70 3` makes it 256 wide (1.5 s a step). Steps are
+paired, with the hooks on and off: 20 pairs for the time inside the recorder, and 70 for whole steps. Start-up has 40
+pairs.
+
 Run from the top of the checkout: python -m benchmarks.agent [WIDTH PAIRS WARM_STEPS [OPTIONS OF THE JOB]]
 """
 

@@ -1,4 +1,9 @@
-"""Time and memory of `hangdoc analyze` on large and awkward inputs: python -m benchmarks.big_log"""
+"""Time and memory of `hangdoc analyze` on large and awkward inputs: python -m benchmarks.big_log
+
+Each log has eight timeouts in its middle, and `analyze` must name the odd rank. Each archive must be refused. Figures
+are medians of three whole commands, with the file in the page cache. They include the start, which is 0.8 s for a log
+of one line.
+"""
 
 import argparse
 import bz2

@@ -1,5 +1,11 @@
 """What `hangdoc watch` costs a real ZeRO-3 job of 8 ranks, and the CPU time that it takes itself.
 
+The job keeps both cores full, so all of hangdoc's CPU time is its loss. Throughput drifts by more than the cost, so it
+is compared in 80 pairs of 1.5-second windows, with and without a watch that samples ten times as often. The loss is
+divided by ten, and its margin is for 95%. That leaves out the search for new ranks and the table. CPU time is that of
+the real command and its py-spy processes over 60 seconds, after its first 5. A job whose steps stay on one line for
+over 5 seconds gets whole samples up to twice as often, which is not timed.
+
 Run from the top of the checkout: python -m benchmarks.cost
 """
 

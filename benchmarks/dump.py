@@ -1,5 +1,9 @@
 """Time, memory and pauses of `hangdoc dump` on real hung jobs of 8 ranks, and the time of `--help` and `demo`.
 
+Times are of the whole command: 20 runs of `--help`, 5 of `demo` and 7 of each `dump`. Memory is the largest polled sum
+of the resident memory of hangdoc and its py-spy processes, in 3 further runs. A rank counts as paused if its main
+thread woke. Native frames cost far more memory, because py-spy then loads the symbols of libtorch.
+
 Run from the top of the checkout: python -m benchmarks.dump [WORD], where the word picks the jobs by their names.
 """
 

@@ -1,6 +1,14 @@
 """Whether `analyze` finds each scenario's cause in what real tools write of its job.
 
 The dumps are kept in FOLDER/TIMING/SCENARIO/TOOL/, and only those that it lacks are taken, one job at a time.
+
+The published figures are of 137 jobs on the test bed and 127 on gloo, of which 130 and 122 left a log. A cause is
+`first` with the scenario's id and ranks. It is `in the list` with nobody or at least its ranks, behind no finding above
+`low` that blames only innocent ranks. `ranks only` is `unknown` first, with exactly its ranks. A first cause that is
+true but too general counts as wrong, such as `collective-mismatch` where a live look says why the calls differ.
+
+Under NCCL's timing the ranks often rest on one line, past the calls that differed, so stacks alone give `unknown`. A
+log or a recorder shows that a rank is absent, and seldom why.
 """
 
 import argparse

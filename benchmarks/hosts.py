@@ -1,5 +1,8 @@
 """`dump` of 64 hosts over real sshd servers, with and without a frozen one, and the bytes that a real host sends.
 
+Each host is a set of namespaces on this machine, with 2 stand-in ranks of a hung job. Their collectors share its cores,
+which is most of the time. Each case runs 3 times. The bytes are those of 8 real ZeRO-3 ranks with a model of 80 layers.
+
 Run as root from the top of the checkout: python -m benchmarks.hosts [HOSTS]
 """
 

@@ -1,5 +1,9 @@
 """Seconds from a real job's last step to the report of `hangdoc run`, with defaults.
 
+Each job runs 3 times, trains for a random few seconds and then deadlocks. The time is from the log line of its last
+step to the report's first line. `nccl` runs jobs of 3 ranks on the test bed. All steps are short; long ones take
+longer.
+
 Run from the top of the checkout: python -m benchmarks.latency [nccl]
 """
 

@@ -1,5 +1,9 @@
 """What the HTML report costs: to write, and to open and use in Chromium. The jobs are copies of a recorded job's ranks.
 
+Times are medians of 3. Those of `analyze` are CPU time. The others last until the result is drawn, in a headless
+browser without a GPU that is already running. These jobs have two stacks; the page grows with their number, up to the
+52 that it draws.
+
 Run from the top of the checkout: python -m benchmarks.page
 """
 

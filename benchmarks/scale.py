@@ -1,5 +1,10 @@
 """Time and memory for a job of 10,000 and of 100,000 ranks, made of a recorded job's ranks.
 
+The ranks are on hosts of 8, and one is odd. Times are medians of 3 whole processes. Each host's hashes are given, since
+real hosts work them out side by side. The exception is the file of every rank's whole evidence (994 MB), whose ranks
+differ in times, counts, thread ids and values, as real ones do. hangdoc writes such a file only if the ranks are not
+alike. Most of its time goes to each rank's hash.
+
 Run from the top of the checkout: python -m benchmarks.scale
 """
 

@@ -1,5 +1,10 @@
 """Plants faults at random in generated training jobs, and scores hangdoc's first finding on each.
 
+Each job has a random fault, rank, step, world size (2 to 4), framework and names. It runs for real, and gets one `dump`
+by py-spy once it hangs; one that finishes is drawn again. A finding is right if it comes first, with the planted id and
+just the planted ranks. `transport-stall` is not planted, and a fault that comes from outside has no line. The generator
+was written apart from the signatures, but all seeds share its templates.
+
 Run from the top of the checkout: python -m benchmarks.planted
 """
 

@@ -1,5 +1,13 @@
 """Looks for 20 s at generated jobs with and without a slow rank, and scores hangdoc's findings.
 
+The 90 jobs have 2 to 4 ranks and steps from 50 ms to 5 s, under plain collectives, DDP, FSDP2 and ZeRO. A slow rank
+takes 30% longer, by sleep or by computing. The level jobs are even, noisy, take turns, log or save on rank 0, or are
+pipelines; a third run beside two CPU hogs. The generator was written without sight of hangdoc, and the published
+figures are of its first meeting with these jobs.
+
+With steps of a second or more, no level job makes one rank last three times running. Where chance does, 20 s cannot
+tell that from a straggler. A DataLoader's prefetching can hide a lag for a part of the look.
+
 Run from the top of the checkout: python -m benchmarks.stragglers FOLDER
 """
 
