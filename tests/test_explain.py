@@ -55,7 +55,7 @@ def test_docs_link_the_ids():
 def test_page_is_complete(name):
     page = article(name)
     assert page.id == name
-    assert [heading for heading in page.sections if heading != "On a GPU"] == [
+    assert [heading for heading in page.sections if heading not in ("On a GPU", "Limits")] == [
         "What happens",
         "Why it hangs",
         "Example",
