@@ -19,7 +19,7 @@ Each finding in a report has one of these ids. `hangdoc explain ID` prints the s
 {catalogue.TERMS}
 
 What the pages say of GPUs comes from the source, documentation and threads of PyTorch, DeepSpeed and NCCL. See
-[what has run on a GPU](../versions.md#on-a-gpu).
+[what hangdoc has run on](../frameworks.md#what-has-run).
 """
 
 

@@ -52,4 +52,4 @@ def test_report_of_a_paste_and_of_a_run_fit(tmp_path):
 def test_schema_is_valid_and_the_manual_names_each_field():
     Draft202012Validator.check_schema(schema := json.loads(TEXT))
     fields = {name for part in (schema, *schema["$defs"].values()) for name in part["properties"]}
-    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs" / "json.md").read_text())) == set()
+    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text())) == set()

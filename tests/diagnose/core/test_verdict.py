@@ -1,4 +1,4 @@
-"""The rules of docs/verdicts.md, on constructed snapshots."""
+"""The rules for progress, a proof and the stall time, on constructed snapshots."""
 
 import pytest
 
