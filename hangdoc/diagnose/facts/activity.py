@@ -115,7 +115,7 @@ def _activity(rank: RankState, last: Sample, code: CodeIndex, spinning: bool) ->
         return "unknown", None
     innermost = frameworks.innermost(rank.frames)
     known = frameworks.meaning(innermost)
-    line = (code.line(innermost.file, innermost.line) or "") if frameworks.is_user_code(innermost) else ""
+    line = code.line_of(innermost) if frameworks.is_user_code(innermost) else ""
     if Role.PROMPT in rank.roles or (PROMPT_IN_SOURCE.search(line) and not spinning):
         return "prompt", None
     if known and known.role in CALLS:

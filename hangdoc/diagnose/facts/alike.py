@@ -9,11 +9,11 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.frameworks.names import ALIKE_ON_ALL_RANKS
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue
-from hangdoc.diagnose.source.call_path import Level, Loop, conditions, value_given
+from hangdoc.diagnose.source.call_path import Level, conditions, value_given
 from hangdoc.diagnose.source.evaluate import evaluate, operands, show
-from hangdoc.diagnose.source.guards import Guard, names_in
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.guards import Guard
 from hangdoc.diagnose.source.order import counter_of, lead, tallies_of
+from hangdoc.diagnose.source.syntax import Loop, called_name, find, names_in
 
 _MAX_DEPTH = 4
 _PURE = {"len", "int", "bool", "min", "max", "range", "get", "getattr", "hasattr", "isinstance", *ALIKE_ON_ALL_RANKS}
@@ -21,7 +21,7 @@ _PURE = {"len", "int", "bool", "min", "max", "range", "get", "getattr", "hasattr
 
 def is_alike(case: Case, test: ast.expr, level: Level, depth: int = 0) -> bool:
     """It is made of counters and settings: not of the rank, its data, its clock or its luck."""
-    calls = (called_name(node) for node in ast.walk(test) if isinstance(node, ast.Call))
+    calls = map(called_name, find(ast.Call, test))
     if depth > _MAX_DEPTH or not _PURE.issuperset(calls) or case.rank_tests.asks_for_rank(test, level):
         return False
     return all(_is_alike_variable(case, operand, level, depth) for operand in operands(test))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
@@ -144,20 +144,16 @@ def resting_place(rank: RankState) -> Location | None:
 
 def are(ids: list[str]) -> str:
     """The start of a sentence: "Rank 1 is", "Ranks 0,2 are"."""
-    return f"{sentence(name_ranks(ids))} {conjugate(ids, 'is', 'are')}"
+    return f"{sentence(name_ranks(ids))} {verb(ids, 'is', 'are')}"
 
 
 def ranks_are(ranks: list[RankState]) -> str:
     """As `are`, with their place."""
-    return f"{sentence(named(ranks))} {'is' if len(ranks) == 1 else 'are'}"
+    return f"{sentence(named(ranks))} {verb(ranks, 'is', 'are')}"
 
 
-def conjugate(ids: list[str], singular: str, plural: str) -> str:
-    return singular if len(ids) == 1 else plural
-
-
-def verb(ranks: list[RankState], singular: str, plural: str) -> str:
-    return conjugate([rank.id for rank in ranks], singular, plural)
+def verb(subjects: Sized, singular: str, plural: str) -> str:
+    return singular if len(subjects) == 1 else plural
 
 
 def in_order(ids: Iterable[str]) -> list[str]:

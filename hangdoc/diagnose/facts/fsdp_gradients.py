@@ -12,7 +12,7 @@ from hangdoc.diagnose.facts.skips import Skip
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.branch import Branch, Search, Sides, find_branch
 from hangdoc.diagnose.source.evaluate import operands
-from hangdoc.diagnose.source.guards import names_in
+from hangdoc.diagnose.source.syntax import names_in
 from hangdoc.evidence import paths
 
 

@@ -28,7 +28,7 @@ def unrecognised_wait(case: Case, rank: RankState) -> str | None:
     inside = next((name for file, name in COMMUNICATES_NATIVELY if file.match(frame.short_file)), None)
     if inside and rank.last and "futex" in rank.last.kernel_wait:
         return f"inside {inside}"
-    words = re.findall(r"\w+", case.code.line(frame.file, frame.line) or "")
+    words = re.findall(r"\w+", case.code.line_of(frame))
     variables = rank.variables[0]
     return "on the store" if any(variables[word].type in STORE_TYPES for word in words if word in variables) else None
 

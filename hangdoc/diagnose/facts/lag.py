@@ -22,7 +22,7 @@ from hangdoc.diagnose.facts.work import gpu_spins
 from hangdoc.diagnose.frameworks.frames import runs_a_schedule
 from hangdoc.diagnose.frameworks.names import STARTS_A_REQUEST
 from hangdoc.diagnose.model.roles import Role
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syntax import called_name
 from hangdoc.evidence.snapshot import Frame
 
 LEAST_LOST = 0.10

@@ -20,7 +20,8 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.diagnose.model.roles import OF_A_SHARDED_MODEL, Role
 from hangdoc.diagnose.model.traits import Tier
-from hangdoc.diagnose.source.index import Scope, called_name
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import called_name
 from hangdoc.evidence.snapshot import Frame, Thread
 
 _COMMUNICATES = re.compile(r"torch/distributed/(?!elastic/|debug/)|(deepspeed|megatron|vllm|sglang|trl|verl|openrlhf)/")

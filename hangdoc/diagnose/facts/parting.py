@@ -10,7 +10,7 @@ from hangdoc.diagnose.core.divergence import outvoted
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import clues, layout
 from hangdoc.diagnose.facts.case import Case, once_per_case
-from hangdoc.diagnose.facts.describe import are, conjugate, listed
+from hangdoc.diagnose.facts.describe import are, listed, verb
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.facts.pasted import at_its_call
 from hangdoc.diagnose.facts.sides import Side, place, told
@@ -65,7 +65,7 @@ def _parting(case: Case, root: Root) -> Parting:
     for number, side in enumerate(sides if root.at is At.CIRCLE else ()):
         side.what += f" of {'another' if number else 'one'} group"
     first, *rest = sides
-    others = listed([f"{name_ranks(side.ids)} {conjugate(side.ids, 'is', 'are')} {side.what}" for side in rest])
+    others = listed([f"{name_ranks(side.ids)} {verb(side.ids, 'is', 'are')} {side.what}" for side in rest])
     clue = clues.left_their_order(case) or clues.lacks_a_tensor(sides)
     if not clue and parallelism(case) == "zero3" and all(side.shards for side in sides):
         clue = clues.lag_in_forward(sides)

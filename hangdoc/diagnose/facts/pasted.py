@@ -55,7 +55,7 @@ def _at_its_task(rank: RankState, snapshot: Snapshot) -> None:
 
 def _by_its_stack(rank: RankState, code: CodeIndex, gave_up: bool) -> None:
     innermost = frameworks.innermost(rank.frames)
-    line = code.line(rank.frames[0].file, rank.frames[0].line) or ""
+    line = code.line_of(rank.frames[0])
     on_the_device = any(map(pasted.NATIVE_DEVICE.match, rank.native)) or DEVICE_WAIT_IN_SOURCE.search(line)
     in_backward = frameworks.role(rank.frames[0]) is Role.AUTOGRAD or Role.GRADIENT_EPILOGUE in rank.roles
     on_the_host = rank.roles & {Role.FILE_LOCK, Role.DATA_LOADING} or frameworks.role(innermost) in HOST_WAITS

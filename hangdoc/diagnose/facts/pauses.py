@@ -12,7 +12,8 @@ from hangdoc.diagnose.frameworks.frames import own_frame, resting_role
 from hangdoc.diagnose.frameworks.names import LOOKS_FOR_A_REQUEST
 from hangdoc.diagnose.frameworks.python import AWAITS_REQUESTS
 from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, Role
-from hangdoc.diagnose.source.index import called_name, holds, parse_block
+from hangdoc.diagnose.source.polling import loops_around
+from hangdoc.diagnose.source.syntax import Loop, called_name, find, holds, walk
 from hangdoc.evidence.host import Sleeper
 from hangdoc.evidence.snapshot import Frame, Snapshot
 
@@ -20,7 +21,6 @@ _WAITS = (*CALLS, Role.DEVICE_WAIT)
 _ENDLESS_SEQUENCE = re.compile(
     r"(\w+\.)?(count|cycle)\(.*|range\((\d+, )?(\d{7,}|10 \*\* ([6-9]|\d\d)|int\(\d{7,}\.0\)|sys\.maxsize)\)"
 )
-_Loop = ast.While | ast.For
 
 
 def is_between_pieces_of_work(snapshot: Snapshot, sleeper: Sleeper) -> bool:
@@ -68,25 +68,17 @@ def looks_for_requests(snapshot: Snapshot, frames: list[Frame]) -> bool:
     return bool(own and loop and _is_endless(loop) and own.line in _idle_lines(loop))
 
 
-def _loop_around(snapshot: Snapshot, frame: Frame) -> _Loop | None:
-    blocks = source.blocks if (source := snapshot.sources.get(frame.file)) else {}
-    first = max((first for first in blocks if first <= frame.line), default=None)
-    return None if first is None else _innermost_loop(blocks[first], first, frame.line)
+def _loop_around(snapshot: Snapshot, frame: Frame) -> Loop | None:
+    source = snapshot.sources.get(frame.file)
+    return next(reversed(loops_around(source, frame.line)), None) if source else None
 
 
-@lru_cache(maxsize=1024)
-def _innermost_loop(block: str, first: int, line: int) -> _Loop | None:
-    nodes = (node for statement in parse_block(block, first) for node in ast.walk(statement))
-    loops = [node for node in nodes if isinstance(node, _Loop) and holds(node, line)]
-    return loops[-1] if loops else None
-
-
-def _is_endless(loop: _Loop) -> bool:
+def _is_endless(loop: Loop) -> bool:
     """Not one that counts to a limit, empties a list, or sets the flag that it tests."""
     if isinstance(loop, ast.For):
         return bool(_ENDLESS_SEQUENCE.fullmatch(ast.unparse(loop.iter)))
     tested = list(ast.walk(loop.test))
-    inside = [node for statement in loop.body for node in ast.walk(statement)]
+    inside = list(walk(*loop.body))
     changed = [node for node in inside if isinstance(getattr(node, "ctx", None), ast.Store)]
     changed += [node.value for node in inside if isinstance(node, ast.Attribute) and node.attr.startswith("pop")]
     reads = {ast.unparse(node) for node in tested if isinstance(node, ast.Name | ast.Attribute)}
@@ -95,7 +87,7 @@ def _is_endless(loop: _Loop) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _idle_lines(loop: _Loop) -> set[int]:
+def _idle_lines(loop: Loop) -> set[int]:
     """Those that a loop goes through while no request comes: `try: queue.get_nowait()`, `except Empty: continue`."""
     lines: set[int] = set()
     for statement in loop.body:
@@ -113,7 +105,7 @@ def _idle_lines(loop: _Loop) -> set[int]:
 
 
 def _looks(node: ast.AST) -> bool:
-    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    calls = find(ast.Call, node)
     return len(calls) == 1 and bool(LOOKS_FOR_A_REQUEST.fullmatch(ast.unparse(calls[0])))
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import copy
 
 from hangdoc.diagnose.facts.layout import mesh_of, pipeline_of
 from hangdoc.diagnose.frameworks.names import COORDINATES, END_STAGES, PLACE_IN_SOURCE
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.call_path import Level
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syntax import called_name, replaced
 
 _MAX_DEPTH = 4
 
@@ -38,13 +37,11 @@ def _is_computed(argument: ast.expr) -> bool:
 def at_the_place_of(rank: RankState, test: ast.expr) -> ast.expr:
     """With what each call for a coordinate gives on this rank."""
 
-    class Answer(ast.NodeTransformer):
-        def visit_Call(self, node: ast.Call) -> ast.AST:
-            answer = _answer(rank, node)
-            return self.generic_visit(node) if answer is None else ast.Constant(answer)
+    def answer(node: ast.expr) -> ast.expr | None:
+        found = _answer(rank, node) if isinstance(node, ast.Call) else None
+        return None if found is None else ast.Constant(found)
 
-    found: ast.expr = Answer().visit(copy.deepcopy(test))
-    return found
+    return replaced(test, answer)
 
 
 def _answer(rank: RankState, call: ast.Call) -> int | None:

@@ -109,7 +109,7 @@ def profiles(case: Case) -> list[Profile]:
 
 def _kind_of_wait(case: Case, frames: list[Frame], on_a_gpu: bool) -> Role | None:
     innermost = frameworks.innermost(frames)
-    role, line = frameworks.role(innermost), case.code.line(innermost.file, innermost.line) or ""
+    role, line = frameworks.role(innermost), case.code.line_of(innermost)
     if role in CALLS:
         return Role.COLLECTIVE
     if on_a_gpu:

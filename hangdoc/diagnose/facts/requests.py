@@ -17,7 +17,8 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.diagnose.source.call_path import conditions
 from hangdoc.diagnose.source.evaluate import truth
-from hangdoc.diagnose.source.index import Scope, called_name, last_line
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import called_name, last_line
 from hangdoc.evidence.snapshot import Frame
 
 _CALLS = (*CALLS, Role.WRAPPER)
@@ -93,7 +94,7 @@ def is_surely_awaited(case: Case, rank: RankState, op: Op) -> bool:
     if not op.is_transfer or _users_call(op.frames) or any(frame.function in TRANSFERS for frame in op.frames[:4]):
         return True
     frame = frameworks.innermost(rank.frames)
-    reads_a_result = DEVICE_WAIT_IN_SOURCE.search(case.code.line(frame.file, frame.line) or "")
+    reads_a_result = DEVICE_WAIT_IN_SOURCE.search(case.code.line_of(frame))
     in_a_wait = rank.state == "collective" or frameworks.role(frame) is Role.DEVICE_WAIT or bool(reads_a_result)
     return in_a_wait and (in_a_transfer(rank) or not in_a_schedule(rank))
 

@@ -178,7 +178,7 @@ def _held_by(case: Case, rank: RankState) -> Held | None:
         return Held.ITERATOR
     if Role.CHILD_WAIT in inner:
         return Held.CHILD
-    takes_a_lock = pasted.TAKES_A_LOCK.search(case.code.line(rank.frames[0].file, rank.frames[0].line) or "")
+    takes_a_lock = pasted.TAKES_A_LOCK.search(case.code.line_of(rank.frames[0]))
     if (
         inner & {Role.THREAD_WAIT, Role.POOL_WAIT}
         or takes_a_lock

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.frameworks.names import COMMUNICATOR, RECEIVES, SENDS, STARTS_A_REQUEST
+from hangdoc.diagnose.frameworks.names import RECEIVES, SENDS, STARTS_A_REQUEST
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.source.call_path import Level, conditions, value_given
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syncs import is_torchs
+from hangdoc.diagnose.source.syntax import argument, called_name
 
 
 @dataclass(eq=False)
@@ -25,14 +26,11 @@ class Transfer:
 
 
 def is_transfer(call: ast.expr | None) -> bool:
-    if not isinstance(call, ast.Call) or called_name(call) not in SENDS | RECEIVES:
-        return False
-    return isinstance(call.func, ast.Attribute) and bool(COMMUNICATOR.fullmatch(ast.unparse(call.func.value)))
+    return isinstance(call, ast.Call) and called_name(call) in SENDS | RECEIVES and is_torchs(call)
 
 
-def argument(call: ast.Call, position: int, *names: str) -> ast.expr | None:
-    given = (keyword.value for keyword in call.keywords if keyword.arg in names)
-    return next(given, call.args[position] if position < len(call.args) else None)
+def peer_of(call: ast.Call) -> ast.expr | None:
+    return argument(call, "dst" if called_name(call) in SENDS else "src", 1)
 
 
 def transfer_of(case: Case, rank: RankState) -> Transfer | None:
@@ -52,7 +50,7 @@ def transfer_of(case: Case, rank: RankState) -> Transfer | None:
 
 
 def _from_source(case: Case, rank: RankState, level: Level, call: ast.Call) -> Transfer:
-    named = argument(call, 1, "dst", "src")
+    named = peer_of(call)
     peer = case.rank_tests.number(named, level, rank) if named else None
     return Transfer(rank, called_name(call) in SENDS, peer, level, call)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.core.divergence import by_key, sides_of, split
 from hangdoc.diagnose.facts.calls import in_a_transfer
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, doing, listed, named, resting_place, verb
+from hangdoc.diagnose.facts.describe import doing, listed, named, resting_place, verb
 from hangdoc.diagnose.facts.held_up import held_up, other_wait
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings.draft import link
@@ -73,7 +73,7 @@ def links(case: Case, awaited_by: dict[str, Ids], unled: bool = False) -> list[L
     found = []
     for ranks in split([rank for rank in case.whole.ranks if rank.id in awaited_by], place):
         ids = [rank.id for rank in ranks]
-        does = conjugate(ids, "waits", "wait")
+        does = verb(ids, "waits", "wait")
         if on := frozenset[str]().union(*{awaited_by[id] for id in ids}):
             awaited = "each other" if ids[1:] and on == set(ids) else name_ranks(on)
             how = ", directly or not" if unled else "" if graph.waits[ids[0]].certain else ", it seems"

@@ -12,7 +12,7 @@ from hangdoc.diagnose.facts.skips import Skip
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Link, Location
 from hangdoc.diagnose.source.branch import Search
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.snapshot import Frame
 
 GOES_ON = "The job goes on when it is done, unless a collective times out first: by default after 10 minutes on NCCL."

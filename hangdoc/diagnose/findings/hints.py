@@ -8,7 +8,7 @@ from typing import Literal
 
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, are, conjugate, in_order, sentence
+from hangdoc.diagnose.facts.describe import activities, are, in_order, sentence, verb
 from hangdoc.diagnose.facts.logged_waits import attendance
 from hangdoc.diagnose.facts.parting import Parting
 from hangdoc.diagnose.facts.roots import Held, absent, fetching_worker, held, just_stops, lasts, without_a_stack
@@ -151,7 +151,7 @@ def the_wait(case: Case, root: Root) -> str:
         who = sentence(name_ranks(gave_up or root.waiters))
         text = f"{who} {'gave up on' if gave_up else 'waited in'} {told(case, op, True)}{after}"
         if others := in_order({each.id for each in logs.timeouts if each.id}.difference(root.waiters, ids)):
-            text += f", {name_ranks(others)} on {conjugate(others, 'another call', 'other calls')}"
+            text += f", {name_ranks(others)} on {verb(others, 'another call', 'other calls')}"
     elif logs.timeouts:
         op = Op(first.operation, elements=first.elements, sequence=first.sequence)
         text = f"A rank gave up on {told(case, op, True)}" + f" after {first.seconds or 0:g} s" * bool(first.seconds)
@@ -173,9 +173,9 @@ def _did_not_come(case: Case, ids: list[str]) -> str:
     if any(rank.behind_its_device for rank in ranks):
         return f"the GPU of {who} never started it"
     if len(seen := [rank for rank in ranks if rank.readable]) == len(ids):
-        return f"{who} {conjugate(ids, 'is', 'are')} {activities(case, seen)}"
+        return f"{who} {verb(ids, 'is', 'are')} {activities(case, seen)}"
     if attendance(case).mute.issuperset(ids):
-        return f"{who} {conjugate(ids, 'does', 'do')} not answer NCCL's own health check"
+        return f"{who} {verb(ids, 'does', 'do')} not answer NCCL's own health check"
     if attendance(case).stated.issuperset(ids):
         return f"{who} had not reached it"
     if lead := case.logs.leads.get(ids[0]):
@@ -188,13 +188,13 @@ def _in_the_dumps(case: Case, root: Root, op: Op) -> str:
     axis = among.axis if (among := graph.waits[root.waiters[0]].among) else None
     call = f"{told(case, op, not op.is_transfer)}{f' in {axis}' * bool(axis)}"
     if root.at is At.BEHIND:
-        has = conjugate(list(root.ids), "has", "have")
+        has = verb(root.ids, "has", "have")
         calls = "calls that" if root.ids[1:] else f"{call}, which"
         return f"{sentence(name_ranks(root.ids))} {has} not finished {calls} the other members have completed."
     dumped = case.snapshot.outside.records if case.snapshot.outside else {}
     if not ids or dumped.keys().isdisjoint(ids):
         return f"{are(list(root.waiters))} in {call}" + f", and there is no dump of {name_ranks(ids)}" * bool(ids) + "."
-    late = f"{sentence(name_ranks(ids))} {conjugate(ids, 'has', 'have')} not reached"
+    late = f"{sentence(name_ranks(ids))} {verb(ids, 'has', 'have')} not reached"
     if graph.waits[root.waiters[0]].on.issuperset(ids):
-        return f"{late} {call}, which {name_ranks(root.waiters)} {conjugate(list(root.waiters), 'has', 'have')} called."
+        return f"{late} {call}, which {name_ranks(root.waiters)} {verb(root.waiters, 'has', 'have')} called."
     return f"{late} calls that the other members of their groups have made."

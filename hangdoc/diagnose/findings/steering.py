@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, named, sentence, verb
+from hangdoc.diagnose.facts.describe import named, sentence, verb
 from hangdoc.diagnose.facts.hooks import Setter, Steering, is_fixed
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start
@@ -13,9 +13,9 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.lifting import imported
 from hangdoc.diagnose.model.result import DecidingValue, Edit, Finding, Fix, Link
 from hangdoc.diagnose.model.traits import Tier
-from hangdoc.diagnose.source.call_path import Level, Loop, conditions
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.call_path import Level, conditions
 from hangdoc.diagnose.source.rank_tests import first_rank_decorators
+from hangdoc.diagnose.source.syntax import Loop, last_line
 from hangdoc.evidence.ranges import name_ranks
 
 _WHY = "Each rank has its own Trainer, which does not tell the others of its flags. All must take the same path."
@@ -43,7 +43,7 @@ def finding(id: str, case: Case, found: Steering) -> Finding:
     if ranks:
         last = draft.at_their_activities(case, ranks)
     else:
-        last = Link(name_ranks(ids), f"{conjugate(ids, 'has', 'have')} exited")
+        last = Link(name_ranks(ids), f"{verb(ids, 'has', 'have')} exited")
         result.explanation += " If its log ends in an error, or the system killed it, that is the cause instead."
     result.suspect_ids, result.chain = ids, [*chain_start(case, ids), last]
     if found.setters[1:]:

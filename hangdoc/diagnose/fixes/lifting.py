@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
 from itertools import count
 
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.model.result import Edit
 from hangdoc.diagnose.source.index import CodeIndex, Scope
 from hangdoc.diagnose.source.syncs import imported_names
-from hangdoc.diagnose.source.syntax import called_name, last_line, names_in, stored
+from hangdoc.diagnose.source.syntax import called_name, last_line, names_in
 from hangdoc.evidence.values import MASK
 
 
@@ -49,10 +48,6 @@ def with_text(code: CodeIndex, scope: Scope, statement: ast.stmt, node: ast.expr
     if (edit := edits.replace(code, scope.file, node, text, in_place=True)) is None:
         raise CannotWriteError
     return lines_of(code, scope, statement, edit)
-
-
-def stored_by(statements: Sequence[ast.stmt]) -> set[str]:
-    return stored(*statements)
 
 
 def name_for(scope: Scope, call: ast.Call) -> str:

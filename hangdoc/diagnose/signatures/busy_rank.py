@@ -138,7 +138,7 @@ def _may_spin_in_a_wait(rank: RankState) -> bool:
 
 def _touches_a_tensor(case: Case, rank: RankState) -> bool:
     """`if loss > limit:` and `print(loss)` wait for the device too."""
-    words = re.findall(r"\w+", case.code.line(rank.frames[0].file, rank.frames[0].line) or "")
+    words = re.findall(r"\w+", case.code.line_of(rank.frames[0]))
     return any(rank.variables[0][word].kind == "tensor" for word in words if word in rank.variables[0])
 
 

@@ -96,7 +96,7 @@ def _build_ahead(chain: WaitChain, build: str | None) -> Fix:
         return Fix(title, detail, cost, example=[f'export {variable}="$HOME/.cache/{folder}"'])
     title = "Let it finish. From then on, build ahead of the job."
     if build == "deepspeed":
-        lines = (chain.host.code.line(frame.file, frame.line) or "" for frame in chain.rank.frames)
+        lines = (chain.host.code.line_of(frame) for frame in chain.rank.frames)
         builder = next((found[1] for text in lines if (found := DEEPSPEED_BUILDER.search(text))), None)
         line = f"python -c 'from deepspeed.ops.op_builder import {builder}; {builder}().load()'"
         example = [line] if builder else ["DS_BUILD_OPS=1 pip install --no-build-isolation deepspeed"]

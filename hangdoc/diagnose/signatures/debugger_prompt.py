@@ -21,7 +21,8 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Finding, Fix, Hint, Link, Support
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.source.index import Scope, last_line
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.snapshot import Frame
 
 ID = "debugger-prompt"
@@ -78,7 +79,7 @@ def _in_a_library(rank: RankState) -> bool:
 
 def _in_a_debugger(case: Case, rank: RankState) -> bool:
     kinds = {known.operation for known in map(frameworks.meaning, rank.frames) if known and known.role is Role.PROMPT}
-    return "debugger" in kinds or "breakpoint(" in (case.code.line(rank.frames[0].file, rank.frames[0].line) or "")
+    return "debugger" in kinds or "breakpoint(" in case.code.line_of(rank.frames[0])
 
 
 def _call(case: Case, rank: RankState, in_a_debugger: bool) -> _Call | None:

@@ -11,7 +11,7 @@ from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case, once_per_case
-from hangdoc.diagnose.facts.describe import conjugate, in_order, sentence
+from hangdoc.diagnose.facts.describe import in_order, sentence, verb
 from hangdoc.diagnose.facts.logs import steps_after
 from hangdoc.diagnose.facts.roots import absent, is_far_behind
 from hangdoc.diagnose.facts.waits import wait_graph
@@ -114,7 +114,7 @@ def check(case: Case) -> Finding | None:
     for card, own in list(by_card.items())[:_SHOWN]:
         users = list(dict.fromkeys(hit.id for hit in own))
         gone = set(users) <= set(map(str, case.dead))
-        use = "died on" if gone else conjugate(users, "uses", "use")
+        use = "died on" if gone else verb(users, "uses", "use")
         does = f"{'probably ' * (not own[0].device.is_certain)}{use} {card}, which {told(own[0].fault)}"
         finding.chain.append(Link(name_ranks(users), does))
     finding.evidence = list(dict.fromkeys(_evidence(hit) for hit in hits if _card(hit) in by_card))[: 2 * _SHOWN]

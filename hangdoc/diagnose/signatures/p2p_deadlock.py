@@ -11,7 +11,7 @@ from hangdoc.diagnose.facts.calls import in_a_transfer
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, are, named, sentence
 from hangdoc.diagnose.facts.layout import in_a_schedule
-from hangdoc.diagnose.facts.transfers import Transfer, argument, is_transfer, transfer_of
+from hangdoc.diagnose.facts.transfers import Transfer, is_transfer, peer_of, transfer_of
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import chain, draft
 from hangdoc.diagnose.findings.chain import chain_start
@@ -22,8 +22,7 @@ from hangdoc.diagnose.model.ops import TRANSFERS
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Finding, Fix, Hint, Link, Support
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.source.guards import names_in
-from hangdoc.diagnose.source.index import called_name
+from hangdoc.diagnose.source.syntax import argument, called_name, names_in
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.values import MASK
 
@@ -152,11 +151,10 @@ def _batched(case: Case, transfer: Transfer) -> list[Edit]:
         return []
     scope, first = transfer.level.scope, transfer.call
     statement = scope.statement_of(first)
-    block = scope.block_of(statement)
-    later = block[block.index(statement) + 1 :]
+    later = scope.following(statement)
     calls = (each.value for each in later if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call))
     second = next(filter(is_transfer, calls), None)
-    buffer = argument(first, 0, "tensor")
+    buffer = argument(first, "tensor", 0)
     if (
         second is None
         or buffer is None
@@ -165,7 +163,7 @@ def _batched(case: Case, transfer: Transfer) -> list[Edit]:
     ):
         return []
     last = scope.statement_of(second)
-    users = [argument(second, 0, "tensor") or second, *filter(_may_use_it, later[: later.index(last)])]
+    users = [argument(second, "tensor", 0) or second, *filter(_may_use_it, later[: later.index(last)])]
     if any(names_in(buffer) & names_in(each) for each in users):
         return []
     assert isinstance(first.func, ast.Attribute)
@@ -188,10 +186,10 @@ def _may_use_it(statement: ast.stmt) -> bool:
 
 def _operation(call: ast.Call) -> str | None:
     assert isinstance(call.func, ast.Attribute)
-    dist, tensor, peer = ast.unparse(call.func.value), argument(call, 0, "tensor"), argument(call, 1, "dst", "src")
+    dist, tensor, peer = ast.unparse(call.func.value), argument(call, "tensor", 0), peer_of(call)
     if tensor is None or peer is None:
         return None
-    options = {"group": argument(call, 2, "group"), "tag": argument(call, 3, "tag")}
+    options = {"group": argument(call, "group", 2), "tag": argument(call, "tag", 3)}
     rest = "".join(f", {name}={ast.unparse(value)}" for name, value in options.items() if value)
     start = "isend" if called_name(call) in SENDS else "irecv"
     return f"{dist}.P2POp({dist}.{start}, {ast.unparse(tensor)}, {ast.unparse(peer)}{rest})"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import are, conjugate, named, sentence, verb
+from hangdoc.diagnose.facts.describe import are, named, sentence, verb
 from hangdoc.diagnose.facts.leaving import life_of
 from hangdoc.diagnose.facts.logged_waits import attendance
 from hangdoc.diagnose.facts.roots import absent, gave_up_on_a_first_call, just_stops
@@ -102,7 +102,7 @@ def _differing(joining: list[RankState]) -> _Cause | None:
         wrong = draft.ids([rank for value, ranks in sides.items() if value != right for rank in ranks])
         told = "; ".join(f"{value} on {named(ranks)}" for value, ranks in sides.items())
         fix = Fix(f"Give every rank the same {variable}.", "", _RESTART, example=[f"export {variable}={right}"])
-        does = f"{conjugate(wrong, 'does', 'do')} not have {variable}={right}"
+        does = f"{verb(wrong, 'does', 'do')} not have {variable}={right}"
         return _Cause("medium" if is_tied else "high", f"The ranks disagree on {variable}: {told}.", wrong, does, [fix])
     return None
 
@@ -174,7 +174,7 @@ def _absent(case: Case, joining: list[RankState]) -> _Cause | None:
         f"{sentence(named(joining))} {verb(joining, 'waits', 'wait')} at {_where(meeting)} for a world of {world}."
     )
     summary += f" At least one of the rest ({name_ranks(absent)}) has not come."
-    return _Cause("medium", summary, absent, f"{conjugate(absent, 'is', 'are')} out of sight", fixes)
+    return _Cause("medium", summary, absent, f"{verb(absent, 'is', 'are')} out of sight", fixes)
 
 
 def _all_came(case: Case, joining: list[RankState]) -> _Cause | None:

@@ -11,7 +11,7 @@ from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts import commands, slowness
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.chores import is_a_chore
-from hangdoc.diagnose.facts.describe import conjugate, in_order, sentence
+from hangdoc.diagnose.facts.describe import in_order, sentence, verb
 from hangdoc.diagnose.facts.lag import Lag, lag_of, peers_of
 from hangdoc.diagnose.facts.profiles import Profile
 from hangdoc.diagnose.facts.slowness import Lack
@@ -60,14 +60,14 @@ def _of_a_lag(case: Case, lag: Lag) -> Finding:
     slowest, ids = lag.slow[0], _ids(lag.slow)
     who, others = name_ranks(ids), _ids(lag.peers)
     summary = (
-        f"{sentence(who)} {conjugate(ids, 'is', 'are')} last in step after step, "
+        f"{sentence(who)} {verb(ids, 'is', 'are')} last in step after step, "
         f"which costs the job about {lag.lost:.0%} of its time."
     )
     finding = Finding(ID, "high" if lag.is_frequent else "medium", summary, _WHY, ids, step=case.step)
     draft.locate(finding, case, lag.lines)
     places = [frameworks.own_frame(each.frames) for each in lag.typical.moments if each.waits]
     place = max(dict.fromkeys(places), key=places.count)
-    waits = f"{conjugate(others, 'waits', 'wait')} in {lag.typical.waiting:.0%} of the samples"
+    waits = f"{verb(others, 'waits', 'wait')} in {lag.typical.waiting:.0%} of the samples"
     finding.chain = [Link(name_ranks(others), f"{waits}, and {who} in {slowest.waiting:.0%}", Location.of_any(place))]
     if lag.lines:
         ours, theirs = lag.shares_at(lag.lines[0])
@@ -97,7 +97,7 @@ def _of_a_slow_clock(case: Case, ranks: list[Profile]) -> Finding | None:
     if not slow:
         return None
     ids = _ids([each for each, _ in slow])
-    summary = f"{sentence(name_ranks(ids))} probably {conjugate(ids, 'sets', 'set')} the job's pace, with a slow GPU."
+    summary = f"{sentence(name_ranks(ids))} probably {verb(ids, 'sets', 'set')} the job's pace, with a slow GPU."
     finding = Finding(ID, "medium", summary, _WHY, ids, step=case.step)
     finding.evidence = ["The others' waits could not be told from their GPUs' own work, so the loss is not known."]
     _blame_the_machine(case, finding, [each for each, _ in slow], slow[0][1])
@@ -122,7 +122,7 @@ def _blame_the_machine(case: Case, finding: Finding, slow: list[Profile], lack: 
 
 def _doing(case: Case, lag: Lag) -> _Doing:
     extra = lag.at(lag.lines[0])
-    line = case.code.line(lag.lines[0].file, lag.lines[0].line) or ""
+    line = case.code.line_of(lag.lines[0])
     if lag.is_on_the_device:
         return _Doing.GPU
     if 2 * sum(each.tick.state == "S" and _is_in_a_loader(each.frames) for each in extra) > len(extra):

@@ -21,7 +21,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Edit, Finding, Fix, Hint, Link, Location, Support
 from hangdoc.diagnose.model.roles import OF_THE_GROUP, OF_THE_INTERPRETER, TRAINING, Role
 from hangdoc.diagnose.model.traits import Tier, Traits
-from hangdoc.diagnose.source.index import called_name, last_line
+from hangdoc.diagnose.source.syntax import called_name, last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.ranges import name_ranks

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, are, conjugate, doing, named, sentence
+from hangdoc.diagnose.facts.describe import activities, are, doing, named, sentence, verb
 from hangdoc.diagnose.facts.leaving import life_of
 from hangdoc.diagnose.facts.links import CutLink, cut_links
 from hangdoc.diagnose.facts.logged_waits import share_one_stack
@@ -103,9 +103,7 @@ def _cut(case: Case, links: list[CutLink]) -> Finding:
     finding.suspect_ids, finding.tier = ids, Tier.LINK  # a cut can leave ranks in different calls
     finding.fault = "machine"
     if beyond:
-        does = (
-            f"{conjugate(ids, 'is', 'are')} {'beyond' if one_side else 'at the ends of'} a link that drops everything"
-        )
+        does = f"{verb(ids, 'is', 'are')} {'beyond' if one_side else 'at the ends of'} a link that drops everything"
         finding.chain = [*chain_start(case, ids), draft.link(beyond, does)]
     finding.evidence = list(dict.fromkeys(map(_told, links)))[:_MAX_LINKS]
     variable = "NCCL_SOCKET_IFNAME" if case.on_gpus else "GLOO_SOCKET_IFNAME"

@@ -8,7 +8,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core.divergence import outvoted
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, are, conjugate, doing, named, ranks_are
+from hangdoc.diagnose.facts.describe import activities, are, doing, named, ranks_are, verb
 from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
 from hangdoc.diagnose.facts.logged_waits import attendance
 from hangdoc.diagnose.facts.other_callers import with_outsiders
@@ -52,7 +52,7 @@ def _explain(case: Case, verdict: Verdict) -> Finding | None:
         draft.locate_at_rest(finding, case, outside)
         return finding
     if waiting and odd:
-        others = f"{named(waiting)} {conjugate(draft.ids(waiting), 'waits', 'wait')}"
+        others = f"{named(waiting)} {verb(waiting, 'waits', 'wait')}"
         finding.summary = f"{ranks_are(odd)} {activities(case, odd)}, while {others}."
     elif case.dead:
         finding.suspect_ids = [str(rank) for rank in case.dead]

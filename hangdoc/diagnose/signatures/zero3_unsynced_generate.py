@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import are, conjugate, doing, sentence
+from hangdoc.diagnose.facts.describe import are, doing, sentence, verb
 from hangdoc.diagnose.facts.parting import ids_of, parting_at
 from hangdoc.diagnose.facts.roots import without_a_stack
 from hangdoc.diagnose.facts.sides import SHARDING
@@ -38,7 +38,7 @@ def check(case: Case) -> Finding | None:
         ID,
         "high" if found.proven else "medium",
         f"{sentence(name_ranks(left))} left generate() while {name_ranks(inside)} still "
-        f"{conjugate(inside, 'has', 'have')} tokens to make.",
+        f"{verb(inside, 'has', 'have')} tokens to make.",
         "Under ZeRO-3 each token needs every rank, because each holds a slice of every weight. "
         "A rank whose text ends first must keep running the model until all are done.",
         suspect_ids=left,

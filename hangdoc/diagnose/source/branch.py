@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import DecidingValue, Location
 from hangdoc.diagnose.model.tree import ROOT
@@ -83,11 +84,8 @@ class Branch:
         return list(found.values())
 
     def _shown(self, operand: ast.expr, ranks: list[RankState]) -> dict[str, list[str]]:
-        shown: dict[str, list[str]] = {}
-        for rank in ranks:
-            if (value := self.value(operand, rank)) is not None:
-                shown.setdefault(show(value), []).append(rank.id)
-        return shown
+        read = ((self.value(operand, rank), rank.id) for rank in ranks)
+        return by_key((show(value), id) for value, id in read if value is not None)
 
 
 @dataclass

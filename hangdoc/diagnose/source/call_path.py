@@ -13,8 +13,7 @@ from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.evaluate import Lookup, evaluate
 from hangdoc.diagnose.source.guards import Guard, guards_of
 from hangdoc.diagnose.source.index import CodeIndex, Scope
-from hangdoc.diagnose.source.syntax import Loop as Loop
-from hangdoc.diagnose.source.syntax import called_name, names_in, spreads, substituted
+from hangdoc.diagnose.source.syntax import Loop, called_name, names_in, spreads, substituted
 from hangdoc.evidence.values import Value
 
 _MAX_DEPTH = 6

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hangdoc.diagnose.source.index import Scope
-from hangdoc.diagnose.source.syntax import WAYS_OUT, Loop
-from hangdoc.diagnose.source.syntax import names_in as names_in
+from hangdoc.diagnose.source.syntax import WAYS_OUT, Loop, names_in
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from hangdoc.diagnose.model.result import Location
-from hangdoc.diagnose.source.syntax import Function, Loop, names_in, walk
-from hangdoc.diagnose.source.syntax import called_name as called_name
-from hangdoc.diagnose.source.syntax import holds as holds
-from hangdoc.diagnose.source.syntax import last_line as last_line
+from hangdoc.diagnose.source.syntax import Function, Loop, called_name, holds, last_line, names_in, walk
 from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame, SourceFile
 
@@ -143,6 +140,10 @@ class CodeIndex:
             for first, block in source.blocks.items():
                 self._lines[file].update(enumerate(block.split("\n"), first))
         return self._lines[file].get(number)
+
+    def line_of(self, frame: Frame) -> str:
+        """Empty where it was not kept."""
+        return self.line(frame.file, frame.line) or ""
 
     def lines(self, file: str, first: int, last: int) -> list[str]:
         """Empty where one was not kept."""

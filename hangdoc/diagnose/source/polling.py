@@ -42,18 +42,23 @@ class PollingLoop:
 
 def polling_loop(source: SourceFile | None, function: str, line: int) -> PollingLoop | None:
     """The outermost such loop around a frame's line."""
-    if source is None or source.changed_since_start:
+    if source is None or source.changed_since_start or (function.startswith("<") and function != "<module>"):
         return None
+    return next(filter(None, map(_judge, loops_around(source, line))), None)
+
+
+def loops_around(source: SourceFile, line: int) -> list[Loop]:
+    """Outermost first."""
     first = max((first for first in source.blocks if first <= line), default=None)
-    return None if first is None else _in_block(source.blocks[first], first, function, line)
+    return [] if first is None else _loops_in(source.blocks[first], first, line)
 
 
 @lru_cache(maxsize=4096)
-def _in_block(block: str, first: int, function: str, line: int) -> PollingLoop | None:
-    loops = (node for node in walk(*parse_block(block, first)) if isinstance(node, Loop) and holds(node, line))
-    return None if function.startswith("<") and function != "<module>" else next(filter(None, map(_judge, loops)), None)
+def _loops_in(block: str, first: int, line: int) -> list[Loop]:
+    return [node for node in walk(*parse_block(block, first)) if isinstance(node, Loop) and holds(node, line)]
 
 
+@lru_cache(maxsize=4096)
 def _judge(loop: Loop) -> PollingLoop | None:
     parts = [loop.test, *loop.body] if isinstance(loop, ast.While) else loop.body
     calls, changed = find(ast.Call, *parts), _stored(loop)

@@ -25,10 +25,6 @@ def parallelism(ranks: list[RankState]) -> set[str]:
     return kinds | {"zero3" for rank in ranks if rank.rank.zero3}
 
 
-def calls_in(level: Level, nodes: Iterable[ast.AST]) -> list[ast.Call]:
-    return level.scope.calls_in(*nodes)
-
-
 class Syncs:
     def __init__(self, code: CodeIndex, kinds: set[str]) -> None:
         self.code, self.kinds = code, kinds

@@ -7,7 +7,7 @@ from functools import cache
 
 from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, in_order, resting_place
+from hangdoc.diagnose.facts.describe import in_order, resting_place, verb
 from hangdoc.diagnose.facts.held_up import held_up, unrecognised_wait
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.model.ops import Ids
@@ -86,7 +86,7 @@ def _needs(case: Case, diagnosis: Diagnosis, suspects: set[str]) -> dict[str, _N
 def _told(waiter: Waiter, need: _Need, awaited: list[str]) -> str:
     if not awaited:
         return "The evidence does not show for whom."
-    verb = conjugate(waiter.ids, *(("It waits", "They wait") if waiter.certain else ("It may wait", "They may wait")))
+    verb = verb(waiter.ids, *(("It waits", "They wait") if waiter.certain else ("It may wait", "They may wait")))
     return f"{verb} for {name_ranks(awaited)}{f', along {need.axis}' if need.axis else ''}."
 
 

@@ -6,7 +6,6 @@ from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.source.call_path import Level
-from hangdoc.diagnose.source.index import called_name
 from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp
 from hangdoc.evidence.snapshot import as_frames
 
@@ -31,8 +30,7 @@ def levels_of(case: Case, op: Op) -> list[Level]:
     """Only the innermost of the user's lines is recorded. Its caller is known if the function has no other."""
     if not op.frames or (scope := case.code.scope_of(op.frames[0])) is None:
         return []
-    calls = ((each, call) for each in case.code.own_scopes() for call in each.calls)
-    callers = [(each, call) for each, call in calls if called_name(call) == scope.name]
+    callers = case.code.own_calls(scope.name)
     if len(callers) != 1:
         return [Level(scope, op.frames[0].line, {}, {}, in_a_trainer=not callers)]
     outer = Level(callers[0][0], callers[0][1].lineno, {}, {}, beneath={scope.name})

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoc.diagnose.facts.local.actors import Actor
-from hangdoc.diagnose.source.index import CodeIndex, Scope, last_line
+from hangdoc.diagnose.source.index import CodeIndex, Scope
+from hangdoc.diagnose.source.syntax import last_line
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangdoc.diagnose.core.graph import WaitGraph
 from hangdoc.diagnose.core.verdict import Claim, Ground
-from hangdoc.diagnose.facts.describe import conjugate, in_order, sentence
+from hangdoc.diagnose.facts.describe import in_order, sentence, verb
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.evidence.ranges import name_ranks
@@ -47,8 +47,8 @@ def lagging(graph: WaitGraph, name: Callable[[Op], str], evidence: Callable[[str
         ),
     )
     summary = (
-        f"{sentence(name_ranks(late))} {conjugate(late, 'has', 'have')} not reached {name(first.op)}, "
-        f"which {name_ranks(ahead)} {conjugate(ahead, 'has', 'have')} called."
+        f"{sentence(name_ranks(late))} {verb(late, 'has', 'have')} not reached {name(first.op)}, "
+        f"which {name_ranks(ahead)} {verb(ahead, 'has', 'have')} called."
     )
     explanation = "A rank that is behind may be slow, stuck, or on another path. Only its stack would say which."
     finding = Finding(UNKNOWN, "medium", summary, explanation, last, evidence=told)

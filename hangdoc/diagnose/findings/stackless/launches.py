@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.core.divergence import by_key, outvoted, split
 from hangdoc.diagnose.core.verdict import Claim, Ground
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, in_order, sentence
+from hangdoc.diagnose.facts.describe import in_order, sentence, verb
 from hangdoc.diagnose.facts.dumps import graph_of_launches, most_launches
 from hangdoc.diagnose.findings.stackless.account import MISMATCH, SAME_ORDER, UNKNOWN, Account, lagging
 from hangdoc.diagnose.model.result import Finding
@@ -46,7 +46,7 @@ def unresponsive(outside: Outside) -> Account | None:
     ids = in_order(id for then, now in _pairs(outside) for id in now.unresponsive if id in then.unresponsive)
     if not ids:
         return None
-    summary = f"{sentence(name_ranks(ids))} {conjugate(ids, 'does', 'do')} not answer NCCL's own health check."
+    summary = f"{sentence(name_ranks(ids))} {verb(ids, 'does', 'do')} not answer NCCL's own health check."
     explanation = "A rank that does not answer has died, is stopped, or is cut off. Look at it on its own host."
     finding = Finding(UNKNOWN, "medium", summary, explanation, ids, evidence=["So NCCL RAS said in two queries."])
     return Account(Claim(Ground.UNCLEAR_WAIT, "Nothing shows whether the silent ranks will come back."), finding)

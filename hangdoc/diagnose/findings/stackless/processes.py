@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, sentence
+from hangdoc.diagnose.facts.describe import sentence, verb
 from hangdoc.diagnose.facts.work import Interval
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.evidence.ranges import name_ranks
@@ -29,5 +29,5 @@ def seen(case: Case) -> str:
     groups = by_key((condition(case, rank), rank.id) for rank in case.ranks)
     if case.dead:
         groups["gone"] = [str(rank) for rank in case.dead]
-    told = [f"{name_ranks(ids)} {conjugate(ids, 'is', 'are')} {what}" for what, ids in groups.items()]
+    told = [f"{name_ranks(ids)} {verb(ids, 'is', 'are')} {what}" for what, ids in groups.items()]
     return f"{sentence('; '.join(told))}." if told else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.core.divergence import by_key
 from hangdoc.diagnose.core.verdict import Claim, Ground
 from hangdoc.diagnose.facts.case import SETTLED_SECONDS
-from hangdoc.diagnose.facts.describe import are, conjugate, in_order, listed
+from hangdoc.diagnose.facts.describe import are, in_order, listed, verb
 from hangdoc.diagnose.facts.dumps import by_group, graph_of_dumps
 from hangdoc.diagnose.findings.stackless.account import MISMATCH, SAME_ORDER, Account, lagging
 from hangdoc.diagnose.frameworks.frames import own_frame
@@ -51,7 +51,7 @@ def mismatch(outside: Outside) -> Account | None:
         for op, ids in sorted(found.sides, key=lambda side: len(side[1]))
     ]
     (what, _, ids), *others = sides
-    rest = listed([f"{name_ranks(ids)} {conjugate(ids, 'is', 'are')} in {what}" for what, _, ids in others])
+    rest = listed([f"{name_ranks(ids)} {verb(ids, 'is', 'are')} in {what}" for what, _, ids in others])
     finding = Finding(MISMATCH, "low" if may_drift else "medium", f"{are(ids)} in {what}, while {rest}.", SAME_ORDER)
     finding.suspect_ids = in_order(found.outvoted)
     least = min(_age_of(group[id], op) for op, ids in found.sides for id in ids)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, named, sentence, verb
+from hangdoc.diagnose.facts.describe import named, sentence, verb
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.findings.chain import chain_start
 from hangdoc.diagnose.model.result import Finding, Fix, Link
@@ -65,11 +65,7 @@ def add_finding(case: Case, found: list[Finding]) -> list[Finding]:
         return found
     ids, hosts = list(map(str, ranks)), [gap.host for gap in gaps or emptied]
     where = name_hosts(hosts)
-    state = (
-        conjugate(hosts, "does not answer", "do not answer")
-        if gaps
-        else conjugate(hosts, "runs no rank", "run no rank")
-    )
+    state = verb(hosts, "does not answer", "do not answer") if gaps else verb(hosts, "runs no rank", "run no rank")
     finding = Finding(
         "rank-died",
         "medium" if len(waiting) == len(case.ranks) else "low",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, sentence
+from hangdoc.diagnose.facts.describe import sentence, verb
 from hangdoc.diagnose.model.result import Finding
 from hangdoc.evidence.hosts import name_hosts
 from hangdoc.evidence.ranges import name_ranks
@@ -39,7 +39,7 @@ def told(case: Case, finding: Finding, suspects: Suspects, is_a_divergence: bool
 
 
 def _place(finding: Finding, suspects: Suspects) -> str:
-    runs = conjugate(finding.suspect_ids, "runs", "run") if suspects.beside else "ran"
+    runs = verb(finding.suspect_ids, "runs", "run") if suspects.beside else "ran"
     return f"{sentence(name_ranks(suspects.ranks))} {runs} on {name_hosts(suspects.hosts)}." if suspects.hosts else ""
 
 

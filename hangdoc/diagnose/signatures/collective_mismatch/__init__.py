@@ -34,7 +34,7 @@ from hangdoc.diagnose.signatures.collective_mismatch import (
 from hangdoc.diagnose.signatures.collective_mismatch.conditions import Branching
 from hangdoc.diagnose.signatures.collective_mismatch.fixes import ID, SAME_CALLS, SAME_SIZES, WHY
 from hangdoc.diagnose.signatures.collective_mismatch.logged import suggest
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.ranges import name_ranks
 
 __all__ = ["ID", "TRAITS", "check", "suggest"]

@@ -12,7 +12,7 @@ from hangdoc.diagnose.findings.chain import chain_start
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.model.result import Finding, Fix
 from hangdoc.diagnose.signatures.collective_mismatch.fixes import ID
-from hangdoc.diagnose.source.index import last_line
+from hangdoc.diagnose.source.syntax import last_line
 
 _WHY = "Lightning averages each such metric with a collective of its own, so all ranks must log the same ones."
 _EVERYWHERE = Fix(

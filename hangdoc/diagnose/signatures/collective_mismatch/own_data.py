@@ -14,7 +14,6 @@ from hangdoc.diagnose.fixes.lifting import (
     imported,
     lines_of,
     name_for,
-    stored_by,
     text_of,
     with_text,
 )
@@ -24,9 +23,8 @@ from hangdoc.diagnose.signatures.collective_mismatch import conditions
 from hangdoc.diagnose.signatures.collective_mismatch.conditions import Branching
 from hangdoc.diagnose.source.call_path import Level, value_given
 from hangdoc.diagnose.source.evaluate import is_lacking, is_variable, operands
-from hangdoc.diagnose.source.guards import guarded_by, names_in
-from hangdoc.diagnose.source.index import called_name, last_line
-from hangdoc.diagnose.source.syncs import calls_in
+from hangdoc.diagnose.source.guards import guarded_by
+from hangdoc.diagnose.source.syntax import called_name, find, last_line, names_in, stored
 
 # These give one number: the first also of something empty.
 _COUNTS = frozenset({"len", "sum", "any", "all", "bool", "numel"})
@@ -63,9 +61,10 @@ def _attempt(
     write: Callable[[Case, Branching, ast.If, set[str]], list[Edit]], case: Case, branch: Branching, tested: set[str]
 ) -> list[Edit]:
     node = branch.guard.node
-    heading = case.code.line(branch.level.scope.file, branch.guard.line) or ""
+    if not isinstance(node, ast.If) or case.code.is_an_elif(branch.level.scope, node):
+        return []
     try:
-        return write(case, branch, node, tested) if isinstance(node, ast.If) and heading.split()[0] != "elif" else []
+        return write(case, branch, node, tested)
     except CannotWriteError:
         return []
 
@@ -93,14 +92,12 @@ def _parts(test: ast.expr, level: Level) -> list[ast.expr]:
 
 
 def _asks_if_it_exists(nodes: Sequence[ast.expr]) -> bool:
-    return any(isinstance(inner, ast.Is | ast.IsNot | ast.In | ast.NotIn) for each in nodes for inner in ast.walk(each))
+    return bool(find((ast.Is, ast.IsNot, ast.In, ast.NotIn), *nodes))
 
 
 def _counts_something(part: ast.expr) -> bool:
     """As `count > 0` may, of a list that the condition does not name."""
-    return is_variable(part) or any(
-        isinstance(node, ast.Constant) and type(node.value) is int for node in ast.walk(part)
-    )
+    return is_variable(part) or any(type(node.value) is int for node in find(ast.Constant, part))
 
 
 def _may_be_missing(case: Case, branch: Branching) -> set[str]:
@@ -115,13 +112,13 @@ def _may_be_missing(case: Case, branch: Branching) -> set[str]:
         if (asks or any(map(is_lacking, values))) and not alike.is_alike(case, part, level):
             found |= {name for operand in operands(part) for name in names_in(operand)} - {"self"}
     if any(map(_counts_something, _parts(branch.guard.test, level))) and isinstance(branch.guard.node, ast.If):
-        calls = calls_in(level, guarded_by(level.scope, branch.guard))
+        calls = level.scope.calls_in(*guarded_by(level.scope, branch.guard))
         for call in (call for call in calls if called_name(call) in _NEEDS_ITEMS and call.lineno <= branch.call.lineno):
             taken = call.args[:1] or [getattr(call.func, "value", call.func)]
             found |= {each.id for each in taken if isinstance(each, ast.Name)}
     # What was picked with one of them may be empty too.
     for store in (store for name in sorted(names_in(level.scope.node)) for store in level.scope.stores(name)):
-        picks = (node for node in ast.walk(value_given(level.scope, store) or store) if isinstance(node, ast.Subscript))
+        picks = find(ast.Subscript, value_given(level.scope, store) or store)
         if store.lineno < branch.guard.line and any(names_in(each.slice) & found for each in picks):
             found.add(store.id)
     return {name for name in found if not _is_a_number(name, branch)}
@@ -130,7 +127,7 @@ def _may_be_missing(case: Case, branch: Branching) -> set[str]:
 def _is_a_number(name: str, branch: Branching) -> bool:
     """Which every rank has, whatever it counts."""
     meant, value = branch.level.assigned(name), branch.level.lookup(name)
-    orderings = (each for each in ast.walk(branch.guard.test) if isinstance(each, ast.Compare))
+    orderings = find(ast.Compare, branch.guard.test)
     is_compared = any(
         ast.unparse(each.left) == name and isinstance(each.ops[0], ast.Gt | ast.GtE | ast.Lt | ast.LtE)
         for each in orderings
@@ -144,8 +141,8 @@ def _is_a_number(name: str, branch: Branching) -> bool:
 
 def _uses(level: Level, nodes: Sequence[ast.AST], names: set[str]) -> Iterator[list[str]]:
     """For each use of these variables, the calls that it goes into, innermost first."""
-    for node in (inner for each in nodes for inner in ast.walk(each)):
-        if isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load):
+    for node in find(ast.Name, *nodes):
+        if node.id in names and isinstance(node.ctx, ast.Load):
             above = (each for each in level.scope.above(node) if isinstance(each, ast.Call | ast.Subscript | ast.BinOp))
             yield [*(called_name(each) if isinstance(each, ast.Call) else "" for each in above), ""]
 
@@ -153,7 +150,7 @@ def _uses(level: Level, nodes: Sequence[ast.AST], names: set[str]) -> Iterator[l
 def _up_to_the_last_collective(case: Case, branch: Branching) -> list[ast.stmt]:
     body = guarded_by(branch.level.scope, branch.guard)
     places = [at for at, each in enumerate(body) if case.syncs.of([each], branch.level)]
-    if not places or branch.call not in calls_in(branch.level, body):
+    if not places or branch.call not in branch.level.scope.calls_in(*body):
         raise CannotWriteError
     return body[: places[-1] + 1]
 
@@ -162,7 +159,7 @@ def _hoisted(case: Case, branch: Branching, node: ast.If, tested: set[str]) -> l
     """Plain assignments lead up to the collectives, and are right for an empty list too. They go before the `if`."""
     level, scope, leaves = branch.level, branch.level.scope, branch.guard.kind == "exit"
     *before, last = _up_to_the_last_collective(case, branch)
-    call, *more = (each for each in calls_in(level, [last]) if case.syncs.through(each, level))
+    call, *more = (each for each in level.scope.calls_in(last) if case.syncs.through(each, level))
     is_whole = getattr(last, "value", None) is call and (_only_assigns(last) or isinstance(last, ast.Expr))
     taken = [*before, last] if is_whole else before
     is_plain = all(
@@ -171,16 +168,14 @@ def _hoisted(case: Case, branch: Branching, node: ast.If, tested: set[str]) -> l
     around = [each for each in scope.above(call) if each is last or last in scope.above(each)]
     is_plain &= all(isinstance(each, _RUNS_ONCE) for each in around) and not more
     # Outside the branch they would overwrite what the other ranks go on with, or what the condition tests.
-    overwrites = any(
-        name in scope.parameters or scope.stores(name)[0].lineno < node.lineno for name in stored_by(taken)
-    )
+    overwrites = any(name in scope.parameters or scope.stores(name)[0].lineno < node.lineno for name in stored(*taken))
     overwrites |= isinstance(last, ast.Expr) and is_whole and bool(names_in(last) & names_in(node.test))
     is_there = not _asks_if_it_exists(_parts(node.test, level))
     is_safe = all(
         is_there and (into[0] in _COUNTS or COMBINES_OBJECTS.fullmatch(into[0]))
         for into in _uses(level, [*before, call], tested)
     )
-    divisions = (inner for each in (*before, call) for inner in ast.walk(each) if isinstance(inner, ast.BinOp))
+    divisions = find(ast.BinOp, *before, call)
     is_safe &= not any(
         isinstance(each.op, ast.Div | ast.FloorDiv | ast.Mod) and names_in(each.right) for each in divisions
     )
@@ -216,7 +211,7 @@ def _if_all_have(case: Case, branch: Branching, node: ast.If, tested: set[str]) 
         if any(_SUMS_UP.isdisjoint(into) for into in _uses(level, [statement], of_any_size)):
             if not all(map(COMBINES_OBJECTS.fullmatch, case.syncs.of([statement], level))):
                 raise CannotWriteError
-            of_any_size |= stored_by([statement])
+            of_any_size |= stored(statement)
     changed = edits.replace(case.code, scope.file, node.test, f"{'all' if branch.guard.runs_when else 'any'}(answers)")
     if changed is None or "answers" in names_in(scope.node) or _asks_if_it_exists(_parts(node.test, level)):
         raise CannotWriteError

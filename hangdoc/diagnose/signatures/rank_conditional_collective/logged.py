@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import clues
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import are, conjugate, in_order
+from hangdoc.diagnose.facts.describe import are, in_order, verb
 from hangdoc.diagnose.facts.logged_ops import is_named
 from hangdoc.diagnose.facts.parting import Parting, parting_at
 from hangdoc.diagnose.facts.roots import absent, just_stops, without_a_stack
@@ -65,7 +65,7 @@ def _in_a_groups_first_call(case: Case, root: Root) -> Iterator[Hint]:
         return
     callers = [id for id, wait in waits.items() if wait.op == first.op]
     idle = in_order(first.on) if first.op.is_recorded else []
-    none = f", and {name_ranks(idle)} {conjugate(idle, 'is a member that has', 'are members that have')} made none"
+    none = f", and {name_ranks(idle)} {verb(idle, 'is a member that has', 'are members that have')} made none"
     summary = f"{are(callers)} in {told(case, first.op)}, the first call of a group{none * bool(idle)}."
     is_elsewhere = bool(idle) and all(id in waits for id in idle)
     hint = _hint(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangdoc.diagnose.facts import commands
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, listed, named, sentence
+from hangdoc.diagnose.facts.describe import listed, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.leaving import teardown_of
 from hangdoc.diagnose.findings import draft
@@ -50,7 +50,7 @@ def finding(case: Case, departed: list[ExitedRank], others_raised: bool = False)
         certain = len(waiting) == len(case.ranks) and any(rank.state != "device" or rank.phase for rank in waiting)
     may_have_finished = not failed(first) and bool(waiting) and all(_is_past_its_steps(case, rank) for rank in waiting)
     alike = all(_fate(each) == _fate(first) for each in departed)
-    fate = _fate(first, len(ids) > 1) if alike else f"{conjugate(ids, 'is', 'are')} gone"
+    fate = _fate(first, len(ids) > 1) if alike else f"{verb(ids, 'is', 'are')} gone"
     found = Finding(
         errors.ID,
         "high" if certain and not may_have_finished else "medium",

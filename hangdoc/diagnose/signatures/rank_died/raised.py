@@ -18,7 +18,8 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Link
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.signatures.rank_died import errors
-from hangdoc.diagnose.source.index import Scope, last_line
+from hangdoc.diagnose.source.index import Scope
+from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.lifecycle import Error
 from hangdoc.evidence.snapshot import as_frames
 

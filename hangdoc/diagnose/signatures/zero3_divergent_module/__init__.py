@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import conjugate, doing, listed, named, sentence
+from hangdoc.diagnose.facts.describe import doing, listed, named, sentence, verb
 from hangdoc.diagnose.facts.held_up import recorded_divergence
 from hangdoc.diagnose.facts.history.passes import RecordedDivergence
 from hangdoc.diagnose.facts.zero3.difference import Difference
@@ -154,7 +154,7 @@ def _evidence(case: Case, state: Zero3Divergence) -> list[str]:
     for path in (state.reference, *state.parted[:4]):
         singular, plural, what = states[path.state.trace]
         lines.append(
-            f"{sentence(name_ranks(path.ids))} {conjugate(path.ids, singular, plural)} {what}: "
+            f"{sentence(name_ranks(path.ids))} {verb(path.ids, singular, plural)} {what}: "
             f"{path.length} entries into this pass, {doing(case.snapshot, path.ranks[0])}."
         )
     return lines
@@ -197,8 +197,8 @@ def _from_stacks(case: Case) -> Finding | None:
         ID,
         # On a GPU, ranks can stop in different places behind one stuck collective.
         "low" if on_gpu else "medium",
-        f"{sentence(name_ranks(ids))} still {conjugate(ids, 'gathers', 'gather')} weights where {named(reducing)} "
-        f"already {conjugate(draft.ids(reducing), 'reduces', 'reduce')} gradients: "
+        f"{sentence(name_ranks(ids))} still {verb(ids, 'gathers', 'gather')} weights where {named(reducing)} "
+        f"already {verb(reducing, 'reduces', 'reduce')} gradients: "
         "the ranks seem to have run different modules.",
         _WHY,
         suspect_ids=[rank.id for rank in ranks],
