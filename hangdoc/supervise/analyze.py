@@ -30,6 +30,7 @@ MAX_DUMP_BYTES = 64 << 20
 MAX_SNAPSHOT_BYTES = 1 << 30
 _BAR_FROM_BYTES = 32 << 20
 _RECORDER_JSON = re.compile(rb'"(?:pg_config|profiling_name)"\s*:')
+_SNAPSHOT = re.compile(rb'\{\s*"format": ?"%b"' % fileformat.FORMAT.encode())
 _REPORT = re.compile(rb'\{\s*"schema": ?\d+,\s*"verdict"')
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 _HOLE = bytes(8)
@@ -160,6 +161,8 @@ def _keep(file: io.BufferedReader, snapshots: Iterator[int]) -> _Content:
         # Most streams hold one, and packing that would only cost time.
         whole, packs = _whole(blocks, MAX_SNAPSHOT_BYTES), next(snapshots) > 0
         return _Content("snapshot", zlib.compress(whole, 1) if packs else whole, is_packed=packs)
+    if _SNAPSHOT.search(start, 0, 300):  # as in Markdown's fence. Further down, the log around it is worth reading.
+        raise Refused("is a snapshot with other text around it", "Remove all that stands outside its braces.")
     if _REPORT.match(start):
         raise Refused("is a report of hangdoc's, which does not hold the evidence")
     if is_json and _RECORDER_JSON.search(start):

@@ -53,8 +53,9 @@ def test_folder_of_recorder_dumps_with_a_rank_missing(tmp_path, form):
         (b'[{"pid": ' + b"[" * 100_000, "nested too deep"),
         (b"\x80\2" + b"N" * (2 << 20), "larger than 1 MB"),
         (b'{"schema": 1, "verdict": "hung"}', "is a report"),
+        (b'```json\n{"format":"hangdoc-snapshot","version":1}\n```', "a snapshot with other text around it"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_refusal(tmp_path, monkeypatch, data, words):
     monkeypatch.setattr(analyze, "MAX_DUMP_BYTES", 1 << 20)
