@@ -86,8 +86,8 @@ def _needs(case: Case, diagnosis: Diagnosis, suspects: set[str]) -> dict[str, _N
 def _told(waiter: Waiter, need: _Need, awaited: list[str]) -> str:
     if not awaited:
         return "The evidence does not show for whom."
-    verb = verb(waiter.ids, *(("It waits", "They wait") if waiter.certain else ("It may wait", "They may wait")))
-    return f"{verb} for {name_ranks(awaited)}{f', along {need.axis}' if need.axis else ''}."
+    start = verb(waiter.ids, *(("It waits", "They wait") if waiter.certain else ("It may wait", "They may wait")))
+    return f"{start} for {name_ranks(awaited)}{f', along {need.axis}' if need.axis else ''}."
 
 
 def _towards_the_cause(waiters: list[Waiter], suspects: set[str]) -> list[Waiter]:
