@@ -10,6 +10,7 @@ from tests.support.constructed import MODULE_CALL, report_of, tensor
 from tests.support.scripted import BACKWARD, DDP, REDUCING, Script, at, batches, ends
 
 UNEVEN, CONDITIONAL, MISMATCH = "uneven-steps", "rank-conditional-collective", "collective-mismatch"
+UNDECIDED = "inconclusive", [("unknown", "low")]
 
 
 def works(snapshot, *ranks):
@@ -20,10 +21,10 @@ def works(snapshot, *ranks):
     return snapshot
 
 
-def highs(snapshot):
+def answer(snapshot):
     report = report_of(snapshot)
     assert report["notes"] == []
-    return [(each["id"], each["summary"]) for each in report["findings"] if each["confidence"] == "high"]
+    return report["verdict"], [(each["id"], each["confidence"]) for each in report["findings"]]
 
 
 # Healthy jobs
@@ -50,7 +51,7 @@ def test_healthy_fsdp_evaluation_with_one_rank_a_batch_ahead():
     snapshot.ranks[0].replicas[0].ran = [1, 2] * 3
     snapshot.ranks[1].replicas[0].ran = [1, 2] * 3 + [1]
     works(snapshot, 0)
-    assert (report_of(snapshot)["verdict"] == "hung", highs(snapshot)) == (False, [])
+    assert answer(snapshot) == UNDECIDED
 
 
 EVALUATES = """
@@ -70,7 +71,7 @@ def test_healthy_evaluation_of_uneven_shards_without_a_collective_in_the_loop(nv
         at("prints", who=1, step=4, val_loader=batches(5), net=DDP),
     ]
     snapshot = Script(EVALUATES).snapshot(*places, gpu=True, kind="ddp")
-    assert highs(works(snapshot, 0) if nvml else snapshot) == []
+    assert answer(works(snapshot, 0) if nvml else snapshot) == UNDECIDED
 
 
 def test_healthy_evaluation_on_rank_0_whose_helper_could_reduce():
@@ -89,7 +90,7 @@ def test_healthy_evaluation_on_rank_0_whose_helper_could_reduce():
     """)
     snapshot = script.snapshot(at("calls scores", who=0), at("after", "barrier", who=1), gpu=True, kind="ddp")
     snapshot.ranks[0].samples[-1].threads[0].locals[0] = {"distributed": literal(False)}
-    assert highs(works(snapshot, 0)) == []
+    assert answer(works(snapshot, 0)) == UNDECIDED
 
 
 # Causes that look like others

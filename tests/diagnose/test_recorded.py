@@ -10,6 +10,7 @@ from tests.support.constructed import recorded, report_of
 from tests.support.scenarios import DIVERGENT, ON_NCCL, RECORDED, check, check_on_nccl, lifecycle
 
 each_scenario = pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario.name)
+DIVERGENCES = {each.ID for each in SIGNATURES if each.TRAITS.tier.is_a_divergence} - {"transport-stall"}
 
 
 @each_scenario
@@ -28,12 +29,17 @@ def test_nothing_is_hung_while_one_rank_moves(scenario):
     for number, sample in enumerate(snapshot.ranks[0].samples):
         sample.counters = {**sample.counters, "modules_entered": 1000 + number}
     report = report_of(snapshot)
-    assert report["verdict"] in ("waiting", "progressing", "inconclusive")
-    is_one_ranks_trouble = scenario.finding in {
-        each.ID for each in SIGNATURES if not each.TRAITS.tier.is_a_divergence
-    } | {"transport-stall"}
-    allowed = {scenario.finding, lifecycle.BUSY} if is_one_ranks_trouble else set()
-    assert {finding["id"] for finding in report["findings"]} <= {"unknown", *allowed}
+    found = [(finding["id"], finding["confidence"]) for finding in report["findings"]]
+    if scenario.finding in DIVERGENCES:
+        assert (report["verdict"], found) == ("inconclusive", [("unknown", "low")])
+    elif scenario.finding == lifecycle.TEARDOWN:
+        assert (report["verdict"], found) == ("progressing", [])
+    else:  # one rank's trouble stands, and rank 0 may be awaited as well
+        assert report["verdict"] in ("waiting", "inconclusive") and found
+        assert {id for id, confidence in found if (id, confidence) != ("unknown", "low")} <= {
+            scenario.finding,
+            lifecycle.BUSY,
+        }
 
 
 def test_without_zero3_state_both_sides_are_suspects_and_no_module_is_guessed():

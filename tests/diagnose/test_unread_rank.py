@@ -31,4 +31,4 @@ def test_no_other_rank_is_blamed_with_certainty(name):
 def test_its_wait_on_a_socket_may_be_the_collective():
     (finding,) = report_of(recorded("host-report-zero3"))["findings"]
     unread = report_of(without_the_stack_of("host-report-zero3", finding["suspect_ranks"][0]))
-    assert finding["id"] == "blocking-io" and "blocking-io" not in [each["id"] for each in unread["findings"]]
+    assert finding["id"] == "blocking-io" and [each["id"] for each in unread["findings"]] == ["unknown"]

@@ -9,6 +9,7 @@ from tests.support.programs import FLAWS, program, simulate, snapshot_of
 
 SEEDS = range(30)
 each_evidence = pytest.mark.parametrize("evidence", ["gloo", "recorder", "status"])
+each_deadlock = pytest.mark.parametrize("flaw", [flaw for flaw in FLAWS if flaw != "sleeps"])
 
 
 def diagnosed(seed, flaw, evidence, most_calls=None):
@@ -23,7 +24,7 @@ def diagnosed(seed, flaw, evidence, most_calls=None):
 def test_a_right_program_is_not_hung_wherever_it_stands(evidence):
     for seed in range(90):
         *_, found = diagnosed(seed, None, evidence, seed % 12)
-        assert found.verdict != "hung" and all(each.confidence == "low" for each in found.findings), seed
+        assert (found.verdict, [each.confidence for each in found.findings]) == ("inconclusive", ["low"]), seed
 
 
 @each_evidence
@@ -35,25 +36,31 @@ def test_a_rank_that_sleeps_is_awaited_and_blamed(evidence):
 
 
 @pytest.mark.parametrize("evidence", ["gloo", "recorder"])
-@pytest.mark.parametrize("flaw", [flaw for flaw in FLAWS if flaw != "sleeps"])
+@each_deadlock
 def test_a_deadlock_is_proven_and_no_innocent_rank_is_blamed_alone(flaw, evidence):
     alone = 0
     for seed in SEEDS:
         made, done, found = diagnosed(seed, flaw, evidence)
-        is_stuck = done != list(map(len, made.steps))
-        assert (found.verdict == "hung") == is_stuck, seed
-        for finding in found.findings if is_stuck else ():
-            assert str(made.culprit) in finding.suspect_ids, seed
-            assert finding.confidence != "high" or finding.suspect_ids == [str(made.culprit)], seed
-            alone += finding.suspect_ids == [str(made.culprit)]
-    assert alone > len(SEEDS) / 2
+        assert done != list(map(len, made.steps)) and found.verdict == "hung", seed
+        (finding,) = found.findings
+        is_alone = finding.suspect_ids == [str(made.culprit)]
+        assert str(made.culprit) in finding.suspect_ids, seed
+        assert finding.confidence == ("high" if is_alone else "medium"), seed
+        alone += is_alone
+    # In the other runs the calls do not tell which of two sides is right.
+    assert alone == (23 if flaw in ("skips", "swaps") else 29)
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
+@each_deadlock
 def test_group_status_alone_is_never_sure_of_a_wrong_answer(flaw):
+    proven = 0
     for seed in SEEDS:
-        made, done, found = diagnosed(seed, flaw, "status")
-        assert found.verdict != "hung" or (flaw != "sleeps" and done != list(map(len, made.steps))), seed
-        assert all(each.suspect_ids == [str(made.culprit)] for each in found.findings if each.confidence == "high"), (
-            seed
-        )
+        made, _, found = diagnosed(seed, flaw, "status")
+        (finding,) = found.findings
+        if found.verdict == "inconclusive":  # the status holds only each group's last call
+            assert (finding.confidence, finding.suspect_ids) == ("low", []), seed
+        else:
+            assert (found.verdict, finding.confidence) == ("hung", "medium"), seed
+            assert str(made.culprit) in finding.suspect_ids, seed
+            proven += 1
+    assert proven == {"skips": 17, "adds": 16, "resizes": 13, "rekinds": 13, "swaps": 4}[flaw]

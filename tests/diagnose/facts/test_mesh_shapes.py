@@ -135,16 +135,18 @@ def test_one_group_at_odds_is_a_proof_whatever_the_others_do():
 
 
 @pytest.mark.parametrize(
-    ("ways", "verdict"),
-    [(("recv", "recv"), "hung"), (("send", "recv"), "inconclusive"), ((BOTH_WAYS, BOTH_WAYS), "inconclusive")],
+    ("ways", "verdict", "finding"),
+    [
+        (("recv", "recv"), "hung", ("p2p-deadlock", "high")),
+        (("send", "recv"), "inconclusive", ("unknown", "low")),
+        ((BOTH_WAYS, BOTH_WAYS), "inconclusive", ("transport-stall", "low")),
+    ],
 )
-def test_stages_are_stuck_only_if_neither_can_answer_the_other(ways, verdict):
+def test_stages_are_stuck_only_if_neither_can_answer_the_other(ways, verdict, finding):
     places = [in_torchs_schedule(way) for way in ways for _ in range(2)]
     report = report_of(STAGES.placed(TRAINS.snapshot(*places)))
     assert report["verdict"] == verdict
-    assert [each["id"] for each in report["findings"] if each["confidence"] != "low"] == ["p2p-deadlock"] * (
-        verdict == "hung"
-    )
+    assert [(each["id"], each["confidence"]) for each in report["findings"]] == [finding]
 
 
 @pytest.mark.parametrize(("axis", "verdict"), [("tp", "inconclusive"), ("dp", "hung")])

@@ -61,7 +61,7 @@ def with_a_thread(frames, body="time.sleep(1)", group=SECOND_GROUP, seconds=2.0)
 def test_thread_that_may_make_the_call_leaves_no_proof(frames, body, verdict):
     report = report_of(with_a_thread(frames, body))
     assert report["verdict"] == verdict
-    assert verdict == "hung" or all(finding["confidence"] != "high" for finding in report["findings"])
+    assert [(each["id"], each["confidence"]) for each in report["findings"]] == [("collective-mismatch", "medium")]
 
 
 def test_no_thread_can_mend_calls_that_differ_in_one_group():

@@ -87,13 +87,13 @@ def test_listener_in_recv_does_not_speak_for_the_main_thread(frames):
     assert outcome(snapshot)[0] == "waiting"
 
 
-@pytest.mark.parametrize("frames", [MINE, QUEUE])
-def test_training_in_another_thread_is_progress(frames):
+@pytest.mark.parametrize(("frames", "verdict"), [(MINE, "waiting"), (QUEUE, "inconclusive")])
+def test_training_in_another_thread_is_progress(frames, verdict):
     snapshot, trainer = awaited(frames, beside=(0, 0, 0)), [c10d("all_reduce"), *THREAD]
     snapshot.stacks[stack_key(trainer)] = trainer
     for sample in snapshot.ranks[1].samples:
         sample.threads[1].stack = stack_key(trainer)
-    assert outcome(snapshot)[0] != "hung"
+    assert outcome(snapshot)[0] == verdict
 
 
 def test_thread_that_holds_the_lock_may_be_working():

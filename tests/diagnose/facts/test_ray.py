@@ -50,7 +50,7 @@ def test_process_group_that_may_hold_other_workers_proves_nothing():
     (thread,) = (each for each in snapshot.ranks[0].samples[-1].threads if each.main)
     thread.locals[0]["group"] = Value("object", "ProcessGroup", members=[0, 1, 2])
     report = report_of(snapshot)
-    assert report["verdict"] == "waiting" and all(each["confidence"] != "high" for each in report["findings"])
+    assert (report["verdict"], [each["confidence"] for each in report["findings"]]) == ("waiting", ["medium"])
 
 
 @pytest.mark.parametrize(

@@ -113,10 +113,7 @@ def test_worker_that_has_run_on_to_its_queue_is_not_blamed():
         sample.engine.in_hand, sample.engine.step = False, None
     assert first(snapshot) == ("engine-stall", "medium", [1])
     on_a_gpu(snapshot.ranks[1], SPINNING)
-    assert all(
-        1 not in finding["suspect_ranks"] or 0 in finding["suspect_ranks"]
-        for finding in report_of(snapshot)["findings"]
-    )
+    assert first(snapshot) == ("unknown", "low", [0, 1])
 
 
 @pytest.mark.parametrize("rests_in", ["packed_nccl_broadcast_producer", "sync_weights"])

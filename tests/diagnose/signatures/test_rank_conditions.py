@@ -74,7 +74,7 @@ def test_a_subgroup_of_just_the_ranks_inside_is_not_blamed():
         *(at("inside", "all_reduce", pair, who=n) for n in (0, 1)),
         at("after", "barrier", who=2, pair=pair["group"]),
     ]
-    assert script.first(*places)[0] != ID
+    assert script.first(*places)[:3] == ("unknown", "low", [2])
 
 
 def test_ranks_that_let_another_go_first_are_not_blamed():
@@ -204,7 +204,7 @@ def test_gpu_rank_that_only_prints_is_not_blamed():
 def test_gpu_rank_that_waits_on_the_device_inside_a_save():
     places = [at("calls gathers", [SYNCHRONIZE], who=0, net=MODEL), at("backward", BACKWARD, who=1)]
     assert SAVES.first(*places, gpu=True, kind="fsdp") == (ID, "high", [0], "if")
-    assert SAVES.first(*places, gpu=True, kind="ddp")[0] != ID
+    assert SAVES.first(*places, gpu=True, kind="ddp")[:3] == ("unknown", "low", [0, 1])
 
 
 def mended(*body, test="who == 0", kind=None):

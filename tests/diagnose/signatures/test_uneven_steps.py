@@ -30,7 +30,7 @@ def test_the_ranks_that_ran_out_may_be_the_majority():
 
 
 def test_equal_lengths_and_no_way_out_is_something_else():
-    assert loop("if step > 99: break").first(*ends(7, 7))[0] != ID
+    assert loop("if step > 99: break").first(*ends(7, 7)) == ("collective-mismatch", "medium", [1], "after")
 
 
 def test_the_round_tells_a_skip_from_a_break():
