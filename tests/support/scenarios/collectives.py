@@ -1,6 +1,6 @@
 """Ranks whose collectives do not match."""
 
-from tests.support.scenarios.scenario import Scenario
+from tests.support.scenarios.scenario import STEP_IS_LOST, Scenario
 
 CONDITIONAL, UNEVEN, FSDP = "rank-conditional-collective", "uneven-steps", "fsdp-divergent-module"
 UNUSED, P2P, MISMATCH = "unused-parameters", "p2p-deadlock", "collective-mismatch"
@@ -100,7 +100,7 @@ SCENARIOS = [
     _hosted("lightning", "logs", CONDITIONAL, [0], "lightning", fix="every rank"),
     _uneven("short", "ddp", "runs out", 4, values={("len(loader)", 1): "4", ("len(loader)", 0): "6"}, unlike=(UNUSED,)),
     _uneven("short", "zero1", "ends first", 4, "--plain 1"),
-    _uneven("nan", "ddp", "skips", 5),
+    _uneven("nan", "ddp", "skips", 5, on_nccl=STEP_IS_LOST),
     _uneven("nan", "fsdp2", "skips", 3, unlike=(FSDP,)),
     _uneven("nan", "zero3", "skips", 5, unlike=("zero3-divergent-module",)),
     _uneven("corrupt", "zero2", "catches", 5),
@@ -123,7 +123,7 @@ SCENARIOS = [
         "runs out",
         fix="agree",
         # The others' hosts leave the function that trains, and DDP's calls have no stack to lead back to it.
-        on_nccl={"finding": MISMATCH, "confidence": "medium", "marker": None, "fix": None},
+        on_nccl={"finding": MISMATCH, "confidence": "medium", "marker": None, "fix": None, **STEP_IS_LOST},
     ),
     _hosted("lightning", "short", UNEVEN, [1], None),
     # The rank that stopped has left the function that held its Trainer.
@@ -159,12 +159,19 @@ SCENARIOS = [
         on_nccl={"step": 4},
     ),
     _scenario("p2p-exchange", "exchange.py", P2P, [0, 1], "parts", fix="together", unlike=(CONDITIONAL, MISMATCH)),
-    _scenario("p2p-ring", "ring.py", P2P, [0, 1, 2], "parts"),
+    _scenario("p2p-ring", "ring.py", P2P, [0, 1, 2], "parts", on_nccl=STEP_IS_LOST),
     _scenario("p2p-slow-stage", "ring.py --slow 1", "busy-rank", [1], "sleeps", verdict="waiting", unlike=(P2P,)),
     _scenario(
-        "crossed-kind", "crossed.py --way kind", MISMATCH, [1], "broadcasts", fix="decide", unlike=(CONDITIONAL,)
+        "crossed-kind",
+        "crossed.py --way kind",
+        MISMATCH,
+        [1],
+        "broadcasts",
+        fix="decide",
+        unlike=(CONDITIONAL,),
+        on_nccl=STEP_IS_LOST,
     ),
-    _scenario("crossed-group", "crossed.py --way group", MISMATCH, [1], "crosses"),
+    _scenario("crossed-group", "crossed.py --way group", MISMATCH, [1], "crosses", on_nccl=STEP_IS_LOST),
 ]
 # On gloo these crash over sizes.
 ONLY_ON_NCCL = [

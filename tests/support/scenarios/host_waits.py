@@ -8,7 +8,7 @@ import psutil
 
 from tests.support.fixes import apply_patch
 from tests.support.jobs import wait_until
-from tests.support.scenarios.scenario import Scenario
+from tests.support.scenarios.scenario import STEP_IS_LOST, Scenario
 
 LOADER, LOCK, THREADS = "dataloader-stall", "stale-lock", "thread-deadlock"
 IO, COMPILER, BUSY = "blocking-io", "compile-stall", "busy-rank"
@@ -88,7 +88,7 @@ _THREADS = [
     _trouble("twice", THREADS, "totals", "fsdp2", says=("took itself",), fix="RLock"),
     _trouble("fork", THREADS, "looks up", says=(r"refresh_vocabulary\(\) holds",), fix="forked", unlike=(LOADER,)),
     _trouble("orphan", THREADS, "takes", says=("the queue `batches`",)),
-    _trouble("delegate", BUSY, "computes", unlike=(THREADS,)),
+    _trouble("delegate", BUSY, "computes", unlike=(THREADS,), on_nccl=STEP_IS_LOST),
 ]
 _IO = [
     _trouble("report", IO, "reports", "zero3", says=(r"data from 127\.0\.0\.1:\d+",), **_TIMEOUT),

@@ -10,7 +10,7 @@ import psutil
 from hangdoc.collect.system import tcp
 from tests.support import network
 from tests.support.jobs import free_port, is_alive, started, wait_until
-from tests.support.scenarios.scenario import Scenario
+from tests.support.scenarios.scenario import STEP_IS_LOST, Scenario
 from tests.support.warm import forked
 
 DIED, STOPPED, PROMPT, BUSY = "rank-died", "rank-stopped", "debugger-prompt", "busy-rank"
@@ -109,19 +109,40 @@ _ENDED = {"verdict": "inconclusive", "step": None, "missing": [0, 2], "fix": "da
 
 SCENARIOS = [
     _trouble(
-        "crash", DIED, "raises", says=(r"died of ValueError \(bad sample 2 in …\)", "status 1", "forked"), **_GONE
+        "crash",
+        DIED,
+        "raises",
+        says=(r"died of ValueError \(bad sample 2 in …\)", "status 1", "forked"),
+        **_GONE,
+        on_nccl=STEP_IS_LOST,
     ),
     _trouble("crash", DIED, "raises", "zero3", **_GONE),
     _trouble("kill", DIED, None, "fsdp", says=("killed by SIGKILL",), **_GONE),
-    _trouble("cleanup", DIED, "raises", verdict="hung", says=("`finally` block, in barrier",), unlike=(TEARDOWN,)),
-    _exit("failed", DIED, "fails", verdict="waiting", launchers=("fork", "torchrun"), says=("raised RuntimeError",)),
+    _trouble(
+        "cleanup",
+        DIED,
+        "raises",
+        verdict="hung",
+        says=("`finally` block, in barrier",),
+        unlike=(TEARDOWN,),
+        on_nccl=STEP_IS_LOST,
+    ),
+    _exit(
+        "failed",
+        DIED,
+        "fails",
+        verdict="waiting",
+        launchers=("fork", "torchrun"),
+        says=("raised RuntimeError",),
+        on_nccl=STEP_IS_LOST,
+    ),
     _trouble("stop", STOPPED, "stops", "zero3", says=("by SIGSTOP",), unlike=(DIED, TRANSPORT)),
     _trouble("stop", STOPPED, "stops", "fsdp"),
     _trouble("debug", PROMPT, "breaks", "zero3", fix="Remove", unlike=(STOPPED, BUSY)),
     _trouble("ask", PROMPT, "asks", "fsdp", fix="Remove"),
     _trouble("inspect", PROMPT, "inspects", fix="Remove"),
     _trouble("nap", BUSY, "naps", fix="Remove the sleep", unlike=(PROMPT, STOPPED)),
-    _trouble("poll", BUSY, "polls", "fsdp2", says=("only polls",)),
+    _trouble("poll", BUSY, "polls", "fsdp2", says=("only polls",), on_nccl=STEP_IS_LOST),
     _trouble("recover", BUSY, "recovers", unlike=(DIED,)),
     Scenario(
         "rank-delegates",

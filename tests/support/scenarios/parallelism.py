@@ -1,7 +1,7 @@
 """Jobs in which healthy ranks differ: pipelines, and models that are split by tensors or hold experts."""
 
 from tests.support.scenarios.collectives import CONDITIONAL, FSDP, MISMATCH, P2P, UNEVEN, UNUSED
-from tests.support.scenarios.scenario import Scenario
+from tests.support.scenarios.scenario import STEP_IS_LOST, Scenario
 
 _WAITS = {"finding": "busy-rank", "verdict": "waiting", "marker": "sleeps"}
 
@@ -22,6 +22,7 @@ SCENARIOS = [
         fix="the group of the ranks",
         unlike=(P2P, MISMATCH),
         says=(r"Only ranks 2-3 \(pp 1\) call", r"ranks 0-1 \(pp 0\) wait for ranks 2-3, in .* along pp"),
+        on_nccl=STEP_IS_LOST,
     ),
     Scenario(
         "stages-short",
@@ -34,7 +35,11 @@ SCENARIOS = [
         fix="agree",
         unlike=(P2P, UNUSED),
         says=(r"ran out of batches, and rank 0 \(pp 0, dp 0\) still", r"rank 3 .* waits for rank 1, .* along pp"),
-        on_nccl={"confidence": "medium"},
+        on_nccl={
+            "confidence": "medium",
+            "says": ("ran out of batches, and ranks 0,2-3 still", r"rank 3 .* waits for rank 1, .* along pp"),
+            **STEP_IS_LOST,
+        },
     ),
     Scenario(
         "stages-branch-fsdp2",
@@ -54,6 +59,8 @@ SCENARIOS = [
             "modules": [],
             "marker": None,
             "fix": None,
+            "says": ("Ranks 0-3 wait for each other across groups",),
+            **STEP_IS_LOST,
         },
     ),
     Scenario(
@@ -73,6 +80,7 @@ SCENARIOS = [
         **_WAITS,
         unlike=(MISMATCH,),
         says=(r"rank 2 \(dp 1, tp 0\) waits for rank 0, in all_reduce along dp", r"rank 0 .* waits for rank 1"),
+        on_nccl={"says": (r"rank 2 .* waits for rank 0, .* along dp", r"rank 0 .* waits for rank 1, .* along tp")},
     ),
     Scenario(
         "experts-empty",
@@ -83,6 +91,7 @@ SCENARIOS = [
         marker="routes",
         values={("tokens", 1): "0", ("tokens", 0): "4"},
         says=(r"rank 0 \(dp 0, ep 0\) is in all_to_all", r"ranks 2-3 \(dp 1\) wait for ranks 0-1, .* along dp"),
+        on_nccl={"values": {("options.axis == 'ep' and tokens", 1): "false"}, **STEP_IS_LOST},
     ),
     Scenario(
         "engine-eval",
@@ -103,5 +112,6 @@ SCENARIOS = [
         suspects=[3],
         **_WAITS,
         says=(r"rank 0 .* waits for rank 1, in all_reduce along dp", r"rank 1 .* waits for rank 3, in recv along pp"),
+        on_nccl={"says": (r"rank 0 .* waits for rank 1, .* along dp", r"rank 1 .* waits for rank 3, .* along pp")},
     ),
 ]

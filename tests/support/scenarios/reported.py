@@ -2,7 +2,7 @@
 
 from tests.support.scenarios.collectives import CONDITIONAL, MISMATCH
 from tests.support.scenarios.host_waits import BUSY, IO, THREADS
-from tests.support.scenarios.scenario import Scenario
+from tests.support.scenarios.scenario import STEP_IS_LOST, Scenario
 
 # By the start of their scenarios' names: the script and its ranks.
 JOBS = {
@@ -29,7 +29,16 @@ SCENARIOS = [
     _slow("prefetcher", [1], THREADS),
     _way("writer", "dead", IO, [0], "drains", verdict="waiting", says=(r"child process \d+ has ended",)),
     _slow("writer", [0], IO, THREADS),
-    _way("threads", "shared", MISMATCH, [1], "meets", confidence="medium", says=(r"the thread of save_shard\(\)",)),
+    _way(
+        "threads",
+        "shared",
+        MISMATCH,
+        [1],
+        "meets",
+        confidence="medium",
+        says=(r"the thread of save_shard\(\)",),
+        on_nccl=STEP_IS_LOST,
+    ),
     _slow("threads", [1], MISMATCH, THREADS, step=None, confidence="medium"),
     # Each of the two waits for the other. Only ranks 2-3's earlier calls would tell that rank 1 is the odd one.
     _way("groups", "crossed", MISMATCH, [0, 1], "averages", step=None, confidence="medium", says=("different orders",)),

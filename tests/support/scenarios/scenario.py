@@ -10,6 +10,9 @@ from tests import testbed
 from tests.support.jobs import JOBS, dump_at_rest, dump_json, launcher_command, started
 from tests.support.warm import forked
 
+# For `on_nccl`: the hosts have run on, and none still holds the step of the call that is stuck.
+STEP_IS_LOST = {"step": None}
+
 
 @dataclass
 class Scenario:
@@ -84,12 +87,7 @@ def diagnosed(scenario, job, folder, *options):
 
 
 def check_on_nccl(scenario, report):
-    """The same cause, ranks and line. A rank that has run on may no longer hold the step or the values of its call."""
-    (finding,) = report["findings"]
-    known = {(found["expression"], rank) for found in finding["values"] for rank in found["ranks"]}
-    values = {key: value for key, value in scenario.values.items() if key in known}
-    step = None if finding["step"] is None else scenario.step
-    check(replace(scenario, **{"says": (), "values": values, "step": step, **scenario.on_nccl}), report)
+    check(replace(scenario, **scenario.on_nccl), report)
 
 
 def check(scenario, report):
