@@ -63,7 +63,8 @@ def test_rank_that_computes_in_python_while_ddp_waits(tmp_path):
     copy_jobs(tmp_path)
     with forked(["rank_troubles.py", "--trouble", "crunch"], 3, tmp_path, "torch") as job:
         job.wait_for("step 3\n", 3)
-        report = wait_until(lambda: (found := dump_json(job.pid))["findings"] and found, 60, "a finding")
+        wait_until(lambda: dump_json(job.pid)["verdict"] != "progressing", 60, "the other ranks to reach their wait")
+        report = dump_json(job.pid)
     assert (report["verdict"], only_finding(report, "busy-rank")["location"]["function"]) == ("waiting", "digits")
 
 

@@ -68,7 +68,8 @@ def test_server_that_inherits_the_variables_of_its_pod_is_no_second_job(tmp_path
     with standin(tmp_path, prefix=["env", "-u", "RANK", "sh", "-c", f'RANK=0 {server} & "$@"', "sh"], env=pod) as job:
         job.wait_for("serving")
         assert "There are 2 jobs" in hangdoc("dump", job.pid).stderr
-        assert hangdoc("dump", job.pid, env=os.environ | pod).returncode != 2
+        report = dump_at_rest(job.pid, prefix=["env", *map("=".join, pod.items())])
+    assert (report["verdict"], [rank["rank"] for rank in report["ranks"]]) == ("hung", [0, 1, 2, 3])
 
 
 @pytest.mark.parametrize(("rest", "says"), [("", "left behind"), ("; wait $server", "still waited")])
