@@ -10,7 +10,16 @@ from tests.support.jobs import JOBS
 from tests.support.places import collect_places, paired
 
 pytestmark = [pytest.mark.live, pytest.mark.exhaustive]
-SETTINGS = ["trained", "frozen", "recomputed", "first-step", "order-lost", "evaluating"]
+# For each of SKIPS, how many pairs of places tell the module.
+NAMED = {
+    "trained": (239, 162, 126),
+    "frozen": (191, 111, 81),
+    "recomputed": (287, 207, 168),
+    "first-step": (333, 275, 215),
+    "order-lost": (34, 9, 4),
+    "evaluating": (46, 18, 6),
+}
+SETTINGS = list(NAMED)
 SKIPS = {
     "no-picture": ("eye", "picture"),
     "no-expert-0": ("experts.members.0", "expert"),
@@ -37,7 +46,7 @@ def test_ranks_on_one_path_have_never_parted(places, setting, path):
         assert diagnosis.verdict == "inconclusive"
         (finding,) = diagnosis.findings
         assert finding.confidence == "low"
-        assert finding.id in (["transport-stall"] if pair[0] is pair[1] else ["transport-stall", "unknown"])
+        assert finding.id == ("transport-stall" if pair[0] is pair[1] else "unknown")
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -52,12 +61,10 @@ def test_what_is_named_is_right(places, setting, path):
         assert (diagnosis.verdict == "hung") == (finding.id == "zero3-divergent-module")
         if finding.confidence == "high":
             assert finding.suspect_ids == ["1"]
-            assert finding.modules in ([module], [])
-        if finding.modules:
-            assert all(f"{name}.".startswith(f"{module}.") for name in finding.modules)
-            assert (finding.suspect_ids, finding.location.line) == (["1"], line_of(word))
+        if finding.modules:  # some pairs show that the paths have parted, and not over what
+            assert (finding.modules, finding.suspect_ids, finding.location.line) == ([module], ["1"], line_of(word))
             named += 1
-    assert named >= 4
+    assert named == NAMED[setting][list(SKIPS).index(path)]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

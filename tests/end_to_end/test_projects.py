@@ -17,6 +17,9 @@ pytestmark = [pytest.mark.live, pytest.mark.patient]
 PROJECTS = ROOT / "fixtures" / "projects"
 TRUTHS = {path.parent.name: json.loads(path.read_text()) for path in sorted(PROJECTS.glob("*/truth.json"))}
 FAULTY = [name for name, truth in TRUTHS.items() if truth["cause"]]
+# No framework counts their steps, and their loops have no counter that starts at 0.
+UNCOUNTED = {"gated_xattn", "point_cloud_ddp", "sharded_forecaster", "sparse_mixture_ddp", "switch_lora"}
+NOT_CERTAIN = {"grpo_arithmetic", "switch_lora"}
 
 
 def copy(name, folder):
@@ -37,13 +40,15 @@ def losses(log):
     return {(int(step), rank): float(loss) for step, rank, loss in re.findall(r"tick (\d+) rank (\d+) loss (\S+)", log)}
 
 
-def check(truth, report):
+def check(name, report):
+    truth = TRUTHS[name]
     (finding,) = report["findings"]
     place = finding["location"]
     assert report["notes"] == []
     assert (finding["id"], finding["suspect_ranks"]) == (truth["cause"], truth["suspects"]), finding["summary"]
     assert any(place["file"].endswith(f"/{file}") and place["line"] in lines for file, lines in truth["lines"].items())
-    assert finding["step"] in (truth["step"], None)
+    assert finding["step"] == (None if name in UNCOUNTED else truth["step"])
+    assert finding["confidence"] == ("medium" if name in NOT_CERTAIN else "high")
     if truth["module"]:  # of experts, the label is their list
         wanted = re.sub(r"^.*\.\d+\.", "", truth["module"])
         assert any(re.search(rf"(^|\.){re.escape(wanted)}(\.\d+)?$", module) for module in finding["modules"])
@@ -59,7 +64,7 @@ def test_answer_is_right_and_the_patch_lets_it_finish(name, tmp_path):
         options = ("--all-ranks", "--no-agent", "--report", folder / PATCH)
         report = dump_at_rest(job.pid, *options, prefix=testbed.prefix(folder))
         before = {key: loss for key, loss in losses(job.log).items() if key[0] <= truth["step"]}
-    check(truth, report)
+    check(name, report)
     apply_patch(folder)
     with running(name, folder) as job:
         job.finish(120)
