@@ -56,7 +56,9 @@ class Cluster:
     def dump(self, *arguments, **options):
         done = self.hangdoc("dump", "--json", *arguments, **options)
         assert done.returncode in (0, 3), done.stderr
-        return json.loads(done.stdout)
+        report = json.loads(done.stdout)
+        assert (done.returncode == 3) == (report["verdict"] == "hung")
+        return report
 
     def dump_at_rest(self, *arguments, **options):
         def at_rest():
