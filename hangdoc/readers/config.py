@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import yaml
 
 from hangdoc.evidence.config import DeepSpeedFile, JsonLine, Options, Setting
 
@@ -18,8 +22,8 @@ _KEPT = frozenset(
 )
 # Under any other heading, a key of the same name means something else.
 _SECTIONS = frozenset({"deepspeed_config", "fsdp_config"})
-_YAML_KEY = re.compile(r"""( *)["']?([A-Za-z_][\w-]*)["']? *:(?:\s+(.*))?""")
-_YAML_SCALAR = re.compile(r""""([^"]*)"|'([^']*)'|(.*?)(?:(?:^|\s+)#.*)?$""")
+# YAML counts these as the end of a line, and a patch does not.
+_ODD_BREAK = re.compile(r"\r(?!\n)|[\x85\u2028\u2029]")
 _OPTION = re.compile(r"(--)?([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off", "none", "null"), False)
 _ZERO_SECTION = re.compile(r'\s*"zero_optimization"\s*:\s*\{\s*')
@@ -33,7 +37,7 @@ class Given:
     """Its text is for finding further files, and never enters a snapshot."""
 
     text: str
-    line: int | None = None
+    line: int | None = None  # None where a fix goes on the command line: it is given there, or its lines must stay
     indent: int = 0
     lines: int = 1
 
@@ -50,32 +54,63 @@ def command_line(arguments: list[str]) -> dict[str, Given]:
 
 
 def yaml_keys(text: str) -> dict[str, Given]:
-    """Those that have a line of their own, at the top or directly in a known section."""
-    return dict(_yaml_keys(text))
+    """Those at the top, or directly in a known section. None of a file that the job could not load either."""
+    try:
+        document = _Document(text)
+        return dict(document.keys(document.get_single_node(), is_shared=bool(_ODD_BREAK.search(text))))
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+        return {}
 
 
-def _yaml_keys(text: str) -> Iterator[tuple[str, Given]]:
-    section, depth, lines = "", 0, text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if not (key := _YAML_KEY.fullmatch(line.rstrip())):
-            continue
-        indent, scalar = len(key[1]), _YAML_SCALAR.match(key[3] or "")
-        section, depth = (section, depth or indent) if indent else (key[2], 0)
-        if scalar and (not indent or (section in _SECTIONS and indent == depth)):
-            yield key[2], Given(scalar[scalar.lastindex or 0], number, indent, _span(lines, number, indent))
+class _Document(yaml.SafeLoader):
+    """Composed only: nothing is constructed, and no alias is expanded."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._lines = text.split("\n")
+        # Of the nodes that an alias uses: where each begins, and the id of what it holds.
+        self._shared_lines: set[int] = set()
+        self._shared_values: set[int] = set()
+        self._seen: set[tuple[int, bool]] = set()
 
-def _span(lines: list[str], first: int, indent: int) -> int:
-    """A value goes on in the lines that are indented further, and a list's items need not be."""
-    last = first
-    for number in range(first + 1, len(lines) + 1):
-        text = lines[number - 1].lstrip(" ")
-        if text.strip() and not text.startswith("#"):
-            depth = len(lines[number - 1]) - len(text)
-            if depth < indent or (depth == indent and not text.startswith(("- ", "]", "}"))):
-                break
-            last = number
-    return last - first + 1
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node: Any = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            self._shared_lines.add(node.start_mark.line)
+            self._shared_values.add(id(node.value))
+            node = copy.copy(node)  # which ends where the alias stands, and not where its anchor does
+            node.end_mark, node.flow_style = event.end_mark, True
+        return node
+
+    def keys(self, node: Any, is_shared: bool, is_top: bool = True) -> Iterator[tuple[str, Given]]:
+        """Of a name that comes twice, the later counts. A mapping is read once, however often it is merged."""
+        if not isinstance(node, yaml.MappingNode) or (id(node.value), is_top) in self._seen:
+            return
+        self._seen.add((id(node.value), is_top))
+        is_shared = is_shared or bool(node.flow_style) or id(node.value) in self._shared_values
+        pairs = [(key, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
+        for merged in (value for key, value in pairs if key.tag.endswith(":merge")):
+            bases = merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
+            for found in reversed([dict(self.keys(base, True, is_top)) for base in bases]):  # the first counts
+                yield from found.items()
+        for key, value in pairs:
+            text = value.value if isinstance(value, yaml.ScalarNode) else ""
+            yield key.value, Given(text) if is_shared else self._placed(text, key, value)
+            if is_top and key.value in _SECTIONS:
+                yield from self.keys(value, is_shared, is_top=False)
+
+    def _placed(self, text: str, key: yaml.Node, last: Any) -> Given:
+        """With its lines only if they hold nothing else, and no anchor that is used."""
+        while isinstance(last, yaml.CollectionNode) and last.value and not last.flow_style:  # it ends at the next key
+            last = last.value[-1][1] if isinstance(last, yaml.MappingNode) else last.value[-1]
+        lines = range(key.start_mark.line, last.end_mark.line + self._follows_text(last.end_mark))
+        if self._follows_text(key.start_mark) or not self._shared_lines.isdisjoint(lines):
+            return Given(text)
+        return Given(text, lines.start + 1, key.start_mark.column, len(lines))
+
+    def _follows_text(self, mark: Any) -> bool:
+        return bool(self._lines[mark.line][: mark.column].strip(" "))
 
 
 def options(given: dict[str, Given], file: str | None, in_file: dict[str, Given]) -> Options:

@@ -10,6 +10,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import yaml
+
 import hangdoc
 from hangdoc.collect.stacks import pyspy
 from hangdoc.errors import CannotLook
@@ -24,6 +26,8 @@ def build() -> bytes:
     modules = (file.relative_to(package) for file in sorted(package.rglob("*.py")))
     members = {f"hangdoc/{path}": package / path for path in modules if path.parts[0] not in _NOT_FOR_COLLECTING}
     members["msgspec.py"] = _HERE / "msgspec_standin.py"
+    # Without its compiled part, PyYAML does the same in Python.
+    members |= {f"yaml/{file.name}": file for file in sorted(Path(yaml.__file__).parent.glob("*.py"))}
     # NVIDIA's one module of pure Python. Without it, a rank at work on its GPU would look idle.
     if (nvml := importlib.util.find_spec("pynvml")) and nvml.origin and nvml.origin.endswith("/pynvml.py"):
         members["pynvml.py"] = Path(nvml.origin)

@@ -2,7 +2,8 @@
 
     python3 THIS_FILE [PID] [--all-ranks] --save hang.json
 
-It ends in a zip archive of hangdoc's modules, py-spy and nvidia-ml-py. They are used from memory; nothing is installed.
+It ends in a zip archive of hangdoc's modules, py-spy, nvidia-ml-py and PyYAML. They are used from memory; nothing is
+installed.
 """
 
 # Any Python 3 must get as far as the check of its version, so the syntax is old.

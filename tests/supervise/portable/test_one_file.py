@@ -49,7 +49,8 @@ def output(file):
     # Under Yama, it must let a process that is not its ancestor read it.
     script = "import ctypes\nctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)\n"
     (file.parent / "idle.py").write_text(f"{script}print('ready', flush=True)\ninput()\n")
-    with started([sys.executable, "-S", "idle.py"], file.parent) as job:
+    (file.parent / "sft.yaml").write_text("{max_steps: 5}")
+    with started([sys.executable, "-S", "idle.py", "sft.yaml"], file.parent) as job:
         job.wait_for("ready")
         env = {"PATH": os.path.dirname(pyspy.executable()), "HANGDOC_DEBUG": "1"}
         command = [sys.executable, "-I", "-S", "-c", DRIVER, file, str(job.pid), *RECORDED]
@@ -61,6 +62,7 @@ def output(file):
 def test_it_takes_a_snapshot_with_the_standard_library_alone(output, file):
     snapshot = fileformat.decode(output[0])
     assert snapshot.ranks[0].source == "py-spy"
+    assert snapshot.ranks[0].config.trainer.settings["max_steps"].value == 5
     assert "input()" in snapshot.sources[str(file.parent / "idle.py")].blocks.values()
 
 
@@ -73,7 +75,7 @@ def test_code_that_this_look_did_not_reach_needs_no_more_than_the_file_has(outpu
     for name in (name for name in names if "/remote/" not in str(name)):
         text = (ROOT / name).read_text()
         imported = set(re.findall(r"^ *(?:import (?=[\w.]+(?:$| as |  #))|from (?=\S+ import ))(\w+)", text, re.M))
-        assert imported <= {*sys.stdlib_module_names, "msgspec", "hangdoc", "pynvml"}, name
+        assert imported <= {*sys.stdlib_module_names, "msgspec", "hangdoc", "pynvml", "yaml"}, name
         for path in re.findall(r"msgspec\.([\w.]*\w)", text):
             found = msgspec_standin
             for attribute in path.split("."):
