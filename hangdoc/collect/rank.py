@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import socket
 import time
 import zlib
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from hangdoc.collect.discovery import access
 from hangdoc.collect.discovery.job import Member
@@ -19,7 +18,7 @@ from hangdoc.collect.local_waits import awaited, server_samples
 from hangdoc.collect.local_waits.server_finder import Finder
 from hangdoc.collect.local_waits.thread_waits import HostLook
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
+from hangdoc.collect.memory.interpreter import Modules, module_globals
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.collect.stacks.interpreters import Interpreters
@@ -85,9 +84,9 @@ class RankReader:
                 return None
             self.rank.process_groups = self.groups.unread()
             return sample
-        with open_heap(self.pid, dump.python) as heap:
+        with self.heap() as heap:
             self._add_threads(counted, heap, dump, routine)
-            self._add_groups(sample, heap, dump)
+            self._add_groups(sample, heap)
             self._add_engine(sample, heap, dump)
             children = awaited.children(heap, dump.main, counted.descendants)
         activity.add_children_and_sockets(sample, self.pid, own, children)
@@ -95,7 +94,7 @@ class RankReader:
         sample.output_blocked = activity.output_is_blocked(self.pid, threads)
         self._add_gpu(sample)
         sample.sleepers = [*filter(None, map(self._sleeper, awaited.asleep(dump.main, children)[:_MAX_SLEEPERS]))]
-        self._waits.add_companions(sample, dump, children, self._asleep, self._leaves(sample))
+        self._waits.add_servers(sample, dump, children, self._asleep, self._leaves(sample))
         return sample
 
     def _dump(self) -> pyspy.Dump | None:
@@ -111,7 +110,7 @@ class RankReader:
         ray.put_the_task_first(dump, self.pid)
         return awaited.without_its_parents_frames(dump) if self._title else dump
 
-    def _add_engine(self, sample: Sample, heap: Heap | None, dump: pyspy.Dump) -> None:
+    def _add_engine(self, sample: Sample, heap: Heap, dump: pyspy.Dump) -> None:
         if self._title:
             before, now = self._engine, engines.read(heap, dump, self._title, self._engine)
             if before is None or now.step is None or (before.step, before.in_hand) != (now.step, now.in_hand):
@@ -130,9 +129,9 @@ class RankReader:
         )
         return not self._title and (by_hand or any(map(self._waits.finder.turns_to_an_engine, frames)))
 
-    def _add_threads(self, counted: activity.Activity, heap: Heap | None, dump: pyspy.Dump, routine: bool) -> None:
+    def _add_threads(self, counted: activity.Activity, heap: Heap, dump: pyspy.Dump, routine: bool) -> None:
         variables = [self.variables(heap, thread) for thread in dump.threads]
-        if heap:
+        if heap.is_open:
             everything = [address for thread in variables for frame in thread for address in frame.values()]
             counted.sample.counters = self._counters(heap, everything, routine)
         joined = awaited.joined_thread(heap, dump.main, dump.threads) if dump.main else None
@@ -148,15 +147,17 @@ class RankReader:
                 thread.usage.wakeups = woken
             counted.sample.threads.append(thread)
 
-    def _add_groups(self, sample: Sample, heap: Heap | None, dump: pyspy.Dump) -> None:
-        found = self.groups.read(heap, lambda: Modules(heap, self._sys(heap, dump))) if heap else self.groups.unread()
+    def _add_groups(self, sample: Sample, heap: Heap) -> None:
+        found = self.groups.read(heap, lambda: self.modules(heap)) if heap.is_open else self.groups.unread()
         self.rank.process_groups, sample.calls = found, group_tracker.counts(found)
+
+    def heap(self) -> AbstractContextManager[Heap]:
+        return open_heap(self.pid, self.rank.python)
 
     def add_open_calls(self) -> None:
         """The close look at the Flight Recorder."""
-        with open_heap(self.pid, self.rank.python) as heap:
-            if heap:
-                self.groups.add_open_calls(heap, self._places)
+        with self.heap() as heap:
+            self.groups.add_open_calls(heap, self._places)
 
     def _places(self, stack: list[pyspy.SpyFrame]) -> list[Place]:
         """As they would be on a live stack."""
@@ -174,7 +175,7 @@ class RankReader:
         with heap.remembering(self._engine_keys):
             return deepspeed.read_counters(heap, self.engines)
 
-    def _thread(self, heap: Heap | None, spied: pyspy.SpyThread, variables: list[dict[str, int]]) -> Thread:
+    def _thread(self, heap: Heap, spied: pyspy.SpyThread, variables: list[dict[str, int]]) -> Thread:
         frames = [self.frame(frame) for frame in spied.frames]
         self.stacks[key := stack_key(frames)] = frames
         thread = Thread(key, redaction.thread_name(spied.thread_name))
@@ -194,16 +195,13 @@ class RankReader:
         with open_heap(pid, dump.python) as heap:
             return self._asleep(pid, heap, dump, dump.main)
 
-    def _asleep(self, pid: int, heap: Heap | None, dump: pyspy.Dump, thread: pyspy.SpyThread) -> Sleeper:
+    def _asleep(self, pid: int, heap: Heap, dump: pyspy.Dump, thread: pyspy.SpyThread) -> Sleeper:
         frames = [self.frame(frame, pid) for frame in thread.frames]
         self.stacks[key := stack_key(frames)] = frames
-        for frame in filter(self._library.is_user_code, frames):
-            self._library.add_frame(frame, pid, self.started)
+        self._library.add_users_frames(frames, pid, self.started)
         variables = [frame.addresses for frame in thread.frames]
-        if heap and frames and frames[-1].function == "<module>":
-            main_module = Modules(heap, find_sys(heap, dump.interpreter)).find("__main__")
-            with suppress(BadRead):
-                variables[-1] = heap.attributes(main_module) if main_module else {}
+        if heap.is_open and frames and frames[-1].function == "<module>":
+            variables[-1] = Modules(heap, dump.interpreter).globals_of("__main__")
         return Sleeper(pid, key, [zlib.crc32(repr(_contents(heap, own)).encode()) for own in variables])
 
     def _add_gpu(self, sample: Sample) -> None:
@@ -246,12 +244,17 @@ class RankReader:
             self.ended_at = time.monotonic()
         return not self.ended
 
-    def variables(self, heap: Heap | None, thread: pyspy.SpyThread) -> list[dict[str, int]]:
+    def variables(self, heap: Heap, thread: pyspy.SpyThread) -> list[dict[str, int]]:
         """The addresses of each frame's variables. A script's top level has globals, which py-spy does not show."""
         return [
-            self._globals(heap, frame.filename) if heap and frame.function == "<module>" else frame.addresses
+            self._globals(heap, frame.filename) if heap.is_open and frame.function == "<module>" else frame.addresses
             for frame in thread.frames
         ]
+
+    def all_variables(self, heap: Heap) -> list[int]:
+        """Of all threads, each innermost first."""
+        threads = self.dump.threads if self.dump else []
+        return [address for thread in threads for own in self.variables(heap, thread) for address in own.values()]
 
     def _own_variables(self, frame: pyspy.SpyFrame, variables: dict[str, int]) -> dict[str, int]:
         """A global that a heartbeat thread counts up is no sign that this frame moves."""
@@ -261,35 +264,33 @@ class RankReader:
         return {name: address for name, address in variables.items() if assigned is None or name in assigned}
 
     def _globals(self, heap: Heap, file: str) -> dict[str, int]:
-        if not (found := script_globals(heap, self._main_module, file)) and self.dump:
-            self._main_module = Modules(heap, self._sys(heap, self.dump)).find("__main__")
-            found = script_globals(heap, self._main_module, file)
+        if not (found := module_globals(heap, self._main_module, file)) and self.dump:
+            self._main_module = self.modules(heap).find("__main__")
+            found = module_globals(heap, self._main_module, file)
         return {name: address for name, address in found.items() if not name.startswith("__")}
 
-    def _sys(self, heap: Heap, dump: pyspy.Dump) -> int | None:
+    def modules(self, heap: Heap) -> Modules:
         """The search is slow, and a rank that is inside an import would need it in every sample."""
-        self._sys_dict = find_sys(heap, dump.interpreter, self._sys_dict)
-        return self._sys_dict
+        found = Modules(heap, self.dump.interpreter if self.dump else None, self._sys_dict)
+        self._sys_dict = found.sys_dict
+        return found
 
-    def absolute(self, file: str, pid: int | None = None) -> str:
-        if file.startswith(("/", "<")):
-            return file
-        return os.path.normpath(os.path.join(procfs.link(pid or self.pid, "cwd") or "", file))
+    def absolute(self, file: str) -> str:
+        return procfs.code_file(self.pid, file)
 
     def frame(self, frame: pyspy.SpyFrame, pid: int | None = None) -> Frame:
         short = paths.in_packages(frame.filename) or frame.short_filename or frame.filename
-        return Frame(frame.function, self.absolute(frame.filename, pid), frame.line, short)
+        return Frame(frame.function, procfs.code_file(pid or self.pid, frame.filename), frame.line, short)
 
 
-def _contents(heap: Heap | None, variables: dict[str, int]) -> dict[str, tuple[int, float | None]]:
+def _contents(heap: Heap, variables: dict[str, int]) -> dict[str, tuple[int, float | None]]:
     """The object in each, and its number: a counter's next value often takes the address of its last."""
     found: dict[str, tuple[int, float | None]] = {}
     for name, address in variables.items():
-        if heap:
-            with suppress(BadRead):
-                found[name] = (held := heap.without_cell(address)), None
-                kind = heap.type_of(held).name
-                # Of a name like `token`, only whether it is still the same object.
-                if kind in ("int", "float") and not redaction.is_secret_name(name):
-                    found[name] = held, heap.integer(held) if kind == "int" else heap.floating(held)
+        with suppress(BadRead):
+            found[name] = (held := heap.without_cell(address)), None
+            kind = heap.type_of(held).name
+            # Of a name like `token`, only whether it is still the same object.
+            if kind in ("int", "float") and not redaction.is_secret_name(name):
+                found[name] = held, heap.integer(held) if kind == "int" else heap.floating(held)
     return found

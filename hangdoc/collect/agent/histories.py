@@ -17,7 +17,6 @@ from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Method, Model, Module
 
 _CALLS = 512
-_MAX_METHODS = 24
 
 
 class Histories:
@@ -121,14 +120,7 @@ class Histories:
     def _methods(self, forward: Method, pid: int, started: float) -> dict[str, Method]:
         """Those of its own class that `forward` uses: the process that knew its bases may be gone."""
         defined = self._library.methods_beside(forward, pid, started) | {"forward": forward}
-        methods: dict[str, Method] = {}
-        wanted = ["forward"]
-        for name in wanted:
-            used = self._library.add_method(name, defined[name], pid, started) if name in defined else None
-            if used is not None and len(methods) < _MAX_METHODS:
-                methods[name] = defined[name]
-                wanted += sorted(used.difference(wanted))
-        return methods
+        return self._library.add_forward(defined.get, pid, started)
 
     def _batch(self, text: str) -> Value:
         """As everywhere, a key is kept only if the kept source names it."""

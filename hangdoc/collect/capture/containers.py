@@ -8,12 +8,11 @@ from hangdoc.collect.system import deadline, procfs
 from hangdoc.evidence.container import Container
 
 _SECONDS = 2.0
-_HOSTS_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
 def add_containers(readers: list[RankReader], for_a_reader_outside: bool = False) -> None:
     """Where hangdoc and its user are in the job's container themselves, there is nothing to tell."""
-    hides = for_a_reader_outside and procfs.link(procfs.self_pid(), "ns/pid") != _HOSTS_PID_NAMESPACE
+    hides = for_a_reader_outside and not procfs.has_the_hosts_pids()
     wanting = [reader for reader in readers if for_a_reader_outside or reader.rank.container is None]
     for reader in wanting if hides else ():  # whatever else cannot be read, its PID must not pass for the host's
         reader.rank.container = Container(pid=reader.pid, hides_host_pids=True)

@@ -12,9 +12,8 @@ from hangdoc.collect.capture.methods import add_methods
 from hangdoc.collect.frameworks import deepspeed
 from hangdoc.collect.frameworks.mesh import read_mesh
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
-from hangdoc.collect.frameworks.pytorch.replica import read_replicas
-from hangdoc.collect.memory.heap import BadRead, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.frameworks.replicas import read_replicas
+from hangdoc.collect.memory.heap import BadRead
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.config_files import read_config
 from hangdoc.collect.source.library import SourceLibrary
@@ -88,18 +87,14 @@ def _read_models(reader: RankReader, models: dict[str, Model]) -> Sequence[tuple
     end = time.monotonic() + _SECONDS
     frames = [frame for thread in reader.dump.threads for frame in thread.frames]
     entering = next((frame.addresses.get("sub_module") for frame in frames if frame.function in _ENTERING), None)
-    with open_heap(reader.pid, reader.dump.python) as heap:
-        if heap is None:
-            return []
+    with reader.heap() as heap:
         on_stack = {entering or 0}
         for frame in frames:
             if "self" in frame.addresses and frame.function in ("_call_impl", "forward", "backward", "step"):
                 with suppress(BadRead):
                     on_stack.add(heap.without_cell(frame.addresses["self"]))
         readings = (deepspeed.read_engine(heap, engine, on_stack, entering, models, end) for engine in reader.engines)
-        threads = (reader.variables(heap, thread) for thread in reader.dump.threads)
-        variables = [address for thread in threads for frame in thread for address in frame.values()]
-        return [*filter(None, readings), *read_replicas(heap, variables, models, end)]
+        return [*filter(None, readings), *read_replicas(heap, reader.all_variables(heap), models, end)]
 
 
 def _is_telling(value: Value) -> bool:
@@ -112,13 +107,12 @@ def _add_values(
 ) -> None:
     """`in_models`: the files and names of the models' methods, which may hold the branch in any package."""
     assert reader.dump
-    with open_heap(reader.pid, reader.dump.python) as heap:
-        if heap is None:
+    with reader.heap() as heap:
+        if not heap.is_open:
             return
-        modules = Modules(heap, find_sys(heap, reader.dump.interpreter))
         values = ValueReader(heap, library.vocabulary, paths, reader.groups.table)
         if reader.rank.rank is not None:
-            held = [at for each in reader.dump.threads for own in reader.variables(heap, each) for at in own.values()]
+            modules, held = reader.modules(heap), reader.all_variables(heap)
             reader.rank.mesh = read_mesh(heap, modules, reader.groups.table, held, reader.rank.rank)
         for spied, thread in zip(reader.dump.threads, reader.rank.samples[-1].threads, strict=True):
             frames = reader.stacks[thread.stack]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 
-from hangdoc.collect.frameworks.trainers import methods_of, read_trainer
-from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.frameworks import lightning, transformers
+from hangdoc.collect.frameworks.instances import find_instances
+from hangdoc.collect.frameworks.trainers import TrainerReading, methods_of
+from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.source.values import ValueReader
@@ -14,16 +16,14 @@ from hangdoc.evidence import paths
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.trainer import Hook
 
+_TRAINERS = (lightning.read_trainer, transformers.read_trainer)
 _MAX_HOOKS = 96
 _DEPTH = 2  # self.trainer.global_step
 
 
 def add_trainer(reader: RankReader, library: SourceLibrary, module_paths: Mapping[int, str]) -> None:
-    assert reader.dump
-    with open_heap(reader.pid, reader.dump.python) as heap:
-        threads = (reader.variables(heap, thread) for thread in reader.dump.threads)
-        found = heap and read_trainer(heap, [at for thread in threads for frame in thread for at in frame.values()])
-        if not heap or not found:
+    with reader.heap() as heap:
+        if not (found := _read_trainer(heap, reader.all_variables(heap))):
             return
         trainer, owners = found.trainer, list[int]()
         trainer.hooks = [hook for each in found.functions if (hook := _hook(heap, each, reader, library))]
@@ -37,6 +37,15 @@ def add_trainer(reader: RankReader, library: SourceLibrary, module_paths: Mappin
         trainer.owners = [values.variables({"self": owner}, _DEPTH)["self"] for owner in owners]
         trainer.given = values.variables(found.given, 1) if trainer.hooks else {}
         reader.rank.trainer = trainer
+
+
+def _read_trainer(heap: Heap, variables: list[int]) -> TrainerReading | None:
+    """Other classes are called Trainer too."""
+    for address in find_instances(heap, variables, frozenset({"Trainer"})):
+        for read in _TRAINERS:
+            with suppress(BadRead, KeyError):
+                return read(heap, address)
+    return None
 
 
 def _hook(

@@ -6,37 +6,32 @@ import os
 from contextlib import suppress
 
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
-from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import REMOTE_CODE, SourceLibrary
 from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
 
-_MAX_METHODS = 24
-
 
 def add_methods(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
     """The branch that parted the ranks is in a `forward` that has often returned, so frames cannot lead to it."""
-    with open_heap(reader.pid, reader.rank.python) as heap:
-        for type_name, module in reading.examples.items() if heap else ():
+    with reader.heap() as heap:
+        for type_name, module in reading.examples.items():
             with suppress(BadRead):
-                assert heap
                 if methods := _methods(heap, module, reader, library):
                     reading.model.methods[type_name] = methods
-    _add_originals(reader, reading, library)
+        _add_originals(heap, reader, reading, library)
 
 
-def _add_originals(reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
+def _add_originals(heap: Heap, reader: RankReader, reading: ModelReading, library: SourceLibrary) -> None:
     """transformers runs a copy of a model's remote code, and overwrites it. The config names the model's folder."""
     files = {method.file for methods in reading.model.methods.values() for method in methods.values()}
     copies = [file for file in files if REMOTE_CODE in file]
-    with open_heap(reader.pid, reader.rank.python) as heap:
-        for module in reading.examples.values() if heap and copies else ():
-            with suppress(BadRead, KeyError):
-                assert heap
-                folder = heap.text(heap.attributes(heap.attributes(module)["config"])["_name_or_path"])
-                for file in copies if folder else ():  # a part's own config names none
-                    original = reader.absolute(os.path.join(folder, os.path.basename(file)))
-                    library.add_original(file, original, reader.pid, reader.started)
+    for module in reading.examples.values() if copies else ():
+        with suppress(BadRead, KeyError):
+            folder = heap.text(heap.follow(module, "config._name_or_path"))
+            for file in copies if folder else ():  # a part's own config names none
+                original = reader.absolute(os.path.join(folder, os.path.basename(file)))
+                library.add_original(file, original, reader.pid, reader.started)
 
 
 def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary) -> dict[str, Method]:
@@ -45,18 +40,13 @@ def _methods(heap: Heap, module: int, reader: RankReader, library: SourceLibrary
     forwards = [namespace["forward"] for namespace in classes if "forward" in namespace]
     if len(forwards) > 1:
         defined[INHERITED_FORWARD] = forwards[1]
-    methods: dict[str, Method] = {}
-    wanted = ["forward"]
-    for name in wanted:
-        if len(methods) == _MAX_METHODS or name not in defined or not heap.is_a(defined[name], "function"):
-            continue
+
+    def find(name: str) -> Method | None:
         with suppress(BadRead):
-            file, line = heap.function_place(defined[name])
-            method = Method(reader.absolute(file), line)
-            if "/torch/" in method.file and "/nn/modules/" in method.file:
-                continue
-            if (used := library.add_method(name, method, reader.pid, reader.started)) is not None:
-                methods[name] = method
-                used = used | {INHERITED_FORWARD} if "super" in used else used
-                wanted += sorted(used.difference(wanted))
-    return methods
+            if name in defined and heap.is_a(defined[name], "function"):
+                file, line = heap.function_place(defined[name])
+                file = reader.absolute(file)
+                return None if "/torch/" in file and "/nn/modules/" in file else Method(file, line)
+        return None
+
+    return library.add_forward(find, reader.pid, reader.started)

@@ -52,7 +52,7 @@ class _Profile:
     def tick(self, reader: RankReader, now: float, with_gauges: bool) -> bool:
         """Whether the rank may have moved since the last."""
         with reader.stack_reader.heap() as heap:
-            if heap is None or reader.dump is None or (thread := reader.working_thread) is None:
+            if not heap.is_open or reader.dump is None or (thread := reader.working_thread) is None:
                 return True
             task, key, frames, calls = f"task/{thread[1]}", None, list[Frame](), {}
             with suppress(BadRead):
@@ -118,8 +118,6 @@ class Profiler:
         reader.rank.profile = [tick for tick, _ in taken]
         stacks = {tick.stack: frames for tick, frames in taken if tick.stack}
         reader.stacks |= stacks
-        for frame in {frame for frames in stacks.values() for frame in frames}:
-            if self._library.is_user_code(frame):
-                self._library.add_frame(frame, reader.pid, reader.started)
+        self._library.add_users_frames(set().union(*stacks.values()), reader.pid, reader.started)
         for frames in filter(None, stacks.values()) if reader.rank.uses_cuda else ():
             self._library.add_frame(frames[0], reader.pid, reader.started)  # a library's line may read a value too

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import takewhile
 
 from hangdoc.collect.agent import rings
 from hangdoc.collect.agent.histories import Histories
@@ -60,6 +61,10 @@ class Capture:
         return [reader for reader in self._readers if not reader.ended]
 
     @property
+    def _answering(self) -> list[RankReader]:
+        return [reader for reader in self.readers if reader.pid not in self._stuck]
+
+    @property
     def is_refused(self) -> bool:
         """No rank may be read, and trying again will not change that."""
         return bool(self.readers) and all(reader.is_refused for reader in self.readers)
@@ -83,12 +88,12 @@ class Capture:
                 timed_out = reader.dump is None and answer[0].time < time.monotonic() - pyspy.SECONDS
                 if timed_out and not was_read and not _is_overloaded():
                     self._slow.add(reader.pid)
-                self._add_users_source(reader, answer[0])
+                for thread in answer[0].threads:  # its source tells a loop that only polls from one that gets on
+                    self._library.add_users_frames(reader.stacks[thread.stack], reader.pid, reader.started)
 
     def tick(self, seconds: float, interval: float) -> bool:
         """Adds to the ranks' profiles for so long, and at least once. Whether any rank may have moved."""
-        asked = [reader for reader in self.readers if reader.reads_stacks and reader.pid not in self._stuck]
-        return self._profiler.take(asked, seconds, interval)
+        return self._profiler.take([reader for reader in self._answering if reader.reads_stacks], seconds, interval)
 
     def add_profiles(self) -> None:
         for reader in self.readers:
@@ -99,12 +104,6 @@ class Capture:
         if reader.pid in self._stuck:
             return [Sample(round(time.monotonic(), 3))]
         return [reader.sample(reader.pid not in self._slow, routine)]
-
-    def _add_users_source(self, reader: RankReader, sample: Sample) -> None:
-        """It tells a loop that only polls from one that gets on."""
-        for thread in sample.threads:
-            for frame in filter(self._library.is_user_code, reader.stacks[thread.stack]):
-                self._library.add_frame(frame, reader.pid, reader.started)
 
     def _give_up_on(self, reader: RankReader) -> None:
         """Its thread may wake at any time and write to the reader, so the job goes on with a copy."""
@@ -185,7 +184,7 @@ class Capture:
         self._test = self._test or [deadline.within(pyspy.SECONDS, lambda: current_test(self.job))]
 
     def _add_histories(self) -> None:
-        asked = [reader for reader in self.readers if reader.pid not in self._stuck]
+        asked = self._answering
         # Anew, since an agent has its ring only from the first collective on.
         found = deadline.each(lambda reader: agents.find(reader.pid, anew=True), asked, _SAMPLE_SECONDS)
         for reader, session in zip(asked, found, strict=True):
@@ -193,8 +192,8 @@ class Capture:
                 reader.rank.history = self._histories.read(ring, reader.pid, reader.started)
 
     def _add_lifecycle(self) -> None:
-        readers, tables = [reader for reader in self.readers if reader.pid not in self._stuck], tcp.Tables()
-        self._peers = living.add_lives(self.job, readers, tables, self._library)
+        tables = tcp.Tables()
+        self._peers = living.add_lives(self.job, self._answering, tables, self._library)
         alive = [reader for reader in self._readers if reader.is_alive()]
         dead = {rank for missing in self._missing(alive) if missing.reason == "dead" for rank in missing.ranks}
         remains = partial(exited.find, self.job, dead, self._readers, tables, self._library)
@@ -209,11 +208,8 @@ class Capture:
         if states.get(reader.main_id) != "S" or "D" in states.values():
             return
         unwound = deadline.within(pyspy.NATIVE_SECONDS + 2, reader.unwind_main)
-        names = []
-        for frame in unwound.frames if unwound else []:
-            if frame.module is None:
-                break
-            names.append(frame.name)
+        native = takewhile(lambda frame: frame.module is not None, unwound.frames if unwound else [])
+        names = [frame.name for frame in native]
         for thread in (thread for thread in reader.rank.samples[-1].threads if thread.main):
             thread.native = names[:_NATIVE_FRAMES]
 

@@ -68,13 +68,13 @@ def _collecting(entering: str, pid: int, python: str | None = None) -> str:
 
 def _python(pid: int) -> str:
     """The job's own, since an image often has it only in an environment that a login would activate."""
-    program = (procfs.read(pid, "cmdline") or "").partition("\0")[0]
+    program = procfs.arguments(pid)[0]
     return program if _PYTHON.fullmatch(program) else "python3"
 
 
 def _into_a_pod(found: Identity, pid: int, outside: bool, needs_capability: bool) -> list[str]:
     """`kubectl debug -i` does not pass on the end of its input, so the file goes in by `exec`."""
-    pod, container = _pod(found, pid, outside), found.name or "CONTAINER"
+    pod, container = _pod(found, outside), found.name or "CONTAINER"
     by_debug = [
         f"  kubectl debug {pod} --target={container} -c {_DEBUGGER} --profile=general --image={_DEBUG_IMAGE}"
         " -- sleep 3600",
@@ -87,7 +87,7 @@ def _into_a_pod(found: Identity, pid: int, outside: bool, needs_capability: bool
     return ["Or go into its pod:", by_exec, f"If that is refused, {beside}", *by_debug]
 
 
-def _pod(found: Identity, pid: int, outside: bool) -> str:
+def _pod(found: Identity, outside: bool) -> str:
     """Its namespace and name, as kubectl's arguments."""
     with suppress(OSError):
         for folder in os.listdir(_POD_LOGS):

@@ -65,8 +65,5 @@ def _instance(pid: int) -> str | None:
     name = given.get("APPTAINER_INSTANCE") or given.get("SINGULARITY_INSTANCE") or ""
     if re.fullmatch(_NAME, name, re.ASCII):
         return name
-    while pid and (stat := procfs.read_stat(pid)):
-        if title := _INSTANCE_TITLE.match(procfs.read(pid, "cmdline") or ""):
-            return title[1]
-        pid = stat.parent
-    return None
+    titles = (_INSTANCE_TITLE.match(procfs.arguments(above)[0]) for above, _ in procfs.lineage(pid))
+    return next((title[1] for title in titles if title), None)

@@ -21,8 +21,6 @@ _CONTAINER_REMEDY = (
 _SECONDS = 1.0
 _ENTRANCE_SECONDS = 2.0
 
-ENDED = ("it ended while it was being read", "The job's own log says why it ended.")
-
 
 _other_command: list[str] = []
 _first_refused: dict[str | None, int] = {}  # by root

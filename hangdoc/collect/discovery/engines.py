@@ -9,11 +9,11 @@ from dataclasses import replace
 from msgspec import Struct
 
 from hangdoc.collect.discovery import deputies
-from hangdoc.collect.discovery.job import EnginePart, Job, Member
+from hangdoc.collect.discovery.job import EnginePart, Job, Member, in_order
 from hangdoc.collect.discovery.table import Process, title_of
 from hangdoc.collect.frameworks import engines
-from hangdoc.collect.memory.heap import open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.frameworks.pytorch import group_table
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.evidence.engine import CORE, is_a_core
 from hangdoc.readers import titles
@@ -101,8 +101,7 @@ def _job(
         places = [replace(each, axes=tuple(axis for axis in each.axes if axis[0] != "DP")) for each in places]
     is_alone = len(workers) == (size or 1) == 1
     numbers = {places[0]: 0} if is_alone else titles.ranks(places, size)
-    members = [Member(numbers.get(place), worker) for place, worker in zip(places, workers, strict=True)]
-    members.sort(key=lambda member: member.rank or 0)
+    members = in_order(Member(numbers.get(place), worker) for place, worker in zip(places, workers, strict=True))
     parents = list(dict.fromkeys(worker.parent for worker in workers if worker.parent))
     cores = [parent for parent in parents if parent.title]
     for core in cores:
@@ -117,9 +116,7 @@ def _job(
 
 
 def probe(pid: int) -> _Probe:
-    with suppress(pyspy.SpyFailed):
-        dump = reader.whole(pid)
-        with open_heap(pid, dump.python) as heap:
-            size = Modules(heap, find_sys(heap, dump.interpreter)).default_group_size() if heap else None
-            return _Probe(not engines.read(heap, dump, title_of(pid)).in_hand, size)
+    with suppress(pyspy.SpyFailed), reader.opened(pid, reader.whole) as (dump, heap):
+        size = group_table.world_size(heap, Modules(heap, dump.interpreter))
+        return _Probe(not engines.read(heap, dump, title_of(pid)).in_hand, size)
     return _Probe()

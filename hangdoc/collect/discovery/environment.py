@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hangdoc.collect.discovery.job import Job, Member
+from hangdoc.collect.discovery.job import Job, Member, in_order
 from hangdoc.collect.discovery.markers import Marker, markers
 from hangdoc.collect.discovery.table import Process, Table
 from hangdoc.collect.system import procfs
@@ -158,7 +158,7 @@ def _adopt_unmarked(job: Job, launcher: Process, known: set[int]) -> None:
         if child.pid not in known and not child.stat.ended and child.is_python and not markers(child.environment)
     ]
     if len(unmarked) == len(vacant) == 1:
-        job.members = sorted([*job.members, Member(vacant[0], unmarked[0])], key=lambda member: member.rank or 0)
+        job.members = in_order([*job.members, Member(vacant[0], unmarked[0])])
     else:
         job.members += [Member(None, child) for child in unmarked[: len(vacant)]]
 
@@ -173,11 +173,8 @@ def _merged(parts: list[_Part]) -> list[Job]:
     """One job may have several parents here: two torchrun nodes, or ranks started by hand in different terminals."""
     whole: list[_Part] = []
     for part in parts:
-        same = (other for other in whole if _belong_together(part, other))
-        if other := next(same, None):
-            other.job.members = sorted(other.job.members + part.job.members, key=lambda member: member.rank or 0)
-            other.job.launchers += part.job.launchers
-            other.job.expected_here |= part.job.expected_here
+        if same := next((other for other in whole if _belong_together(part, other)), None):
+            same.job.absorb(part.job)
         else:
             whole.append(part)
     return [part.job for part in whole]

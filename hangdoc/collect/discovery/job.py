@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -66,6 +67,11 @@ class Job:
     def shares_a_driver(self, other: Job) -> bool:
         return self.ray is not None and other.ray is not None and self.ray.application == other.ray.application
 
+    def absorb(self, part: Job) -> None:
+        self.members = in_order(self.members + part.members)
+        self.launchers += part.launchers
+        self.expected_here |= part.expected_here
+
     @property
     def ranks(self) -> set[int]:
         return {member.rank for member in self.members if member.rank is not None}
@@ -128,6 +134,10 @@ class Job:
         """A PID that names this job and no other."""
         own = [launcher for launcher in self.launchers if launcher.is_launcher]
         return own[0].pid if own else self.members[0].process.pid
+
+
+def in_order(members: Iterable[Member]) -> list[Member]:
+    return sorted(members, key=lambda member: member.rank or 0)
 
 
 def _hashed(*texts: str) -> str:

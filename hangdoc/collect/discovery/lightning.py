@@ -18,9 +18,7 @@ def with_lightnings_jobs(jobs: list[Job], table: Table) -> list[Job]:
     found: list[Job] = []
     for part in filter(None, map(_started_by, table.by_pid.values())):
         if same := next((job for job in found if _are_nodes_of_one_job(job, part)), None):
-            same.members = sorted(same.members + part.members, key=lambda member: member.rank or 0)
-            same.launchers += part.launchers
-            same.expected_here |= part.expected_here
+            same.absorb(part)
         else:
             found.append(part)
     taken = {below for job in found for first in job.launchers for below in (first, *first.descendants())}

@@ -14,8 +14,7 @@ from hangdoc.collect.discovery.markers import VARIABLES, Marker, markers
 from hangdoc.collect.discovery.ray_processes import Application, applications, raylets
 from hangdoc.collect.discovery.table import Process, Table
 from hangdoc.collect.frameworks import ray
-from hangdoc.collect.memory.heap import open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.collect.system import procfs
 from hangdoc.evidence.ray import RayGroup, RayView
@@ -93,11 +92,8 @@ def _own_marker(worker: Process) -> Marker | None:
 
 
 def probe(pid: int) -> _Probe:
-    with suppress(pyspy.SpyFailed):
-        dump = reader.dump(pid)
-        with open_heap(pid, dump.python) as heap:
-            environment = Modules(heap, find_sys(heap, dump.interpreter)).environment(*VARIABLES) if heap else {}
-        return _Probe(ray.is_idle(dump), environment)
+    with suppress(pyspy.SpyFailed), reader.opened(pid) as (dump, heap):
+        return _Probe(ray.is_idle(dump), Modules(heap, dump.interpreter).environment(*VARIABLES))
     return _Probe()
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hangdoc.collect.discovery.table import Process, Table, scan
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.collect.system.files import read_start
 
 _SECONDS = 3.0
 _RAYLET = "raylet"
@@ -90,27 +89,18 @@ def _workers(raylet: Process) -> list[Process]:
 
 
 def _driver_key(process: Process) -> tuple[str, str] | None:
-    with suppress(OSError):
-        for descriptor in procfs.descriptors(process.pid):
-            log = _DRIVER_LOG.fullmatch(procfs.link(process.pid, f"fd/{descriptor}") or "")
-            if log and int(log["pid"]) == procfs.own_pid(process.pid):  # its children may have inherited the file
-                return log["logs"], log["job"]
+    for _, name in procfs.open_files(process.pid):
+        log = _DRIVER_LOG.fullmatch(name)
+        if log and int(log["pid"]) == procfs.own_pid(process.pid):  # its children may have inherited the file
+            return log["logs"], log["job"]
     return None
 
 
 def _worker_key(worker: Process) -> tuple[str, str] | None:
-    with suppress(OSError):
-        for descriptor in sorted(procfs.descriptors(worker.pid), key=int):
-            if log := _WORKER_LOG.fullmatch(procfs.link(worker.pid, f"fd/{descriptor}") or ""):
-                if log["job"] not in _NO_JOB:
-                    return log["logs"], log["job"]
-                if written := _JOB_IN_THE_LOG.search(_start_of(procfs.through(worker.pid, f"fd/{descriptor}"))):
-                    return log["logs"], written[1]
+    for descriptor, name in sorted(procfs.open_files(worker.pid), key=lambda each: int(each[0])):
+        if log := _WORKER_LOG.fullmatch(name):
+            if log["job"] not in _NO_JOB:
+                return log["logs"], log["job"]
+            if written := _JOB_IN_THE_LOG.search(read_start(procfs.through(worker.pid, f"fd/{descriptor}"), 1 << 16)):
+                return log["logs"], written[1]
     return None
-
-
-def _start_of(path: str) -> str:
-    if not os.path.isfile(path):
-        return ""
-    with open(path, "rb") as file:
-        return file.read(1 << 16).decode(errors="replace")

@@ -37,7 +37,7 @@ def origin(pid: int) -> Origin:
 
 
 def _command(launcher: Process, script: str) -> str:
-    arguments = (procfs.read(launcher.pid, "cmdline") or "").rstrip("\0").split("\0")
+    arguments = procfs.arguments(launcher.pid)
     names = [os.path.basename(argument) for argument in arguments]
     if launcher.program not in names:
         return "COMMAND"

@@ -7,8 +7,7 @@ from contextlib import suppress
 from hangdoc.collect.discovery import deputies
 from hangdoc.collect.discovery.markers import VARIABLES, markers
 from hangdoc.collect.discovery.table import Process
-from hangdoc.collect.memory.heap import open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.stacks import pyspy, reader
 
 
@@ -33,9 +32,6 @@ def rank_variables(pid: int) -> dict[str, str]:
 
 
 def live_environment(pid: int, *names: str) -> dict[str, str]:
-    with suppress(pyspy.SpyFailed):
-        dump = reader.dump(pid)
-        with open_heap(pid, dump.python) as heap:
-            if heap:
-                return Modules(heap, find_sys(heap, dump.interpreter)).environment(*names)
+    with suppress(pyspy.SpyFailed), reader.opened(pid) as (dump, heap):
+        return Modules(heap, dump.interpreter).environment(*names)
     return {}

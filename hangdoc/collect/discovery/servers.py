@@ -1,4 +1,4 @@
-"""The companions that this hangdoc knows of: named with --also, or met behind a rank's socket. None is a rank."""
+"""The servers that this hangdoc knows of: named with --also, or met behind a rank's socket. None is a rank."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def keep(pid: int, stat: procfs.Stat, ranks: Container[int], above: Container[in
     Not what started the job, nor what a rank has started with multiprocessing. Those are the job.
     """
     while pid not in above and (parent := procfs.read_stat(stat.parent)):
-        is_a_worker = stat.forked or "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")
+        is_a_worker = stat.forked or procfs.is_spawned(pid)
         if stat.parent in ranks and is_a_worker:
             return
         is_topmost = stat.parent in ranks or stat.parent in above

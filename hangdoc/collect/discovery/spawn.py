@@ -7,11 +7,12 @@ from contextlib import suppress
 from msgspec import Struct
 
 from hangdoc.collect.discovery import deputies
-from hangdoc.collect.discovery.job import Job, Member
+from hangdoc.collect.discovery.job import Job, Member, in_order
 from hangdoc.collect.discovery.markers import number
 from hangdoc.collect.discovery.table import Process
+from hangdoc.collect.frameworks.pytorch import group_table
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.stacks import pyspy, reader
 from hangdoc.collect.system import procfs
 
@@ -24,7 +25,7 @@ class _Spawned(Struct):
     world_size: int | None = None
 
 
-def candidates(parent: Process) -> list[Process]:
+def _candidates(parent: Process) -> list[Process]:
     if not parent.is_python or parent.is_launcher:
         return []
     children = [
@@ -36,10 +37,9 @@ def candidates(parent: Process) -> list[Process]:
 
 
 def find(parent: Process) -> Job | None:
-    children = candidates(parent)
-    probes = deputies.each(probe_child, [child.pid for child in children], pyspy.SECONDS + 1)
-    if not children:
+    if not (children := _candidates(parent)):
         return None
+    probes = deputies.each(probe_child, [child.pid for child in children], pyspy.SECONDS + 1)
     started, indices = deputies.each(started_by, [parent.pid], _PARENT_SECONDS)[0] or (None, {})
     # A deep stack that changes fast, as in torch.compile, may not be readable. Such a rank must not pass for dead.
     probes = [probe or _listed(child, indices) for child, probe in zip(children, probes, strict=True)]
@@ -55,14 +55,12 @@ def find(parent: Process) -> Job | None:
     ]
     if len({member.id for member in members}) < len(members):  # RANK was inherited, not set
         members = [Member(probe.index if index_is_rank else None, child) for child, probe in found]
-    members.sort(key=lambda member: member.rank or 0)
     expected = set(range(started)) if started and index_is_rank else set()
-    return Job(members, world_size or started, [parent], expected)
+    return Job(in_order(members), world_size or started, [parent], expected)
 
 
 def _spawn_frame(dump: pyspy.Dump, function: str) -> pyspy.SpyFrame | None:
-    frames = dump.main.frames if dump.main else []
-    for frame in frames:
+    for frame in dump.main_frames:
         if frame.filename.endswith("torch/multiprocessing/spawn.py") and frame.function == function:
             return frame
         if frame.function == "_bootstrap":  # a forked worker has its parent's frames beneath its own
@@ -71,8 +69,7 @@ def _spawn_frame(dump: pyspy.Dump, function: str) -> pyspy.SpyFrame | None:
 
 
 def _process_object(heap: Heap, dump: pyspy.Dump) -> dict[str, int]:
-    frame = next((frame for frame in (dump.main.frames if dump.main else []) if frame.function == "_bootstrap"), None)
-    return heap.attributes(frame.addresses["self"]) if frame else {}
+    return heap.attributes(frame.addresses["self"]) if (frame := dump.main_frame("_bootstrap")) else {}
 
 
 def _was_adopted(heap: Heap, dump: pyspy.Dump, pid: int) -> bool:
@@ -97,32 +94,28 @@ def probe_child(pid: int) -> _Spawned | None:
         dump = reader.whole(pid)
     except pyspy.SpyFailed as error:
         # It cannot be told from a worker. Counting it lets the user hear of the refusal.
-        is_spawned = error.failure == "refused" and "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")
-        return _Spawned() if is_spawned else None
+        return _Spawned() if error.failure == "refused" and procfs.is_spawned(pid) else None
     frame, probe = _spawn_frame(dump, "_wrap"), _Spawned()
     with open_heap(pid, dump.python) as heap, suppress(BadRead, KeyError):
-        if heap and _was_adopted(heap, dump, pid):
+        if _was_adopted(heap, dump, pid):
             return None
-        if heap:
-            probe.index = heap.integer(frame.addresses["i"]) if frame else _index_at_exit(heap, dump)
-        if heap and probe.index is not None:
-            modules = Modules(heap, find_sys(heap, dump.interpreter))
+        probe.index = heap.integer(frame.addresses["i"]) if frame else _index_at_exit(heap, dump)
+        if probe.index is not None:
+            modules = Modules(heap, dump.interpreter)
             environment = modules.environment("RANK", "WORLD_SIZE")
             probe.rank = number(environment, "RANK")
-            probe.world_size = modules.default_group_size() or number(environment, "WORLD_SIZE")
+            probe.world_size = group_table.world_size(heap, modules) or number(environment, "WORLD_SIZE")
     return probe if frame or probe.index is not None else None
 
 
 def started_by(parent: int) -> tuple[int | None, dict[int, int]]:
     """How many the parent has started, and the index of each by its PID as the parent sees it."""
     count, indices = None, {}
-    with suppress(pyspy.SpyFailed, BadRead, KeyError):
-        dump = reader.dump(parent)
-        with open_heap(parent, dump.python) as heap:
-            if heap and (frame := _spawn_frame(dump, "start_processes")):
-                count = heap.integer(heap.without_cell(frame.addresses["nprocs"]))
-                for index, process in enumerate(heap.sequence(heap.without_cell(frame.addresses["processes"]))):
-                    indices[heap.integer(heap.attributes(heap.attributes(process)["_popen"])["pid"])] = index
+    with suppress(pyspy.SpyFailed, BadRead, KeyError), reader.opened(parent) as (dump, heap):
+        if frame := _spawn_frame(dump, "start_processes"):
+            count = heap.integer(heap.without_cell(frame.addresses["nprocs"]))
+            for index, process in enumerate(heap.sequence(heap.without_cell(frame.addresses["processes"]))):
+                indices[heap.integer(heap.follow(process, "_popen.pid"))] = index
     return count, indices
 
 

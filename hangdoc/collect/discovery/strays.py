@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from hangdoc.collect.discovery import deputies
-from hangdoc.collect.discovery.job import Job
+from hangdoc.collect.discovery.job import Job, in_order
 from hangdoc.collect.stacks import pyspy, reader
 
 _MAX_PROBES = 16
@@ -28,13 +28,12 @@ def reunited(jobs: list[Job]) -> list[Job]:
 
 def is_joining(pid: int) -> bool:
     with suppress(pyspy.SpyFailed):
-        main = reader.dump(pid).main
-        return main is not None and any(frame.function == "init_process_group" for frame in main.frames)
+        return reader.dump(pid).main_frame("init_process_group") is not None
     return False
 
 
 def _joined(parts: list[Job]) -> Job:
-    members = sorted((member for part in parts for member in part.members), key=lambda member: member.rank or 0)
+    members = in_order(member for part in parts for member in part.members)
     launchers = list(dict.fromkeys(launcher for part in parts for launcher in part.launchers))
     expected = {rank for part in parts for rank in part.expected_here}
     return Job(members, max(part.world_size or 0 for part in parts), launchers, expected)

@@ -95,11 +95,9 @@ def scan() -> Table:
 
 def lineage(pid: int) -> list[Process]:
     """A process and its ancestors, innermost first. This can block, as any read of a command line."""
-    found: list[Process] = []
-    while pid and (stat := procfs.read_stat(pid)):
-        found.append(Process(pid, stat))
-        _describe(found[-1])
-        pid = stat.parent
+    found = [Process(*each) for each in procfs.lineage(pid)]
+    for process in found:
+        _describe(process)
     return found
 
 
@@ -107,7 +105,7 @@ def _describe(process: Process) -> None:
     process.program = process.stat.name
     executable = os.path.basename(procfs.link(process.pid, "exe") or "")
     process.is_python = (executable or process.stat.name).startswith(_PYTHONS)
-    arguments = (procfs.read(process.pid, "cmdline") or "").split("\0")
+    arguments = procfs.arguments(process.pid)
     if not executable and os.path.basename(arguments[0]).startswith("python"):
         process.is_python = True
     if process.is_python:
@@ -126,7 +124,7 @@ def _describe(process: Process) -> None:
 def title_of(pid: int) -> str:
     """As `Process.title`. The kernel's name shows for most processes that there is none, and cannot block."""
     stat = procfs.read_stat(pid)
-    return _engines_title((procfs.read(pid, "cmdline") or "").partition("\0")[0]) if stat and "::" in stat.name else ""
+    return _engines_title(procfs.arguments(pid)[0]) if stat and "::" in stat.name else ""
 
 
 def _engines_title(text: str) -> str:

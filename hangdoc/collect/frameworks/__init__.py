@@ -1,1 +1,4 @@
-"""What each framework keeps in a rank's memory."""
+"""What each framework keeps in a rank's memory, in a module of its name.
+
+`engines`, `mesh`, `replicas` and `trainers` hold what several of them have in common.
+"""

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine, its model and its ZeRO-3 coordinator, read from a rank's memory."""
+"""DeepSpeed's engine, its model, its ZeRO-3 coordinator and its process groups."""
 
 from __future__ import annotations
 
@@ -9,8 +9,24 @@ from typing import Literal
 from hangdoc.collect.frameworks.instances import find_instances
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading, ModuleTree
 from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.zero3 import Model, Zero3State
 
+WRAPPERS = frozenset({"DeepSpeedEngine"})
+# By module: where it keeps the process group of each axis.
+AXES = {
+    "deepspeed.runtime.pipe.p2p": {
+        "pp": "_grid.pp_proc_group",
+        "dp": "_grid.dp_proc_group",
+        "tp": "_grid.slice_proc_group",
+    },
+    "deepspeed.utils.groups": {
+        "dp": "_DATA_PARALLEL_GROUP",
+        "tp": "_TENSOR_MODEL_PARALLEL_GROUP",
+        "edp": "_EXPERT_DATA_PARALLEL_GROUP",
+        "ep": "_EXPERT_PARALLEL_GROUP",
+    },
+}
 _PRIVATE = "_PartitionedParameterCoordinator__"
 _TRACE_MODES: dict[str, Literal["record", "complete", "invalid"]] = {
     "RECORD": "record",
@@ -21,7 +37,7 @@ _MAX_ENGINES = 4
 
 
 def find_engines(heap: Heap, variables: Iterable[int]) -> list[int]:
-    return find_instances(heap, variables, frozenset({"DeepSpeedEngine"}))[:_MAX_ENGINES]
+    return find_instances(heap, variables, WRAPPERS)[:_MAX_ENGINES]
 
 
 def read_counters(heap: Heap, engines: list[int]) -> dict[str, int]:
@@ -74,13 +90,37 @@ def read_engine(
             pending=tree.pending,
             gradients=sorted({owners[weight] for weight in _bucket(heap, fields) if weight in owners}),
         )
-        return tree.reading(known, lambda weight: _whole_size(heap, tree, weight), fields["optimizer"]), state
+        return tree.reading(known, _whole_size, _trained(heap, fields["optimizer"])), state
     except (BadRead, KeyError, RecursionError, TimeoutError):
         return None
 
 
-def _whole_size(heap: Heap, tree: ModuleTree, weight: int) -> int:
-    return tree.count(heap.attributes(weight), "ds_numel")
+def read_replica(
+    heap: Heap, engine: int, _variables: list[int], known: dict[str, Model], deadline: float
+) -> tuple[ModelReading, Replica] | None:
+    """Under ZeRO-1 or ZeRO-2."""
+    if not heap.is_a(optimizer := heap.follow(engine, "optimizer"), "DeepSpeedZeroOptimizer"):
+        return None
+    partitions = heap.is_true(heap.follow(optimizer, "partition_gradients"))
+    tree = ModuleTree(heap, heap.follow(engine, "module"), deadline, unwraps=True)
+    replica = Replica("zero2" if partitions else "zero1", tree.key, gradients=tree.with_gradients())
+    return tree.reading(known, trained=_trained(heap, optimizer)), replica
+
+
+def sharing_groups(heap: Heap, engine: int) -> list[int]:
+    return [heap.follow(engine, "seq_data_parallel_group")]
+
+
+def _whole_size(heap: Heap, weight: int) -> int:
+    return heap.count(heap.attributes(weight), "ds_numel")
+
+
+def _trained(heap: Heap, optimizer: int) -> set[int]:
+    with suppress(BadRead, KeyError):
+        fields = heap.attributes(optimizer)
+        groups = heap.sequence(fields.get("fp16_groups") or fields["bit16_groups"])
+        return {weight for group in groups for weight in heap.sequence(group)}
+    return set()
 
 
 def _bucket(heap: Heap, engine: dict[str, int]) -> list[int]:

@@ -1,39 +1,24 @@
-"""A rank's place in the mesh, from DeviceMesh, torch's pipeline stages, DeepSpeed or Megatron-Core."""
+"""A rank's place in the mesh of its job's process groups, by whichever framework has made it."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from hangdoc.collect.frameworks import deepspeed, megatron
 from hangdoc.collect.frameworks.instances import find_instances
-from hangdoc.collect.frameworks.pytorch.replica import WRAPPERS, sharing_groups
+from hangdoc.collect.frameworks.pytorch import device_mesh
+from hangdoc.collect.frameworks.pytorch.group_table import GroupTable
+from hangdoc.collect.frameworks.replicas import WRAPPERS, sharing_groups
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import GroupTable, Modules
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.evidence.mesh import Axis, Membership, Mesh
 
-_PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z_-]{0,22}\d?")
 _NAMES_STAGES = re.compile(r"pp|pipe(line)?([_-]parallel)?|stages?", re.IGNORECASE)
-_MESH, _STAGE, _SCHEDULE = "DeviceMesh", "_PipelineStageBase", "_PipelineSchedule"
-_MEGATRON, _PIPE, _GROUPS = "megatron.core.parallel_state", "deepspeed.runtime.pipe.p2p", "deepspeed.utils.groups"
-# Where each keeps the process group of an axis.
-_IN_MEGATRON = {
-    "pp": "_PIPELINE_MODEL_PARALLEL_GROUP",
-    "dp": "_DATA_PARALLEL_GROUP",
-    "ep": "_EXPERT_MODEL_PARALLEL_GROUP",
-    "cp": "_CONTEXT_PARALLEL_GROUP",
-    "tp": "_TENSOR_MODEL_PARALLEL_GROUP",
-}
-_IN_THE_GRID = {"pp": "pp_proc_group", "dp": "dp_proc_group", "tp": "slice_proc_group"}
-_IN_DEEPSPEED = {
-    "dp": "_DATA_PARALLEL_GROUP",
-    "tp": "_TENSOR_MODEL_PARALLEL_GROUP",
-    "edp": "_EXPERT_DATA_PARALLEL_GROUP",
-    "ep": "_EXPERT_PARALLEL_GROUP",
-}
+_FRAMEWORKS = (megatron.AXES, deepspeed.AXES)
 _UNREADABLE = (BadRead, KeyError, IndexError)
 
 
@@ -60,17 +45,8 @@ class _Reader:
                 self._places[group] = rank, listed.team
             elif rank in listed.members:
                 self._places[group] = listed.members.index(rank), listed.team
-        self._found = find_instances(heap, variables, frozenset({_MESH, _STAGE, _SCHEDULE, *WRAPPERS}))
-        self._stages = [*self._each(_STAGE, lambda stage: [stage]), *self._each(_SCHEDULE, self._stages_of)]
-
-    def _each(self, kind: str, read: Callable[[int], list[int]]) -> Iterator[int]:
-        for address in self._found:
-            with suppress(*_UNREADABLE):
-                yield from read(address) if self._heap.is_a(address, kind) else ()
-
-    def _stages_of(self, schedule: int) -> list[int]:
-        fields = self._heap.attributes(schedule)
-        return [fields["_stage"]] if "_stage" in fields else list(self._heap.sequence(fields["_stages"]))
+        self._found = find_instances(heap, variables, device_mesh.CLASSES | WRAPPERS)
+        self._stages = device_mesh.stages(heap, self._found)
 
     def teams(self) -> list[Membership]:
         return list(dict.fromkeys(team for _, team in self._places.values() if 1 < team.size < self._size))
@@ -110,43 +86,24 @@ class _Reader:
         ]
 
     def _of_a_framework(self) -> list[Axis]:
-        heap, loaded = self._heap, self._modules.find_all({_MEGATRON, _PIPE, _GROUPS})
-        with suppress(*_UNREADABLE):
-            if axes := self._kept_in(loaded[_MEGATRON], _IN_MEGATRON):
-                return axes
-        with suppress(*_UNREADABLE):
-            if axes := self._kept_in(heap.attributes(loaded[_PIPE])["_grid"], _IN_THE_GRID):
-                return axes
-        with suppress(*_UNREADABLE):
-            return self._kept_in(loaded[_GROUPS], _IN_DEEPSPEED)
+        loaded = self._modules.loaded()
+        for module, paths in (each for framework in _FRAMEWORKS for each in framework.items()):
+            with suppress(*_UNREADABLE):
+                if axes := self._kept_in(loaded[module], paths):
+                    return axes
         return []
 
-    def _kept_in(self, holder: int, attributes: dict[str, str]) -> list[Axis]:
-        heap = self._heap
-        fields, groups = heap.attributes(holder), {}
-        for name, attribute in attributes.items():
-            group = fields.get(attribute)
-            if group and heap.is_a(group, "dict"):  # DeepSpeed has one for each number of experts
-                group = next((each for _, each in heap.pairs(group)), None)
-            groups[name] = group
+    def _kept_in(self, module: int, paths: dict[str, str]) -> list[Axis]:
+        heap, groups = self._heap, dict[str, int | None]()
+        for name, path in paths.items():
+            with suppress(KeyError, IndexError):
+                group = heap.follow(module, path)
+                # There may be one for each number of experts.
+                groups[name] = heap.pairs(group)[0][1] if heap.is_a(group, "dict") else group
         return self._axes(groups)
 
     def _of_device_meshes(self) -> list[Axis]:
         """Of the one that spans the most ranks, in the most dimensions."""
-        readings = []
-        for mesh in dict.fromkeys(self._each(_MESH, self._with_its_root)):
-            with suppress(*_UNREADABLE):
-                readings.append(self._of_a_device_mesh(self._heap.attributes(mesh)))
+        meshes = device_mesh.dimensions(self._heap, self._found)
+        readings = (self._axes({name: self._named.get(group) for name, group in each.items()}) for each in meshes)
         return max(readings, key=lambda axes: (math.prod(axis.team.size for axis in axes), len(axes)), default=[])
-
-    def _with_its_root(self, mesh: int) -> list[int]:
-        root = self._heap.attributes(mesh).get("_root_mesh")
-        return [root, mesh] if root and self._heap.is_a(root, _MESH) else [mesh]
-
-    def _of_a_device_mesh(self, fields: dict[str, int]) -> list[Axis]:
-        heap = self._heap
-        groups = [self._named.get(heap.text(name)) for name in heap.sequence(fields["_dim_group_names"])]
-        given = fields.get("_mesh_dim_names") or fields["mesh_dim_names"]
-        names = list(map(heap.text, heap.sequence(given))) if heap.is_a(given, "tuple") else [""] * len(groups)
-        kept = (name if _PLAIN_NAME.fullmatch(name) else f"dim{number}" for number, name in enumerate(names))
-        return self._axes(dict(zip(kept, groups, strict=False)))

@@ -43,7 +43,7 @@ def main_id(dump: Dump, pid: int) -> int:
 def _native_id(dump: Dump, thread: SpyThread, pid: int) -> int | None:
     """Before Python 3.11, py-spy gives none without a pause. A threading.Thread knows its own."""
     with open_heap(pid, dump.python) as heap, suppress(BadRead, KeyError):
-        if heap and thread.frames[-1].function == "_bootstrap":
-            own = heap.integer(heap.attributes(thread.frames[-1].addresses["self"])["_native_id"])
+        if thread.frames[-1].function == "_bootstrap":
+            own = heap.integer(heap.follow(thread.frames[-1].addresses["self"], "_native_id"))
             return procfs.our_thread_ids(pid).get(own) if procfs.has_other_pids(pid) else own
     return None

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hangdoc.collect.gpu import cards, kernel_log, usage
+from hangdoc.collect.gpu import cards, usage
+from hangdoc.collect.system import procfs
 from hangdoc.evidence.device import Device, Fault, FaultKind
 from hangdoc.evidence.profile import Card
 from hangdoc.evidence.snapshot import GpuLoad
@@ -86,7 +87,7 @@ class Devices:
         return found
 
     def _is_own(self, xid: Xid, is_named: bool) -> bool | None:
-        return xid.pid == self._pid if xid.pid and self._pid and (is_named or kernel_log.has_our_pids()) else None
+        return xid.pid == self._pid if xid.pid and self._pid and (is_named or procfs.has_the_hosts_pids()) else None
 
 
 def _counts(nvml: Any, index: int) -> dict[FaultKind, int]:

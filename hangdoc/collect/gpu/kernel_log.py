@@ -6,7 +6,6 @@ import os
 import re
 from contextlib import suppress
 
-from hangdoc.collect.system import procfs
 from hangdoc.readers.cleanup import squeezed
 from hangdoc.readers.faults import Xid, xids_in
 
@@ -28,8 +27,3 @@ def xids() -> list[tuple[float, Xid]]:
                 records.append(record)
     lines = _OF_THE_DRIVER.findall(b"".join(records))
     return [(int(at) / 1e6, xid) for at, line in lines for _, xid in xids_in(squeezed(line.decode(errors="replace")))]
-
-
-def has_our_pids() -> bool:
-    """The log has those of the first PID namespace, whose number is fixed."""
-    return procfs.link(procfs.self_pid(), "ns/pid") == "pid:[4026531836]"

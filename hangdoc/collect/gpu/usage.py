@@ -7,7 +7,6 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from hangdoc.collect.gpu import cards
@@ -31,8 +30,7 @@ def mapped_devices(pid: int) -> set[str]:
     """A CUDA build of torch loads its libraries on any machine. Only a process that uses a GPU holds the device."""
     held = procfs.read(pid, "maps") or ""
     others = [device for driver, device in _OPENED_BY.items() if driver in held]
-    with suppress(OSError):
-        held += "\n".join(procfs.link(pid, f"fd/{each}") or "" for each in (procfs.descriptors(pid) if others else ()))
+    held += "\n".join(name for _, name in (procfs.open_files(pid) if others else ()))
     names = "|".join([r"nvidia[\w-]*", "kfd", *others])
     return set(re.findall(f"/dev/({names})", held))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hangdoc.collect.discovery.markers import is_loopback, number
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import Modules
-from hangdoc.collect.stacks.pyspy import SpyThread
+from hangdoc.collect.stacks.pyspy import Dump
 from hangdoc.collect.system import procfs, tcp
 from hangdoc.evidence.lifecycle import Connection, Meeting, Process
 
@@ -21,10 +21,9 @@ _TCP_URL = re.compile(r"tcp://\[?([^/@?\]]+)\]?:(\d{1,5})(?:\?.*)?")
 _LEAST_RETRIES = 2
 
 
-def meeting(heap: Heap, modules: Modules, thread: SpyThread) -> Meeting | None:
+def meeting(heap: Heap, modules: Modules, dump: Dump) -> Meeting | None:
     """The call's own arguments, and else the variables that it read."""
-    joining = next((frame for frame in thread.frames if frame.function == "init_process_group"), None)
-    if joining is None:
+    if (joining := dump.main_frame("init_process_group")) is None:
         return None
     given = modules.environment("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
     address, port, size = given.get("MASTER_ADDR"), number(given, "MASTER_PORT"), number(given, "WORLD_SIZE")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import warnings
 from contextlib import suppress
 from itertools import takewhile
 
@@ -11,9 +10,9 @@ from hangdoc.collect.lifecycle.tracebacks import keep_places
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.rank import RankReader
-from hangdoc.collect.source.library import SourceLibrary
+from hangdoc.collect.source.library import SourceLibrary, parse
 from hangdoc.collect.stacks import pyspy
-from hangdoc.collect.stacks import reader as stacks
+from hangdoc.collect.stacks.reader import dump
 from hangdoc.collect.system import procfs
 from hangdoc.collect.system.files import read_end
 from hangdoc.evidence.lifecycle import Lingerer, Place
@@ -28,14 +27,13 @@ def find(heap: Heap, modules: Modules, reader: RankReader, library: SourceLibrar
     waits = {(frame.filename.rpartition("/")[2], frame.function): frame for frame in reader.dump.main.frames[:6]}
     if joining := waits.get(("process.py", "join")):
         with suppress(BadRead, KeyError, pyspy.SpyFailed):
-            started = heap.attributes(heap.attributes(joining.addresses["self"])["_popen"])
-            pid = procfs.our_pid(reader.pid, heap.integer(started["pid"])) or 0
+            pid = procfs.our_pid(reader.pid, heap.integer(heap.follow(joining.addresses["self"], "_popen.pid"))) or 0
             if pid in procfs.descendants([reader.pid]):
-                return [_lingerer(stacks.dump(pid).main, pid, reader, library)]
+                return [_lingerer(dump(pid).main, pid, reader, library)]
     awaited: set[int] = set()
     with suppress(BadRead, KeyError):
         if joining := waits.get(("threading.py", "join")):
-            awaited = {heap.integer(heap.attributes(joining.addresses["self"])["_ident"])}
+            awaited = {heap.integer(heap.follow(joining.addresses["self"], "_ident"))}
     if not awaited and ("threading.py", "_shutdown") in waits:
         awaited = _not_daemons(heap, modules)
     threads = [each for each in reader.dump.threads if each.thread_id in awaited and each is not reader.dump.main]
@@ -62,14 +60,9 @@ def _lingerer(thread: pyspy.SpyThread | None, pid: int | None, reader: RankReade
 
 def _made_at(target: Place, pid: int) -> list[tuple[str, str, int]]:
     """The function that started it has returned, so no frame leads there."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(read_end(procfs.reach(pid, target.file), _MAX_SOURCE_BYTES))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+    tree = parse(read_end(procfs.reach(pid, target.file), _MAX_SOURCE_BYTES))
     found = []
-    waiting: list[tuple[ast.AST, str]] = [(tree, "<module>")]
+    waiting: list[tuple[ast.AST, str]] = [(tree, "<module>")] if tree else []
     for node, function in waiting:
         inside = node.name if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else function
         waiting += [(child, inside) for child in ast.iter_child_nodes(node)]

@@ -8,11 +8,11 @@ from functools import partial
 from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.lifecycle import connections, lingerers, stops, tracebacks
 from hangdoc.collect.memory.errors import ErrorReader
-from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
-from hangdoc.collect.stacks.pyspy import SpyThread
+from hangdoc.collect.stacks.pyspy import Dump, SpyThread
 from hangdoc.collect.system import deadline, procfs, tcp
 from hangdoc.collect.system.files import read_end
 from hangdoc.evidence.lifecycle import Error, Life
@@ -46,15 +46,14 @@ def _life(library: SourceLibrary, tables: tcp.Tables, of_the_job: list[int], rea
     dump = reader.dump
     if dump is None or dump.main is None:
         return life
-    with open_heap(reader.pid, dump.python) as heap:
-        if heap is None:
+    with reader.heap() as heap:
+        if not heap.is_open:
             return life
-        sys_dict = find_sys(heap, dump.interpreter)
-        modules = Modules(heap, sys_dict)
-        life.error = _error(heap, sys_dict, dump.main, reader, library)
+        modules = reader.modules(heap)
+        life.error = _error(heap, modules.sys_dict, dump.main, reader, library)
         life.script_ended = _script_ended(heap, modules, dump.main, life.error)
         life.lingerers = lingerers.find(heap, modules, reader, library)
-        life.meeting = connections.meeting(heap, modules, dump.main)
+        life.meeting = connections.meeting(heap, modules, dump)
         if reader.rank.uses_cuda:
             life.nccl_settings = [name for name, value in modules.environment(*_NCCL_SETTINGS).items() if value != "0"]
     if life.meeting and life.meeting.port:
@@ -83,15 +82,14 @@ def _error(
     with suppress(BadRead, KeyError):
         if sys_dict and (raised := errors.read(heap.mapping(sys_dict)["last_value"])):
             return tracebacks.keep(raised, reader, library, "escaped")
-    return _left_for_the_parent(heap, main, reader, library)
+    return _left_for_the_parent(heap, reader.dump, reader, library)
 
 
-def _left_for_the_parent(heap: Heap, main: SpyThread, reader: RankReader, library: SourceLibrary) -> Error | None:
+def _left_for_the_parent(heap: Heap, dump: Dump, reader: RankReader, library: SourceLibrary) -> Error | None:
     """torch.multiprocessing writes a rank's traceback to a file, which the parent reads only once the rank has gone."""
-    started = next((frame for frame in main.frames if frame.function == "_bootstrap"), None)
     with suppress(BadRead, KeyError, IndexError):
-        if started and heap.integer(started.addresses["exitcode"]):
-            file = heap.text(heap.sequence(heap.attributes(started.addresses["self"])["_args"])[-1])
+        if (started := dump.main_frame("_bootstrap")) and heap.integer(started.addresses["exitcode"]):
+            file = heap.text(heap.sequence(heap.follow(started.addresses["self"], "_args"))[-1])
             # A pickled string holds its text as it is, so nothing is unpickled.
             text = read_end(procfs.reach(reader.pid, file)) if "pytorch-errorfile" in file else ""
             if raised := tracebacks.last_in(text.splitlines()):

@@ -23,21 +23,20 @@ _JOIN = re.compile(r".*/threading\.py")
 _TASK_LOOPS = ("_worker_loop", "worker", "_process_worker")
 
 
-def _number_of_self(heap: Heap | None, thread: SpyThread, file: re.Pattern[str], attribute: str) -> int | None:
+def _number_of_self(heap: Heap, thread: SpyThread, file: re.Pattern[str], attribute: str) -> int | None:
     for frame in thread.frames:
         if file.match(frame.filename) and frame.function not in ("run", "_bootstrap", "_bootstrap_inner"):
             with suppress(BadRead, KeyError):
-                if heap:
-                    return heap.integer(heap.attributes(heap.without_cell(frame.addresses["self"]))[attribute])
+                return heap.integer(heap.follow(frame.addresses["self"], attribute))
     return None
 
 
-def joined_thread(heap: Heap | None, main: SpyThread, threads: list[SpyThread]) -> SpyThread | None:
+def joined_thread(heap: Heap, main: SpyThread, threads: list[SpyThread]) -> SpyThread | None:
     ident = _number_of_self(heap, main, _JOIN, "_ident")
     return next((thread for thread in threads if ident and thread.thread_id == ident), None)
 
 
-def named_child(heap: Heap | None, thread: SpyThread) -> int | None:
+def named_child(heap: Heap, thread: SpyThread) -> int | None:
     return _number_of_self(heap, thread, _ONE_CHILD, "pid")
 
 
@@ -56,16 +55,15 @@ def fetches_a_batch(thread: SpyThread) -> bool:
     return any(map(_SHARER.match, files)) and any(map(is_loader_code, files))
 
 
-def _polled_manager(heap: Heap | None, thread: SpyThread) -> int | None:
+def _polled_manager(heap: Heap, thread: SpyThread) -> int | None:
     """The child that keeps the workers' queue. It answers each poll, which is no work."""
     with suppress(BadRead, KeyError):
-        if heap and (frame := polls_workers(thread)):
-            process = heap.attributes(heap.without_cell(frame.addresses["manager"]))["_process"]
-            return heap.integer(heap.attributes(heap.attributes(process)["_popen"])["pid"])
+        if frame := polls_workers(thread):
+            return heap.integer(heap.follow(frame.addresses["manager"], "_process._popen.pid"))
     return None
 
 
-def children(heap: Heap | None, main: SpyThread | None, descendants: dict[int, procfs.Stat]) -> dict[int, procfs.Stat]:
+def children(heap: Heap, main: SpyThread | None, descendants: dict[int, procfs.Stat]) -> dict[int, procfs.Stat]:
     """All of them, unless the stack narrows it down. That keeps a log shipper from passing for a stuck child."""
     if main is None or not descendants:
         return descendants
@@ -73,7 +71,7 @@ def children(heap: Heap | None, main: SpyThread | None, descendants: dict[int, p
     if number and (named := {pid for pid in descendants if procfs.own_pid(pid) == number}):
         chosen = named
     elif polls_workers(main) or any(_WORKERS.match(frame.filename) for frame in main.frames[:3]):
-        chosen = {pid for pid, found in descendants.items() if found.forked or _is_spawned(pid)}
+        chosen = {pid for pid, found in descendants.items() if found.forked or procfs.is_spawned(pid)}
         if manager := _polled_manager(heap, main):
             chosen = {pid for pid in chosen if procfs.own_pid(pid) != manager}
     else:
@@ -109,10 +107,9 @@ def without_its_parents_frames(dump: pyspy.Dump) -> pyspy.Dump:
 
 def is_idle(dump: pyspy.Dump) -> bool:
     """A worker of a DataLoader or a pool that waits for its next task."""
-    frames = dump.main.frames if dump.main else []
     return any(
         inner.function == "get" and _QUEUES.match(inner.filename) and _hands_out_tasks(outer)
-        for inner, outer in pairwise(frames)
+        for inner, outer in pairwise(dump.main_frames)
     )
 
 
@@ -132,7 +129,3 @@ def asleep(main: SpyThread | None, children: dict[int, procfs.Stat]) -> list[int
     if not waits_for_children(main):
         return []
     return [pid for pid in children if "nanosleep" in (procfs.read(pid, "wchan") or "") and runs_python(pid)]
-
-
-def _is_spawned(pid: int) -> bool:
-    return "--multiprocessing-fork" in (procfs.read(pid, "cmdline") or "")

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import re
 import stat
-import struct
-from contextlib import suppress
 from typing import Literal
 
 from hangdoc.collect.local_waits import openers
-from hangdoc.collect.system import deadline, procfs
+from hangdoc.collect.system import deadline, procfs, tcp
 from hangdoc.evidence import redaction
 from hangdoc.evidence.host import Channel, Party
 
 _STAT_SECONDS = 0.5
-_LISTENING = "0A"
-
-
-def absolute(pid: int, path: str, folder: str = "cwd") -> str:
-    return os.path.normpath(os.path.join(procfs.link(pid, folder) or "", path))
 
 
 def seen_by(pid: int, path: str) -> str:
@@ -57,8 +49,9 @@ def of_descriptor(pid: int, descriptor: int, writes: bool, may_ask: bool) -> Cha
     if link.startswith("pipe:"):
         found = Channel("pipe", other_end=_other_end(pid, openers.open_files().of_pipe(link), writes))
     elif link.startswith("socket:"):
-        peer = _tcp_peer(pid, link[8:-1])
-        found = Channel("tcp" if peer else "socket", peer=peer, inode=int(link[8:-1]))
+        own = tcp.find(pid, inode := int(link[8:-1]))
+        peer = tcp.shown(own.local if own.state == tcp.LISTENING else own.remote) if own else None
+        found = Channel("tcp" if peer else "socket", peer=peer, inode=inode)
     elif link.startswith("/"):
         found = of_path(pid, link.removesuffix(" (deleted)"), writes, may_ask, procfs.through(pid, f"fd/{descriptor}"))
     else:
@@ -85,22 +78,3 @@ def of_path(pid: int, path: str, writes: bool, may_ask: bool, through: str | Non
 def _other_end(pid: int, everyone: list[openers.Opener], we_write: bool) -> list[Party] | None:
     found = openers.parties({each.pid for each in everyone if each.can(os.O_RDONLY if we_write else os.O_WRONLY)})
     return found if found or openers.open_files().hides_none_of(procfs.owner(pid)) else None
-
-
-def _tcp_peer(pid: int, inode: str) -> str | None:
-    """Of a listening socket, its own address."""
-    for table in ("net/tcp", "net/tcp6"):
-        for line in (procfs.read(pid, table) or "").splitlines():
-            fields = line.split() if inode in line else []
-            if fields[9:10] == [inode]:
-                with suppress(ValueError):
-                    return _address(fields[1] if fields[3] == _LISTENING else fields[2])
-    return None
-
-
-def _address(text: str) -> str:
-    host, _, port = text.partition(":")
-    words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    address = getattr(address, "ipv4_mapped", None) or address
-    return f"{address}:{int(port, 16)}" if address.version == 4 else f"[{address}]:{int(port, 16)}"

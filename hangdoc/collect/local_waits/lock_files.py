@@ -17,6 +17,7 @@ from hangdoc.collect.local_waits.objects import path_in
 from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.stacks.pyspy import SpyThread
 from hangdoc.collect.system import activity, deadline, procfs
+from hangdoc.collect.system.files import read_start
 from hangdoc.evidence import redaction
 from hangdoc.evidence.host import LockFile, Party
 
@@ -47,7 +48,7 @@ def polled_for(heap: Heap, thread: SpyThread) -> tuple[str, Kind] | None:
 
 
 def read(pid: int, path: str, kind: Kind, through: str | None = None) -> LockFile:
-    path = channels.absolute(pid, path)
+    path = procfs.absolute(pid, path)
     through = through or channels.seen_by(pid, path)
     found = LockFile(redaction.path(path), kind, file_system=channels.mount_of(pid, path)[1])
     status = channels.status_of(through)
@@ -92,10 +93,8 @@ def _in_the_kernels_table(status: os.stat_result) -> set[int]:
 
 def _written_holder(path: str) -> tuple[int | None, bool]:
     """The PID in the file, and whether the host beside it is another."""
-    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        if written := re.match(r"(\d{1,9})\n(\S+)\n", file.read(512).decode(errors="replace")):
-            return int(written[1]), written[2] != socket.gethostname()
-    return None, False
+    written = re.match(r"(\d{1,9})\n(\S+)\n", read_start(path, 512))
+    return (int(written[1]), written[2] != socket.gethostname()) if written else (None, False)
 
 
 @lru_cache(maxsize=8)
@@ -103,5 +102,5 @@ def _work_of(pid: int, _moment: int) -> tuple[bool, list[str]]:
     cpu, moved = activity.spent_beneath(pid)
     time.sleep(_WATCH_SECONDS)
     later_cpu, later_moved = activity.spent_beneath(pid)
-    programs = list(dict.fromkeys(map(openers.program, procfs.descendants([pid]))))
+    programs = list(dict.fromkeys(map(procfs.program, procfs.descendants([pid]))))
     return later_cpu - cpu >= _BUSY_CPU_SECONDS or later_moved - moved >= _BUSY_BYTES, programs[:_MAX_PROGRAMS]

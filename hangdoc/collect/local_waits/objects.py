@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
 from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import find_sys
+from hangdoc.collect.memory.interpreter import Modules, module_globals
 from hangdoc.collect.stacks.pyspy import Dump, SpyFrame, SpyThread
 from hangdoc.evidence import paths
 from hangdoc.evidence.host import Lock, LockKind
@@ -165,10 +164,7 @@ class LockFinder:
 
     @cached_property
     def _modules(self) -> dict[str, int]:
-        with suppress(BadRead, KeyError):
-            if found := find_sys(self._heap, self._dump.interpreter):
-                return self._heap.mapping(self._heap.mapping(found)["modules"])
-        return {}
+        return Modules(self._heap, self._dump.interpreter).loaded()
 
     def _globals(self, file: str) -> dict[str, int]:
         if file not in self._globals_by_file:
@@ -178,8 +174,6 @@ class LockFinder:
     def _find_globals(self, file: str) -> dict[str, int]:
         parts = file.removesuffix(".py").removesuffix("/__init__").split("/")
         for name in [*(".".join(parts[start:]) for start in range(len(parts))), "__main__", "__mp_main__"]:
-            with suppress(BadRead, KeyError):
-                variables = self._heap.attributes(self._modules[name])
-                if os.path.basename(self._heap.text(variables["__file__"])) == os.path.basename(file):
-                    return variables
+            if variables := module_globals(self._heap, self._modules.get(name), file):
+                return variables
         return {}

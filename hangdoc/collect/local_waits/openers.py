@@ -7,6 +7,7 @@ import re
 import time
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 
 from hangdoc.collect.system import procfs
 from hangdoc.evidence.host import Party
@@ -80,7 +81,9 @@ def _search(_moment: int) -> OpenFiles:
             break
         try:
             for descriptor in procfs.descriptors(pid):
-                _add(found, Opener(pid, int(descriptor)))
+                if link := procfs.link(pid, f"fd/{descriptor}"):
+                    name = os.path.basename(link.removesuffix(" (deleted)"))
+                    found.by_name.setdefault(name, []).append(Opener(pid, int(descriptor)))
         except PermissionError:
             if (stat := procfs.read_stat(pid)) and not stat.ended:
                 found.hidden_users.add(procfs.owner(pid))
@@ -89,29 +92,11 @@ def _search(_moment: int) -> OpenFiles:
     return found
 
 
-def _add(found: OpenFiles, opener: Opener) -> None:
-    if (link := procfs.link(opener.pid, f"fd/{opener.descriptor}")) is None:
-        return
-    found.by_name.setdefault(os.path.basename(link.removesuffix(" (deleted)")), []).append(opener)
-
-
-def program(pid: int) -> str:
-    """Not the process title, which a job can fill with its arguments."""
-    return os.path.basename(procfs.link(pid, "exe") or "?").removesuffix(" (deleted)")
-
-
 def parties(pids: set[int], most: int = 8) -> list[Party]:
     """Those that live, parents before the children that inherited from them."""
     found = []
     for pid in pids:
         if (stat := procfs.read_stat(pid)) and not stat.ended:
-            found.append(Party(pid, program(pid), stat.state, _ancestors(stat)))
+            above = [each.parent for _, each in islice(procfs.lineage(pid), _MAX_ANCESTORS) if each.parent > 1]
+            found.append(Party(pid, procfs.program(pid), stat.state, above))
     return sorted(found, key=lambda party: (len(pids.intersection(party.ancestors)), party.pid))[:most]
-
-
-def _ancestors(stat: procfs.Stat | None) -> list[int]:
-    found: list[int] = []
-    while stat and stat.parent > 1 and len(found) < _MAX_ANCESTORS:
-        found.append(stat.parent)
-        stat = procfs.read_stat(stat.parent)
-    return found

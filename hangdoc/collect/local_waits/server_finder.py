@@ -1,4 +1,4 @@
-"""Finds the companions behind the sockets that a job's ranks wait on, and the processes that belong to each."""
+"""Finds the servers behind the sockets that a job's ranks wait on, and the processes that belong to each."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Finder:
         self._searching = threading.Lock()
 
     def peers_of(self, call: syscalls.Syscall) -> list[Peer]:
-        """The companions at the other ends of the sockets that this call waits on."""
+        """The servers at the other ends of the sockets that this call waits on."""
         return self._peers(call.pid, syscalls.awaited_sockets(call))
 
     def receivers_of(self, pid: int) -> list[int]:

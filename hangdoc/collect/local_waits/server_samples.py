@@ -1,4 +1,4 @@
-"""What a sample keeps of the companions that a resting rank waits for: enough to tell whether they get on."""
+"""What a sample keeps of the servers that a resting rank waits for: enough to tell whether they get on."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _DEVICES_ARE_FRESH_SECONDS = 30.0
 _SURELY_BUSY_GPU_MEMORY_PERCENT = 10
 _dumping = threading.Lock()
 
-ReadSleeper = Callable[[int, Heap | None, pyspy.Dump, pyspy.SpyThread], Sleeper]
+ReadSleeper = Callable[[int, Heap, pyspy.Dump, pyspy.SpyThread], Sleeper]
 
 
 class Waits:
@@ -45,14 +45,12 @@ class Waits:
         self._engines: dict[int, EngineState] = {}  # by PID, as last read
         self.receivers: list[int] = []  # as of the last sample
 
-    def add_companions(
+    def add_servers(
         self, sample: Sample, dump: pyspy.Dump, children: dict[int, procfs.Stat], read: ReadSleeper, leaves: bool
     ) -> None:
         """Only for a rank that is where it last was, and not with the other ranks. A healthy job seldom pays for it."""
         # The standard library's frames change with each timeout inside one wait.
-        frames = (
-            [each for each in dump.main.frames if not paths.in_standard_library(each.filename)] if dump.main else []
-        )
+        frames = [each for each in dump.main_frames if not paths.in_standard_library(each.filename)]
         before, self._place = self._place, [(each.filename, each.line) for each in frames]
         self.receivers = []
         if before != self._place or (waits_for_ranks(dump) and not leaves):
@@ -93,12 +91,12 @@ class Waits:
             own = ((each, stats.get(pid if each is dump.main else each.os_thread_id or 0)) for each in dump.threads)
             # Before Python 3.11 only the main thread has an id, so any other may be one of these.
             threads = [(each, stat) for each, stat in own if stat or not (each is dump.main or each.os_thread_id)]
-            suspended = tasks.suspended(heap, dump) if heap else []
+            suspended = tasks.suspended(heap, dump)
             threads += [(each, None) for each in suspended if each.frames[0].name == "sleep"]
             for thread, stat in [pair for pair in threads if pair[0].frames][:_MAX_SLEEPERS]:
                 found.append(sleeper := read(pid, heap, dump, thread))
                 sleeper.thread = thread.thread_id or 0
-                sleeper.has_the_request = bool(heap and ours.intersection(tasks.connections(pid, heap, thread)))
+                sleeper.has_the_request = bool(ours.intersection(tasks.connections(pid, heap, thread)))
                 sleeper.cpu_seconds, sleeper.runs = (stat.cpu_seconds, stat.state == "R") if stat else (0.0, False)
                 if thread is dump.main and title:
                     sleeper.engine = self._engines[pid] = engines.read(heap, dump, title, self._engines.get(pid))
@@ -112,7 +110,7 @@ def _counted(servers: list[Server]) -> list[Companion]:
         for pid, stat in server.family.items():
             devices = _devices(pid, int(time.monotonic() / _DEVICES_ARE_FRESH_SECONDS))
             load = usage.load(pid, devices) if devices else None
-            companion = Companion(
+            counted = Companion(
                 pid,
                 server.pid,
                 round(stat.cpu_seconds + stat.reaped_cpu_seconds * (not server.above_the_job), 2),
@@ -125,7 +123,7 @@ def _counted(servers: list[Server]) -> list[Companion]:
                 named=server.named,
                 receives=server.receives,
             )
-            found.append(companion)
+            found.append(counted)
     return found
 
 

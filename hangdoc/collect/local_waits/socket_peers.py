@@ -49,7 +49,7 @@ class FarEnds:
             return None
         listeners = (each for each in self._tcp if each.state == tcp.LISTENING and each.local[1] == port)
         listener = next((each for each in listeners if each.local[0] in (host, *_ANY_ADDRESS)), None)
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        address = tcp.shown(own.remote)
         if mirror and mirror.inode:
             return FarEnd(mirror.inode, address, serves=listener is not None)
         return FarEnd(listener.inode, address, serves=True, accepted=False) if listener else None

@@ -10,7 +10,7 @@ import struct
 from dataclasses import dataclass
 
 from hangdoc.collect.local_waits import channels
-from hangdoc.collect.system import procfs
+from hangdoc.collect.system import procfs, sockets
 from hangdoc.evidence.host import Action, Call, Channel
 
 # Calls that take the same arguments, as far as they are read here, share a name.
@@ -98,7 +98,7 @@ def awaited_sockets(call: Syscall) -> list[int]:
     """Their inodes."""
     links = _awaited_links(call)
     links += [link for each in _zeromq_calls(call.pid, links) for link in _awaited_links(each)]
-    return list(dict.fromkeys(int(link[8:-1]) for link in links if link.startswith("socket:[")))
+    return list(dict.fromkeys(sockets.named_by(links)))
 
 
 def _awaited_links(call: Syscall) -> list[str]:
@@ -130,7 +130,7 @@ def _on_a_path(call: Syscall, may_ask: bool) -> Call:
         return Call(action)
     folder = f"fd/{call.signed(0)}" if position and call.signed(0) != _AT_FDCWD else "cwd"
     writes = action == "open" and call.arguments[position + 1] & os.O_ACCMODE == os.O_WRONLY
-    whole = channels.absolute(call.pid, path.decode(errors="replace"), folder)
+    whole = procfs.absolute(call.pid, path.decode(errors="replace"), folder)
     channel = channels.of_path(call.pid, whole, writes, may_ask)
     # To open a FIFO is to wait for its other side.
     return Call(("write" if writes else "read") if channel.kind == "fifo" else action, channel)

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.stacks import frames, reader
 from hangdoc.collect.stacks.pyspy import Dump, SpyFrame, SpyThread
-from hangdoc.collect.system import procfs, tcp
+from hangdoc.collect.system import procfs, sockets, tcp
 
 # Where asyncio's streams and the web frameworks keep the way to their socket.
 _TOWARDS_THE_SOCKET = ("_sock", "_transport", "transport", "_protocol", "connection")
@@ -27,7 +27,7 @@ def connections(pid: int, heap: Heap, thread: SpyThread) -> list[int]:
     variables = {address for frame in thread.frames for address in frame.addresses.values()}
     descriptors = {_descriptor(heap, address, _MAX_HOPS) for address in variables}
     links = (procfs.link(pid, f"fd/{number}") or "" for number in descriptors if number is not None)
-    found = {int(link[8:-1]) for link in links if link.startswith("socket:[")}
+    found = set(sockets.named_by(links))
     if not found and (client := _asgi_client(heap, thread)):
         found = {each.inode for each in tcp.Tables().of(pid) if each.remote[1] == client}
     return sorted(found)
@@ -45,7 +45,7 @@ def _descriptor(heap: Heap, address: int, hops: int) -> int | None:
     with suppress(BadRead):
         address = heap.without_cell(address)
         if heap.is_a(address, "socket"):
-            return int.from_bytes(heap.read(address + at.OBJECT_BODY, 4), "little", signed=True)
+            return heap.int32(address + at.OBJECT_BODY)
         if hops and heap.type_of(address).flags & at.FLAG_HEAP_TYPE:
             attributes = _attributes(heap, address)
             found = (
@@ -64,12 +64,11 @@ def _attributes(heap: Heap, address: int) -> dict[str, int]:
 
 def suspended(heap: Heap, dump: Dump) -> list[SpyThread]:
     """The tasks of asyncio that wait, each as a thread without an id. Not the one that the loop was started with."""
-    if (dump.python or "").rpartition(".")[0] not in _FRAME_IN_A_COROUTINE:
+    if (offset := _FRAME_IN_A_COROUTINE.get((dump.python or "").rpartition(".")[0])) is None:
         return []
-    offset = _FRAME_IN_A_COROUTINE[(dump.python or "").rpartition(".")[0]]
     found = []
     with suppress(BadRead, KeyError):
-        module = Modules(heap, find_sys(heap, dump.interpreter)).globals_of("asyncio.tasks")
+        module = Modules(heap, dump.interpreter).globals_of("asyncio.tasks")
         registry = heap.attributes(module.get("_scheduled_tasks") or module["_all_tasks"])["data"]
         starters = (frame for thread in dump.threads for frame in thread.frames if "/asyncio/" in frame.filename)
         first = {frame.addresses.get(name) for frame in starters for name in ("future", "task")}
@@ -104,7 +103,7 @@ def _awaiting(heap: Heap, coroutine: int, offset: int) -> list[SpyFrame]:
     stack: list[SpyFrame] = []
     while len(stack) < _MAX_DEPTH and _is_a_coroutine(heap, coroutine):
         frame = coroutine + offset
-        height = int.from_bytes(heap.read(frame + _STACK_TOP, 4), "little", signed=True)
+        height = heap.int32(frame + _STACK_TOP)
         if height <= 0 or (found := frames.frame_at(heap, frame, frames.Codes())) is None:  # it runs, or has ended
             break
         found.short_filename = reader.shortened(found.filename)

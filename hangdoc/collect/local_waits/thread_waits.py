@@ -1,4 +1,4 @@
-"""The close look at a rank's threads, and at the children and companions that they wait for."""
+"""The close look at a rank's threads, and at the children and servers that they wait for."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from hangdoc.collect.discovery import servers
 from hangdoc.collect.discovery.table import lineage, title_of
 from hangdoc.collect.frameworks import ray
-from hangdoc.collect.local_waits import awaited, channels, lock_files, openers, syscalls, tasks
+from hangdoc.collect.local_waits import awaited, channels, lock_files, syscalls, tasks
 from hangdoc.collect.local_waits.objects import LockFinder, path_in
 from hangdoc.collect.local_waits.server_finder import Finder, Server
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.stacks import pyspy
@@ -60,10 +60,10 @@ class HostLook:
         awaited_peers = {each.id or 0: each.peers for process in found.values() for each in process.threads}
         for server in self.finder.servers(awaited_peers, receivers) if dump else ():
             read = {key for key, process in found.items() if process.server}
-            found |= {each.pid: each for each in self._companion(server, read)}
+            found |= {each.pid: each for each in self._server(server, read)}
         return list(found.values())
 
-    def _companion(self, server: Server, read: set[int]) -> list[Process]:
+    def _server(self, server: Server, read: set[int]) -> list[Process]:
         """Those that are on a core come first, since not all may be read. Any worker of an engine may be the one."""
         processes, stacks_left = {}, _MAX_STACKS
         for pid, found in sorted(server.family.items(), key=lambda pair: (pair[0] != server.pid, pair[1].state != "R")):
@@ -97,12 +97,12 @@ class HostLook:
         living.sort(key=lambda pair: "poll" in (procfs.read(pair[0], "wchan") or ""))
         children, stacks_left = [], _MAX_STACKS
         for child, found in living[:_MAX_CHILDREN]:
-            process = Process(child, openers.program(child), found.parent, found.state, found.forked)
+            process = Process(child, procfs.program(child), found.parent, found.state, found.forked)
             is_python = awaited.runs_python(child)
             if time.monotonic() < self._end and (stacks_left or not is_python):
                 dump = awaited.own_stacks(child) if is_python else None
                 process.idle = dump is not None and awaited.is_idle(dump)
-                frames = dump.main.frames if process.idle and dump and dump.main else []
+                frames = dump.main_frames if dump and process.idle else []
                 process.of_a_pool = any(frame.function in ("worker", "_process_worker") for frame in frames)
                 if not process.idle:
                     process = self._process(child, found, dump, is_child=True)
@@ -116,7 +116,7 @@ class HostLook:
     def _process(
         self, pid: int, found: procfs.Stat, dump: pyspy.Dump | None, is_child: bool, server: int | None = None
     ) -> Process:
-        process = Process(pid, openers.program(pid), found.parent, found.state, found.forked, server=server)
+        process = Process(pid, procfs.program(pid), found.parent, found.state, found.forked, server=server)
         started = found.started if server else self.started
         if dump is None:
             process.threads = [HostThread(main=True, id=pid)]
@@ -128,7 +128,7 @@ class HostLook:
         for (spied, thread), syscall in zip(pairs, blocked, strict=True):
             thread.peers = self.finder.peers_of(syscall) if syscall and not awaited.fetches_a_batch(spied) else []
         with open_heap(pid, dump.python) as heap:
-            if heap is None:
+            if not heap.is_open:
                 return process
             for spied, thread in pairs:
                 self._add_from_memory(pid, heap, dump, spied, thread)
@@ -155,7 +155,7 @@ class HostLook:
         pairs: list[tuple[pyspy.SpyThread, HostThread]],
         started: float,
     ) -> None:
-        """Which thread or task of a companion has which connection."""
+        """Which thread or task of a server has which connection."""
         waiting = [(task, self._thread(process.pid, task, dump, started)) for task in tasks.suspended(heap, dump)]
         for _, thread in waiting:
             thread.is_a_task = True
@@ -181,7 +181,7 @@ class HostLook:
         if polled := lock_files.polled_for(heap, spied):
             thread.lock_file = lock_files.read(pid, *polled)
         if thread.call and (channel := thread.call.channel) and channel.peer:
-            port = Modules(heap, find_sys(heap, dump.interpreter)).environment("MASTER_PORT").get("MASTER_PORT")
+            port = Modules(heap, dump.interpreter).environment("MASTER_PORT").get("MASTER_PORT")
             channel.to_store = channel.peer.endswith(f":{port}")
         if thread.state != "D" and any(awaited.is_loader_code(frame.filename) for frame in spied.frames[1:]):
             thread.files = self._files_named(pid, heap, spied)
@@ -196,7 +196,7 @@ class HostLook:
             for name, address in frame.addresses.items() if is_users else ():
                 text = None if redaction.is_secret_name(name) else path_in(heap, address)
                 if text and time.monotonic() < self._end:
-                    path = channels.absolute(pid, text)
+                    path = procfs.absolute(pid, text)
                     status = channels.status_of(channels.seen_by(pid, path))
                     if isinstance(status, os.stat_result) and not stat.S_ISDIR(status.st_mode):
                         files.append(redaction.path(path))
@@ -246,7 +246,7 @@ class HostLook:
 
 def waits_for_ranks(dump: pyspy.Dump) -> bool:
     """On a GPU the main thread rests in backward() while hooks run on a thread that `threading` did not start."""
-    main = dump.main.frames[:1] if dump.main else []
+    main = dump.main_frames[:1]
     hooks = [
         thread.frames[0]
         for thread in dump.threads

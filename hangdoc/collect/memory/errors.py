@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.collect.memory.interpreter import oldest_thread, thread_states
 from hangdoc.collect.memory.lines import line_at
 
-# The interpreter's state points to a thread's within this many words, and that holds its id within the second number.
-_INTERPRETER_WORDS = 1000
-_THREAD_WORDS = 30
-_MAX_THREADS = 1024
 _MAX_DEPTH = 1100
 _MAX_NESTED = 64
 _MAX_LINE_TABLE = 1 << 20
@@ -56,8 +52,8 @@ class ErrorReader:
 
     def being_handled(self, interpreter: int, thread_id: int) -> Raised | None:
         with suppress(BadRead):
-            for state in self._thread_states(interpreter):
-                if thread_id in self._heap.words(state, _THREAD_WORDS):
+            for ident, state in thread_states(self._heap, oldest_thread(self._heap, interpreter)):
+                if ident == thread_id:
                     return self._innermost_handled(self._heap.word(state + self._offsets.handled))
         return None
 
@@ -82,20 +78,6 @@ class ErrorReader:
         with suppress(BadRead):
             return str(self._heap.integer(address)) if self._heap.is_a(address, "int") else self._heap.text(address)
         return ""
-
-    def _thread_states(self, interpreter: int) -> Iterator[int]:
-        """The list's offset changes between releases. Its head has no predecessor, and points back."""
-        heap = self._heap
-        for address in heap.words(interpreter, _INTERPRETER_WORDS):
-            try:
-                is_head = address > 0xFFFF and heap.words(address, 3)[::2] == (0, interpreter)
-            except BadRead:
-                continue
-            for _ in range(_MAX_THREADS if is_head else 0):
-                if not address or heap.word(address + at.THREAD_INTERPRETER) != interpreter:
-                    break
-                yield address
-                address = heap.word(address + 8)
 
     def _innermost_handled(self, item: int) -> Raised | None:
         """Each running generator has an item of its own."""
@@ -125,7 +107,7 @@ class ErrorReader:
     def _line(self, code: int, instruction: int) -> int:
         """From 3.11.7 on, a traceback works its line out only when asked."""
         heap = self._heap
-        table = heap.word(code + heap.layout.code_filename + 24)
+        table = heap.word(code + heap.layout.frames.line_table)
         size = min(max(heap.word(table + at.OBJECT_BODY), 0), _MAX_LINE_TABLE)
-        first: int = struct.unpack("<i", heap.read(code + heap.layout.code_first_line, 4))[0]
+        first = heap.int32(code + heap.layout.code_first_line)
         return line_at(heap.read(table + at.BYTES_DATA, size), "locations", first, instruction)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -40,9 +40,11 @@ class PyType:
 class Heap:
     """One short read of a process. It caches types and keys by address, so it must not outlive a sample."""
 
-    def __init__(self, memory: int, layout: Layout) -> None:
-        self.layout = layout
-        self._memory = memory
+    def __init__(self, memory: int | None, layout: Layout | None) -> None:
+        """Without either, every read is a BadRead."""
+        self.is_open = memory is not None and layout is not None
+        self.layout = layout or LAYOUTS["3.9"]
+        self._memory = memory if memory is not None and layout else -1
         self._chunks: dict[int, bytes] = {}
         self._types: dict[int, PyType] = {}
         self._keys: dict[int, str | None] = {}
@@ -81,6 +83,9 @@ class Heap:
 
     def words(self, address: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{_bounded(count, MAX_ITEMS * 3)}q", self.read(address, 8 * count))
+
+    def int32(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 4), "little", signed=True)
 
     def type_of(self, address: int) -> PyType:
         kind = self.word(address + at.OBJECT_TYPE)
@@ -127,6 +132,13 @@ class Heap:
         digits = struct.unpack(f"<{_bounded(count, 2)}I", self.read(address + at.INT_DIGITS, 4 * count))
         value: int = sum(digit << (30 * place) for place, digit in enumerate(digits))
         return -value if negative else value
+
+    def count(self, fields: Mapping[str, int], name: str) -> int:
+        """0 unless that field is there, and an int."""
+        return self.integer(fields[name]) if name in fields and self.is_a(fields[name], "int") else 0
+
+    def is_true(self, address: int) -> bool:
+        return self.is_a(address, "bool") and bool(self.integer(address))
 
     def floating(self, address: int) -> float:
         self._expect(address, "float")
@@ -181,11 +193,8 @@ class Heap:
     def _by_name(self, pairs: list[tuple[int, int]]) -> dict[str, int]:
         names = self._keys
         for key in [key for key, _ in pairs if key not in names]:
-            names[key] = self._key_name(key)
+            names[key] = self.name(key) if self.is_a(key, "str") else None
         return {name: value for key, value in pairs if (name := names[key]) is not None}
-
-    def _key_name(self, key: int) -> str | None:
-        return self.name(key) if self.is_a(key, "str") else None
 
     def name(self, address: int) -> str | None:
         """Of what is known to be a string, and quicker than `text`."""
@@ -217,6 +226,13 @@ class Heap:
         else:
             table = self.word(address + kind.dict_offset) if kind.dict_offset > 0 else 0
         return self.mapping(table) if table else {}
+
+    def follow(self, variable: int, path: str) -> int:
+        """To an attribute such as "_popen.pid". Raises KeyError if there is none."""
+        address = self.without_cell(variable)
+        for name in path.split("."):
+            address = self.attributes(address)[name]
+        return address
 
     def _managed_attributes(self, address: int, kind: PyType) -> tuple[int, int]:
         """The instance's dict, or else its bare values. The pointers stand before the object."""
@@ -271,17 +287,16 @@ class Heap:
         self._expect(address, "function")
         code = self.word(address + self.layout.function_code)
         self._expect(code, "code")
-        line: int = struct.unpack("<i", self.read(code + self.layout.code_first_line, 4))[0]
-        return self.text(self.word(code + self.layout.code_filename)), line
+        return self.text(self.word(code + self.layout.code_filename)), self.int32(code + self.layout.code_first_line)
 
 
 @contextmanager
-def open_heap(pid: int, python: str | None) -> Iterator[Heap | None]:
-    """None for a process that we may not read, or a version whose layout we do not know."""
+def open_heap(pid: int, python: str | None) -> Iterator[Heap]:
+    """It is not open for a process that we may not read, or a version whose layout we do not know."""
     version, _, patch = (python or "").rpartition(".")
     layout = LAYOUTS.get(version) if patch.isdigit() else None  # a letter marks a build with other layouts
     with procfs.memory(pid) as memory:
-        yield Heap(memory, layout) if layout and memory is not None else None
+        yield Heap(memory, layout)
 
 
 def _bounded(count: int, limit: int) -> int:

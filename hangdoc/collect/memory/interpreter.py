@@ -1,52 +1,47 @@
-"""From py-spy's addresses to a process's loaded modules, and so to a script's globals."""
+"""From py-spy's addresses to a process's threads and loaded modules, and so to their globals."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import chain
 
 from hangdoc.collect.memory.heap import MAX_TEXT, BadRead, Heap
-from hangdoc.collect.memory.layout import BYTES_DATA, OBJECT_BODY
-from hangdoc.evidence.mesh import Membership
+from hangdoc.collect.memory.layout import BYTES_DATA, OBJECT_BODY, THREAD_INTERPRETER, THREAD_NEWER, THREAD_OLDER
 
 # The pointers to sys.__dict__ and to the threads lie within this many words of the start of the interpreter's state.
 _SEARCHED_WORDS = 1400
-_COUNT_OR_HASH = re.compile(r"[0-9a-f]+")
-C10D = "torch.distributed.distributed_c10d"
+_MAX_THREADS = 1024
 
 
-@dataclass(frozen=True)
-class ListedGroup:
-    members: Sequence[int]  # in the group's own order
-    team: Membership
-    given_name: str  # which may be the job's own text
-
-    @property
-    def name(self) -> str | None:
-        if isinstance(self.members, range):  # the world
-            return "0"
-        return self.given_name if _COUNT_OR_HASH.fullmatch(self.given_name) else None
-
-
-GroupTable = dict[int, ListedGroup]
-
-
-def find_sys(heap: Heap, interpreter: int | None, last_seen: int | None = None) -> int | None:
-    """The address of sys.__dict__. Its offset changes between patch releases, so it is found by its content."""
-    if interpreter is None:
-        return None
-    if last_seen and _is_sys(heap, last_seen):
-        return last_seen
-    return next((address for address in pointers_in(heap, interpreter) if _is_sys(heap, address)), None)
-
-
-def pointers_in(heap: Heap, interpreter: int) -> Iterator[int]:
+def _pointers_in(heap: Heap, interpreter: int) -> Iterator[int]:
     with suppress(BadRead):
         for start in range(0, _SEARCHED_WORDS, 50):
             yield from (word for word in heap.words(interpreter + 8 * start, 50) if word > 0xFFFF and word % 8 == 0)
+
+
+def oldest_thread(heap: Heap, interpreter: int) -> int:
+    """The list of their states is found by its content, since its offset changes between patch releases."""
+    for state in _pointers_in(heap, interpreter):
+        with suppress(BadRead):
+            for _ in range(_MAX_THREADS):
+                if heap.word(state + THREAD_INTERPRETER) != interpreter:
+                    break
+                if not (older := heap.word(state + THREAD_OLDER)):
+                    return state
+                state = older
+    raise BadRead(f"no interpreter at {interpreter:#x}")
+
+
+def thread_states(heap: Heap, oldest: int) -> Iterator[tuple[int, int]]:
+    """From that one on: Python's number for each thread, and its state."""
+    state = oldest
+    for _ in range(_MAX_THREADS):
+        yield heap.word(state + heap.layout.frames.thread_ident) % 2**64, state
+        if not (state := heap.word(state + THREAD_NEWER)):
+            return
+    raise BadRead("the threads form a cycle")
 
 
 def _is_sys(heap: Heap, address: int) -> bool:
@@ -57,40 +52,26 @@ def _is_sys(heap: Heap, address: int) -> bool:
         return False
 
 
-def script_globals(heap: Heap, main_module: int | None, file: str) -> dict[str, int]:
-    """The globals of the main script, if `file` is that script."""
+def module_globals(heap: Heap, module: int | None, file: str) -> dict[str, int]:
+    """Those of a module, if `file` is its source."""
     with suppress(BadRead, KeyError):
-        variables = heap.attributes(main_module) if main_module else {}
+        variables = heap.attributes(module) if module else {}
         if os.path.basename(heap.text(variables["__file__"])) == os.path.basename(file):
             return variables
     return {}
 
 
-def group_table(heap: Heap, ranks: int, names: int) -> GroupTable:
-    """torch.distributed's process groups by their addresses, from its two dicts. The world comes first."""
-    found: GroupTable = {}
-    named = {group: heap.text(name) for group, name in heap.pairs(names)}
-    size = 0
-    for group, own in heap.pairs(ranks):
-        size = size or heap.length(own)
-        if not found:
-            found[group] = ListedGroup(range(size), Membership.of_the_job(size), named.get(group, ""))
-            continue
-        members = [heap.integer(rank) for rank, _ in heap.pairs(own)]
-        team = Membership.of_the_job(size) if len(members) in (0, size) else Membership.of(members)
-        found[group] = ListedGroup(members, team, named.get(group, ""))
-    return found
-
-
 class Modules:
     """sys.modules of the process. Each method gives nothing where it cannot read."""
 
-    def __init__(self, heap: Heap, sys_dict: int | None) -> None:
+    def __init__(self, heap: Heap, interpreter: int | None, last_seen: int | None = None) -> None:
+        """The offset of sys.__dict__ changes between patch releases, so it is found by its content."""
+        candidates = chain(filter(None, [last_seen]), _pointers_in(heap, interpreter)) if interpreter else ()
+        self.sys_dict = next((address for address in candidates if _is_sys(heap, address)), None)
         self._heap = heap
         self._table: int | None = None
-        if sys_dict:
-            with suppress(BadRead, KeyError):
-                self._table = heap.mapping(sys_dict)["modules"]
+        with suppress(BadRead, KeyError):
+            self._table = heap.mapping(self.sys_dict)["modules"] if self.sys_dict else None
 
     def count(self) -> int:
         return self._heap.length(self._table) if self._table else 0
@@ -104,11 +85,10 @@ class Modules:
                     return module
         return None
 
-    def find_all(self, names: set[str]) -> dict[str, int]:
-        """In one pass, since a module that is not loaded costs a whole one."""
+    def loaded(self) -> dict[str, int]:
+        """For several at once, since `find` takes a whole pass for one that is not loaded."""
         with suppress(BadRead):
-            loaded = self._heap.mapping(self._table) if self._table else {}
-            return {name: loaded[name] for name in names & loaded.keys()}
+            return self._heap.mapping(self._table) if self._table else {}
         return {}
 
     def globals_of(self, name: str) -> dict[str, int]:
@@ -130,10 +110,3 @@ class Modules:
     def _bytes(self, address: int) -> str:
         size = min(self._heap.length(address), MAX_TEXT)
         return self._heap.read(address + BYTES_DATA, size).decode(errors="replace")
-
-    def default_group_size(self) -> int | None:
-        """The size of the first process group that torch.distributed made: the world."""
-        with suppress(BadRead, KeyError, IndexError):
-            groups = self.globals_of(C10D)["_pg_group_ranks"]
-            return self._heap.length(self._heap.pairs(groups)[0][1])
-        return None

@@ -23,6 +23,7 @@ STR_STATE = 32
 MEMBER_DEFINITION = 40  # in the descriptor of a __slots__ entry
 MEMBER_OFFSET = 16
 BYTES_DATA = 32
+METHOD_SELF = 24
 THREAD_NEWER = 0
 THREAD_OLDER = 8
 THREAD_INTERPRETER = 16
@@ -105,7 +106,6 @@ class Layout:
     instance_values: Literal["none", "pointer", "tagged", "inline"]
     type_shared_keys: int
     function_code: int
-    function_globals: int
     function_closure: int
     code_variables: int  # a tuple of names that ends with those of the closure
     code_first_line: int
@@ -123,13 +123,12 @@ _V3_9 = Layout(
     instance_values="none",
     type_shared_keys=0,
     function_code=16,
-    function_globals=24,
     function_closure=48,
     code_variables=80,
     code_first_line=40,
     code_filename=104,
 )
-_V3_10 = replace(_V3_9, frames=_FRAMES_3_10, function_code=48, function_globals=16, function_closure=72)
+_V3_10 = replace(_V3_9, frames=_FRAMES_3_10, function_code=48, function_closure=72)
 _V3_11 = replace(
     _V3_10,
     frames=_FRAMES_3_11,

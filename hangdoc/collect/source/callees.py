@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 _MAX_FILES = 32
 _MAX_DEFINITIONS = 24
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def used_by(statements: Sequence[ast.stmt]) -> set[str]:
@@ -46,8 +46,8 @@ def definitions(tree: ast.Module | None, wanted: set[str], line: int) -> list[as
 
 def _definitions(tree: ast.Module | None, wanted: set[str], line: int) -> Iterator[ast.stmt]:
     for node in tree.body if tree else []:
-        if isinstance(node, _Function) and node.name in wanted:
+        if isinstance(node, Function) and node.name in wanted:
             yield node
         elif isinstance(node, ast.ClassDef) and node.lineno <= line <= (node.end_lineno or 0):
-            methods = (method for method in node.body if isinstance(method, _Function))
+            methods = (method for method in node.body if isinstance(method, Function))
             yield from (method for method in methods if method.name in wanted or method.name == "__init__")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from collections.abc import Iterable
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from operator import eq
 
 from hangdoc.collect.system import procfs
+from hangdoc.collect.system.files import read_whole
 from hangdoc.evidence import redaction
 from hangdoc.evidence.config import PATCH_FILE, PATCH_FOLDER, Config, DeepSpeedFile, Options
 from hangdoc.evidence.snapshot import Frame
@@ -27,7 +27,7 @@ _LEAF_KEY_SOURCE = "runtime/zero/leaf_module_config.py"
 
 
 def read_config(pid: int, started: float, frames: Iterable[Frame]) -> Config:
-    folder, arguments = procfs.link(pid, "cwd"), _arguments(pid)
+    folder, arguments = procfs.link(pid, "cwd"), procfs.arguments(pid)
     environment = procfs.environment(pid) or {}
     # swift spells its YAML out as options for the ranks, so only its own command line leads to the file.
     as_typed = swift if _yaml_in(swift := _launcher(pid, _SWIFT)) else arguments
@@ -37,7 +37,8 @@ def read_config(pid: int, started: float, frames: Iterable[Frame]) -> Config:
     found.accelerate = _accelerate(pid, started, arguments, environment)
     choices = [keys[key].text for key in ("deepspeed", "deepspeed_config") if key in keys]
     choices.append(environment.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", ""))
-    found.deepspeed = next(filter(None, (_deepspeed(pid, started, name) for name in choices)), None)
+    files = (_deepspeed(pid, started, name) for name in choices if name.endswith(".json"))
+    found.deepspeed = next(filter(None, files), None)
     found.deepspeed_preset = next(filter(_PRESET.fullmatch, choices), None)
     found.reads_leaf_key = _reads_leaf_key(pid, frames)
     found.has_patch = os.path.isfile(procfs.reach(pid, PATCH_FILE))
@@ -46,19 +47,10 @@ def read_config(pid: int, started: float, frames: Iterable[Frame]) -> Config:
     return found
 
 
-def _arguments(pid: int) -> list[str]:
-    return (procfs.read(pid, "cmdline") or "").rstrip("\0").split("\0")
-
-
 def _launcher(pid: int, program: re.Pattern[str]) -> list[str]:
     """The command line of the nearest ancestor that is this program."""
-    for _ in range(_MAX_ANCESTORS):
-        if (own := procfs.read_stat(pid)) is None or own.parent < 1:
-            break
-        arguments = _arguments(pid := own.parent)
-        if any(map(program.fullmatch, arguments[:3])):
-            return arguments
-    return []
+    lines = (procfs.arguments(above) for above, _ in islice(procfs.lineage(pid), 1, 1 + _MAX_ANCESTORS))
+    return next((arguments for arguments in lines if any(map(program.fullmatch, arguments[:3]))), [])
 
 
 def _yaml_in(arguments: list[str]) -> str | None:
@@ -73,9 +65,9 @@ def _yaml_in(arguments: list[str]) -> str | None:
 def _options(pid: int, started: float, given: dict[str, Given], file: str | None) -> tuple[Options, dict[str, Given]]:
     if file is None or "://" in file:
         return config.options(given, None, {}), given
-    in_file = config.yaml_keys(_text(pid, file) or "")
-    found = config.options(given, _shown(pid, file), in_file)
-    found.changed_since_start = _has_changed(pid, started, file)
+    shown, text, has_changed = _read(pid, started, file)
+    found = config.options(given, shown, in_file := config.yaml_keys(text))
+    found.changed_since_start = has_changed
     return found, in_file | given
 
 
@@ -92,17 +84,10 @@ def _accelerate(pid: int, started: float, own: list[str], environment: dict[str,
 
 
 def _deepspeed(pid: int, started: float, name: str) -> DeepSpeedFile | None:
-    text = _text(pid, name) if name.endswith(".json") else None
-    if found := config.deepspeed_file(_shown(pid, name), text) if text else None:
-        found.changed_since_start = _has_changed(pid, started, name)
+    shown, text, has_changed = _read(pid, started, name)
+    if found := config.deepspeed_file(shown, text):
+        found.changed_since_start = has_changed
     return found
-
-
-def _has_changed(pid: int, started: float, name: str) -> bool:
-    try:
-        return os.stat(procfs.reach(pid, name)).st_mtime > started + _CLOCK_SLACK_SECONDS
-    except (OSError, ValueError):
-        return False
 
 
 def _reads_leaf_key(pid: int, frames: Iterable[Frame]) -> bool:
@@ -111,17 +96,8 @@ def _reads_leaf_key(pid: int, frames: Iterable[Frame]) -> bool:
     return top is not None and os.path.isfile(procfs.reach(pid, f"{top}deepspeed/{_LEAF_KEY_SOURCE}"))
 
 
-def _shown(pid: int, name: str) -> str:
-    return redaction.path(os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", name)))
-
-
-def _text(pid: int, name: str) -> str | None:
-    """Never of a pipe or a device: reading one would take the job's data."""
-    try:
-        status = os.stat(path := procfs.reach(pid, name))
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
-            return None
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_MAX_BYTES)
-    except (OSError, ValueError):
-        return None
+def _read(pid: int, started: float, name: str) -> tuple[str, str, bool]:
+    """Its path as it may be shown, its text, and whether it has changed since the start."""
+    data, modified = read_whole(procfs.reach(pid, name), _MAX_BYTES) or (b"", 0.0)
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
+    return redaction.path(procfs.absolute(pid, name)), text, modified > started + _CLOCK_SLACK_SECONDS

@@ -6,28 +6,29 @@ import ast
 import io
 import os
 import re
-import stat
 import threading
 import tokenize
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoc.collect.source import callees, literals
+from hangdoc.collect.source.callees import Function
 from hangdoc.collect.source.masking import Vocabulary, mask_statements
 from hangdoc.collect.system import deadline, procfs
+from hangdoc.collect.system.files import read_whole
 from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.snapshot import Frame, SourceFile
-from hangdoc.evidence.zero3 import Method
+from hangdoc.evidence.zero3 import INHERITED_FORWARD, Method
 
 REMOTE_CODE = "/transformers_modules/"
 _MAX_BYTES = 4 << 20
 _READ_SECONDS = 1.0
 _MAX_TIMEOUTS = 2
+_MAX_METHODS = 24
 _CLOCK_SLACK_SECONDS = 2.0
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
@@ -37,13 +38,7 @@ class _Text:
 
     @cached_property
     def tree(self) -> ast.Module | None:
-        """None where the job's Python has syntax that ours lacks."""
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse("\n".join(self.lines))
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
+        return parse("\n".join(self.lines))
 
     @cached_property
     def top_level(self) -> list[list[ast.stmt]]:
@@ -69,6 +64,9 @@ class _Text:
             for field in ("body", "orelse", "finalbody", "handlers", "cases"):
                 blocks += getattr(node, field, [])
         return [node for node in blocks if isinstance(node, Function)]
+
+    def around(self, line: int) -> list[Function]:
+        return [node for node in self.functions if _first_line(node) <= line <= (node.end_lineno or 0)]
 
 
 class SourceLibrary:
@@ -102,11 +100,15 @@ class SourceLibrary:
         if not self.is_user_code(frame) or text.tree is None:
             self._add_line(frame, text)
             return
-        around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
+        around = text.around(frame.line)
         if frame.function == "<module>" or (not around and frame.function.startswith("<")):
             self._add_top_level(frame.file, text)
         elif frame.function.startswith("<") or any(node.name == frame.function for node in around):
             self._add_function(frame.file, text, around[0])
+
+    def add_users_frames(self, frames: Iterable[Frame], pid: int, started: float) -> None:
+        for frame in filter(self.is_user_code, frames):
+            self.add_frame(frame, pid, started)
 
     def add_method(self, name: str, method: Method, pid: int, started: float) -> set[str] | None:
         """Gives the names that the method uses, or None if its source is not where the job says."""
@@ -115,6 +117,18 @@ class SourceLibrary:
             if text and _first_line(node) == method.line and (name == node.name or name.endswith("forward")):
                 return self._add_function(method.file, text, node)
         return None
+
+    def add_forward(self, find: Callable[[str], Method | None], pid: int, started: float) -> dict[str, Method]:
+        """A module's `forward`, and those of its methods that it leads to. `find` knows them by name."""
+        methods: dict[str, Method] = {}
+        wanted = ["forward"]
+        for name in wanted:
+            method = find(name) if len(methods) < _MAX_METHODS else None
+            if method and (used := self.add_method(name, method, pid, started)) is not None:
+                methods[name] = method
+                used = used | {INHERITED_FORWARD} if "super" in used else used
+                wanted += sorted(used.difference(wanted))
+        return methods
 
     def add_original(self, copy: str, original: str, pid: int, started: float) -> None:
         ours, theirs = (self._text(file, pid, started) for file in (copy, original))
@@ -141,7 +155,7 @@ class SourceLibrary:
         if text is None or text.tree is None or paths.is_installed(frame.file):
             return
         self._helped.add(frame)
-        around = [node for node in text.functions if _first_line(node) <= frame.line <= (node.end_lineno or 0)]
+        around = text.around(frame.line)
         top_level = [node for node in text.tree.body if not isinstance(node, Function | ast.ClassDef)]
         wanted = callees.used_by(around[:1] or top_level)
         for file in (frame.file, *callees.imported_files(frame.file, text.tree, wanted)):
@@ -206,7 +220,7 @@ class SourceLibrary:
         if len(self._late) >= _MAX_TIMEOUTS:
             self._late.add(file)
             return None
-        outcome = deadline.within(_READ_SECONDS, lambda: [_read_regular_file(procfs.reach(pid, file))])
+        outcome = deadline.within(_READ_SECONDS, lambda: [_read_source(procfs.reach(pid, file))])
         if outcome is None:
             self._late.add(file)
         return outcome[0] if outcome else None
@@ -216,16 +230,19 @@ def _first_line(statement: ast.stmt) -> int:
     return min([statement.lineno, *(decorator.lineno for decorator in getattr(statement, "decorator_list", []))])
 
 
-def _read_regular_file(name: str) -> _Text | None:
-    """Never a pipe or a device: reading one would take the job's data."""
-    try:
-        status = os.stat(name)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
-            return None
-        with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = file.read(_MAX_BYTES)
-        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-        # Not splitlines: a form feed does not end a line of Python.
-        return _Text(re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace")), status.st_mtime)
-    except (OSError, SyntaxError, ValueError, LookupError):
-        return None
+def parse(source: str) -> ast.Module | None:
+    """None where the job's Python has syntax that ours lacks."""
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+    return None
+
+
+def _read_source(name: str) -> _Text | None:
+    with suppress(SyntaxError, ValueError, LookupError):
+        if found := read_whole(name, _MAX_BYTES):
+            data, modified = found
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+            # Not splitlines: a form feed does not end a line of Python.
+            return _Text(re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace")), modified)
+    return None

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from hangdoc.collect.frameworks.pytorch import p2p_requests
+from hangdoc.collect.frameworks.pytorch.group_table import GroupTable
 from hangdoc.collect.frameworks.pytorch.tensors import shape_and_dtype
 from hangdoc.collect.memory import layout
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import GroupTable
 from hangdoc.collect.source.masking import Vocabulary
 from hangdoc.evidence.redaction import is_secret_name
 from hangdoc.evidence.values import BOTH_WAYS, Value

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hangdoc.collect.memory import layout as at
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys, pointers_in
+from hangdoc.collect.memory.interpreter import Modules, thread_states
 from hangdoc.collect.memory.lines import line_at
 from hangdoc.collect.stacks.pyspy import Local, SpyFrame, SpyThread
 
-_MAX_THREADS = 1024
 _MAX_FRAMES = 4096
 _MAX_LOCALS = 4096
 _MAX_TABLE = 1 << 22
@@ -54,33 +52,17 @@ class Threads:
         self._codes = Codes(codes.of_the_job)
         self._active: int | None = None  # threading's dict of them
 
-    @classmethod
-    def of(cls, heap: Heap, interpreter: int, codes: Codes) -> Threads:
-        """The list of their states is found by its content, since its offset changes between patch releases."""
-        for state in pointers_in(heap, interpreter):
-            with suppress(BadRead):
-                for _ in range(_MAX_THREADS):
-                    if heap.word(state + at.THREAD_INTERPRETER) != interpreter:
-                        break
-                    if not (older := heap.word(state + at.THREAD_OLDER)):
-                        return cls(heap, state, codes)
-                    state = older
-        raise BadRead(f"no interpreter at {interpreter:#x}")
-
     def read(self, heap: Heap) -> list[SpyThread]:
         """The oldest last."""
         names, where = self._names(heap), heap.layout.frames
         threads: list[SpyThread] = []
-        states, state = {}, self._oldest
-        while state:
-            if len(threads) == _MAX_THREADS:
-                raise BadRead("the threads form a cycle")
-            states[ident := heap.word(state + where.thread_ident) % 2**64] = state
+        states = {}
+        for ident, state in thread_states(heap, self._oldest):
+            states[ident] = state
             name, native = names.get(ident, (None, None))
             if where.has_native_id:
                 native = heap.word(state + where.thread_ident + 8)
             threads.insert(0, SpyThread(self.stack(heap, state, with_locals=True), name, ident, native))
-            state = heap.word(state + at.THREAD_NEWER)
         self.states = states
         return threads
 
@@ -88,7 +70,7 @@ class Threads:
         found = {}
         with suppress(BadRead, KeyError):
             if self._active is None:
-                self._active = Modules(heap, find_sys(heap, self.interpreter)).globals_of("threading")["_active"]
+                self._active = Modules(heap, self.interpreter).globals_of("threading")["_active"]
             for ident, thread in heap.pairs(self._active):
                 with suppress(BadRead, KeyError):
                     fields = heap.attributes(thread)
@@ -118,12 +100,12 @@ def frame_at(heap: Heap, frame: int, codes: Codes, with_locals: bool = True) -> 
     if (code := _code_at(heap, address, codes)) is None:
         return None
     if where.instruction_bytes:
-        found = code.place(heap, _int32(heap, frame + where.instruction) * where.instruction_bytes)
+        found = code.place(heap, heap.int32(frame + where.instruction) * where.instruction_bytes)
     else:
         found = code.place(heap, heap.word(frame + where.instruction) - address - code.header_bytes)
     if with_locals:
         if code.names is None:
-            count = min(_int32(heap, address + where.local_count), _MAX_LOCALS)
+            count = min(heap.int32(address + where.local_count), _MAX_LOCALS)
             code.names = [
                 heap.name(each) or "" for each in heap.sequence(heap.word(address + where.local_names), count)
             ]
@@ -139,7 +121,7 @@ def place_in(heap: Heap, address: int, offset: int) -> SpyFrame | None:
 
 def _code_at(heap: Heap, address: int, codes: Codes) -> _Code | None:
     layout = heap.layout
-    first_line, table = _int32(heap, address + layout.code_first_line), heap.word(address + layout.frames.line_table)
+    first_line, table = heap.int32(address + layout.code_first_line), heap.word(address + layout.frames.line_table)
     mark = first_line, table, heap.read(address + layout.code_filename, 16)
     if (known := codes.by_address.get(address)) and known[0] == mark:
         return known[1]
@@ -158,8 +140,3 @@ def _code_at(heap: Heap, address: int, codes: Codes) -> _Code | None:
         code = codes.of_the_job.setdefault(content, code)
     codes.by_address[address] = mark, code
     return code
-
-
-def _int32(heap: Heap, address: int) -> int:
-    value: int = struct.unpack("<i", heap.read(address, 4))[0]
-    return value

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal
 
 import msgspec
@@ -64,6 +65,14 @@ class Dump:
     python: str | None  # "3.11.7"
     interpreter: int | None
     by_agent: bool = False
+
+    @property
+    def main_frames(self) -> list[SpyFrame]:
+        return self.main.frames if self.main else []
+
+    def main_frame(self, function: str) -> SpyFrame | None:
+        """The innermost of that name, which may end in a star."""
+        return next((frame for frame in self.main_frames if fnmatchcase(frame.function, function)), None)
 
 
 Failure = Literal["refused", "not-python", "unsupported", "timeout", "garbled"]
@@ -175,15 +184,6 @@ def _failure(log: str) -> Failure:
     if re.search(r"Failed to find (a )?python", log):
         return "not-python"
     return "garbled"
-
-
-def with_our_thread_ids(dump: Dump, pid: int) -> Dump:
-    """Those in a process's memory are its PID namespace's."""
-    if procfs.has_other_pids(pid):
-        ours = procfs.our_thread_ids(pid)
-        for thread in dump.threads:
-            thread.os_thread_id = ours.get(thread.os_thread_id or 0)
-    return dump
 
 
 def main_thread(threads: list[SpyThread], pid: int) -> SpyThread | None:

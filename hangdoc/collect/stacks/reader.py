@@ -6,11 +6,11 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from hangdoc.collect.memory.heap import BadRead, Heap, open_heap
+from hangdoc.collect.memory.interpreter import oldest_thread
 from hangdoc.collect.stacks import frames, pyspy
 from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.stacks.pyspy import Dump, SpyFailed
@@ -25,7 +25,7 @@ _AGENT = re.compile(r".*/hangdoc[/_]agent/\w+\.py")
 
 def dump(pid: int) -> Dump:
     """All threads with their locals. The process is not paused."""
-    return pyspy.with_our_thread_ids(_dump(pid), pid)
+    return StackReader(pid, Interpreters()).by_py_spy_or_agent()
 
 
 def whole(pid: int, read: Callable[[], Dump] | None = None) -> Dump:
@@ -33,10 +33,17 @@ def whole(pid: int, read: Callable[[], Dump] | None = None) -> Dump:
     end = time.monotonic() + _SECONDS_FOR_A_WHOLE_ONE
     for attempt in range(1, _ATTEMPTS_FOR_A_WHOLE_ONE + 1):
         found = read() if read else dump(pid)
-        is_whole = found.main and any(frame.function in ("_bootstrap", "<module>") for frame in found.main.frames)
+        is_whole = found.main_frame("_bootstrap") or found.main_frame("<module>")
         if is_whole or (attempt >= 3 and time.monotonic() > end):
             break
     return found
+
+
+@contextmanager
+def opened(pid: int, read: Callable[[int], Dump] = dump) -> Iterator[tuple[Dump, Heap]]:
+    """Its stacks, and the objects that they lead to."""
+    with open_heap(pid, (found := read(pid)).python) as heap:
+        yield found, heap
 
 
 class StackReader:
@@ -49,37 +56,66 @@ class StackReader:
         self._by_agent = False
         self._root = ""
 
-    def heap(self) -> AbstractContextManager[Heap | None]:
-        return open_heap(self._pid, self._python) if self._threads else nullcontext()
+    def heap(self) -> AbstractContextManager[Heap]:
+        return open_heap(self._pid, self._python) if self._threads else nullcontext(Heap(None, None))
 
     def dump(self) -> Dump:
         if found := self._read():
             return found
         self._root = procfs.through(self._pid, "root") if procfs.has_another_root(self._pid) else ""
         known = self._interpreters.of(self._pid)
-        if known and procfs.may_read_memory(self._pid) and (found := self._start(*known, by_agent=False)):
+        if known and procfs.may_read_memory(self._pid) and (found := self._start(*known)):
             return found
-        first = dump(self._pid)
-        if first.interpreter and first.python and not first.by_agent:
-            self._interpreters.learn(self._pid, first.interpreter, first.python)
-        # Read again, so that all its samples are made alike.
-        return self._start(first.interpreter, first.python, first.by_agent) or first
+        first = self.by_py_spy_or_agent()
+        if first.by_agent or not (first.interpreter and first.python):
+            return first
+        self._interpreters.learn(self._pid, first.interpreter, first.python)
+        return self._start(first.interpreter, first.python) or first  # again, so that all its samples are made alike
 
-    def _start(self, interpreter: int | None, python: str | None, by_agent: bool) -> Dump | None:
+    def by_py_spy_or_agent(self) -> Dump:
+        session = agents.known(self._pid)
+        if session and session.spares_py_spy and (found := self._through_the_agent()):
+            return found
+        try:
+            return _tidied(pyspy.dump(self._pid), self._pid)
+        except SpyFailed as error:
+            if error.failure == "timeout" or (found := self._through_the_agent()) is None:
+                raise
+            if session := agents.known(self._pid):
+                session.spares_py_spy = error.failure == "refused"
+            return found
+
+    def _through_the_agent(self) -> Dump | None:
+        for anew in (False, True):  # it may have called exec, and have a new agent
+            if (session := agents.find(self._pid, anew)) is None:
+                break
+            if found := self._start(session.thread_state, session.python, by_agent=True):
+                return found
+        return None
+
+    def _start(self, address: int, python: str, by_agent: bool = False) -> Dump | None:
+        """py-spy gives the address of the interpreter, and an agent that of its oldest thread."""
         self._python, self._by_agent = python, by_agent
         with open_heap(self._pid, python) as heap, suppress(BadRead):
-            self._threads = (
-                frames.Threads.of(heap, interpreter, self._interpreters.codes) if heap and interpreter else None
-            )
+            oldest = address if by_agent else oldest_thread(heap, address)
+            self._threads = frames.Threads(heap, oldest, self._interpreters.codes)
         return self._read()
 
     def _read(self) -> Dump | None:
-        found = _from_memory(self._pid, self._python, self._threads, self._root) if self._threads else None
-        if found is None:  # it may have called exec
-            self._threads = None
+        """The process runs on, so a read can catch it halfway through a call."""
+        if (threads := self._threads) is None:
             return None
-        found.by_agent = self._by_agent
-        return pyspy.with_our_thread_ids(_without_the_agent(found, self._pid), self._pid)
+        with self.heap() as heap:
+            for _ in range(_ATTEMPTS):
+                heap.forget_memory()
+                with suppress(BadRead):
+                    found = threads.read(heap)
+                    for frame in (frame for thread in found for frame in thread.frames):
+                        frame.short_filename = self.shortened(frame.filename)
+                    main = pyspy.main_thread(found, procfs.own_pid(self._pid))
+                    return _tidied(Dump(found, main, self._python, threads.interpreter, self._by_agent), self._pid)
+        self._threads = None  # it may have called exec
+        return None
 
     def stack_of(self, heap: Heap, thread: pyspy.SpyThread) -> list[pyspy.SpyFrame]:
         """As it is now, and without locals. Empty if the read has not got down to the same outermost frame."""
@@ -93,50 +129,6 @@ class StackReader:
         return shortened(file, self._root)
 
 
-def _dump(pid: int) -> Dump:
-    session = agents.known(pid)
-    if session and session.spares_py_spy and (found := _through_the_agent(pid)):
-        return _without_the_agent(found, pid)
-    try:
-        found = pyspy.dump(pid)
-    except SpyFailed as error:
-        if error.failure == "timeout" or (found := _through_the_agent(pid)) is None:
-            raise
-        if session := agents.known(pid):
-            session.spares_py_spy = error.failure == "refused"
-    return _without_the_agent(found, pid)
-
-
-def _through_the_agent(pid: int) -> Dump | None:
-    session = agents.find(pid)
-    found = _lent_by(session) if session else None
-    if session and found is None:  # it may have called exec, and have a new agent
-        session = agents.find(pid, anew=True)
-        found = _lent_by(session) if session else None
-    return found and replace(found, by_agent=True)
-
-
-def _lent_by(session: agents.Session) -> Dump | None:
-    with open_heap(session.pid, session.python) as heap, suppress(BadRead):
-        if heap and session.thread_state:
-            return _from_memory(session.pid, session.python, frames.Threads(heap, session.thread_state, frames.Codes()))
-    return None
-
-
-def _from_memory(pid: int, python: str | None, threads: frames.Threads, root: str = "") -> Dump | None:
-    """The process runs on, so a read can catch it halfway through a call."""
-    with open_heap(pid, python) as heap:
-        for _ in range(_ATTEMPTS) if heap else ():
-            assert heap
-            heap.forget_memory()
-            with suppress(BadRead):
-                found = threads.read(heap)
-                for frame in (frame for thread in found for frame in thread.frames):
-                    frame.short_filename = shortened(frame.filename, root)
-                return Dump(found, pyspy.main_thread(found, procfs.own_pid(pid)), python, threads.interpreter)
-    return None
-
-
 @functools.lru_cache(maxsize=4096)
 def shortened(file: str, root: str = "") -> str:
     """From the top of its package, as py-spy gives it. An installed file shows that by its path alone."""
@@ -148,7 +140,8 @@ def shortened(file: str, root: str = "") -> str:
     return os.path.relpath(file, folder)
 
 
-def _without_the_agent(found: Dump, pid: int) -> Dump:
+def _tidied(found: Dump, pid: int) -> Dump:
+    """Without the agent's thread and hooks, and with our numbers for the other threads."""
     own = [thread for thread in found.threads if thread.frames and _AGENT.fullmatch(thread.frames[-1].filename)]
     if (session := agents.known(pid)) and session.thread_id:  # a read can catch it without frames
         own += [thread for thread in found.threads if thread.os_thread_id == session.thread_id]
@@ -157,6 +150,10 @@ def _without_the_agent(found: Dump, pid: int) -> Dump:
     ]
     for thread in found.threads:
         thread.frames = of_the_job(thread.frames)
+    if procfs.has_other_pids(pid):  # those in its memory are its PID namespace's
+        ours = procfs.our_thread_ids(pid)
+        for thread in found.threads:
+            thread.os_thread_id = ours.get(thread.os_thread_id or 0)
     return found
 
 

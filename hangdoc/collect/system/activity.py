@@ -26,11 +26,7 @@ class Activity:
 
     @property
     def children(self) -> list[Child]:
-        # The program's name, and not the process title, which a job can fill with its arguments.
-        return [
-            Child(pid, os.path.basename(procfs.link(pid, "exe") or "?"), found.state)
-            for pid, found in self.descendants.items()
-        ]
+        return [Child(pid, procfs.program(pid), found.state) for pid, found in self.descendants.items()]
 
 
 def read(pid: int, own: procfs.Stat, apart: frozenset[int] = frozenset()) -> Activity:

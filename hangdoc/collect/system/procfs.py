@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from hangdoc.agent import wire
@@ -80,6 +80,21 @@ def descriptors(pid: int) -> list[str]:
     if (files := agents.open_files(pid)) is None:
         raise PermissionError
     return list(files)
+
+
+def open_files(pid: int) -> Iterator[tuple[str, str]]:
+    """Each descriptor with what it names. None of a process that hides them."""
+    with suppress(OSError):
+        yield from ((each, name) for each in descriptors(pid) if (name := link(pid, f"fd/{each}")))
+
+
+def absolute(pid: int, path: str, folder: str = "cwd") -> str:
+    return os.path.normpath(os.path.join(link(pid, folder) or "", path))
+
+
+def code_file(pid: int, file: str) -> str:
+    """The whole path of a frame's file, if it has one."""
+    return file if file.startswith(("/", "<")) else absolute(pid, file)
 
 
 def is_closed(pid: int) -> bool:
@@ -211,6 +226,11 @@ def has_other_pids(pid: int) -> bool:
     return len(status(pid).get("NSpid", "").split()) > 1
 
 
+def has_the_hosts_pids() -> bool:
+    """Whether we are in the first PID namespace, whose number is a constant of the kernel."""
+    return link(self_pid(), "ns/pid") == "pid:[4026531836]"
+
+
 def our_pid(beside: int, number: int | None) -> int | None:
     """Of the process that `beside` knows by this number."""
     if number is None or not has_other_pids(beside):
@@ -233,9 +253,19 @@ def environment(pid: int) -> dict[str, str] | None:
     return {name: value for name, _, value in (entry.partition("=") for entry in text.split("\0")) if name}
 
 
+def arguments(pid: int) -> list[str]:
+    """Its command line, which can block as any read of its memory can."""
+    return (read(pid, "cmdline") or "").rstrip("\0").split("\0")
+
+
+def is_spawned(pid: int) -> bool:
+    """By multiprocessing, in a fresh interpreter."""
+    return "--multiprocessing-fork" in arguments(pid)
+
+
 def program(pid: int) -> str:
     """The executable's name, and not the process title, which a job can fill with its arguments."""
-    return os.path.basename(link(pid, "exe") or "?")
+    return os.path.basename(link(pid, "exe") or "?").removesuffix(" (deleted)")
 
 
 def signal_name(number: int) -> str | None:
@@ -270,6 +300,13 @@ def _thread_ids(pid: int) -> list[str]:
         return os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
+
+
+def lineage(pid: int) -> Iterator[tuple[int, Stat]]:
+    """A process and its ancestors, innermost first."""
+    while pid and (stat := read_stat(pid)):
+        yield pid, stat
+        pid = stat.parent
 
 
 def descendants(tops: Iterable[int], stop_at: Container[int] = ()) -> dict[int, Stat]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -57,10 +57,12 @@ def _traffic_in_one_namespace(pids: list[int]) -> dict[int, tuple[int, int]]:
 
 
 def inodes(pid: int) -> Iterator[int]:
-    with suppress(OSError):
-        for descriptor in procfs.descriptors(pid):
-            if (name := procfs.link(pid, f"fd/{descriptor}") or "").startswith("socket:["):
-                yield int(name[8:-1])
+    return named_by(name for _, name in procfs.open_files(pid))
+
+
+def named_by(links: Iterable[str]) -> Iterator[int]:
+    """The inodes of those that are sockets."""
+    return (int(link[8:-1]) for link in links if link.startswith("socket:["))
 
 
 def unix_table(pid: int) -> dict[int, UnixSocket]:

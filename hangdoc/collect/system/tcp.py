@@ -33,8 +33,7 @@ class Tables:
     def around(self, pid: int) -> list[Socket]:
         namespace = procfs.link(pid, "ns/net") or str(pid)
         if namespace not in self._by_namespace:
-            texts = (procfs.read(pid, f"net/{name}") or "" for name in ("tcp", "tcp6"))
-            self._by_namespace[namespace] = [entry for text in texts for entry in parse(text)]
+            self._by_namespace[namespace] = _read(pid)
         return self._by_namespace[namespace]
 
     def of(self, pid: int) -> list[Socket]:
@@ -44,8 +43,17 @@ class Tables:
         return self._owned[pid]
 
 
-def parse(table: str) -> list[Socket]:
-    rows = (line.split() for line in table.splitlines()[1:])
+def find(pid: int, inode: int) -> Socket | None:
+    return next((entry for entry in _read(pid, f" {inode} ") if entry.inode == inode), None)
+
+
+def _read(pid: int, holding: str = "") -> list[Socket]:
+    return [entry for name in ("tcp", "tcp6") for entry in parse(procfs.read(pid, f"net/{name}") or "", holding)]
+
+
+def parse(table: str, holding: str = "") -> list[Socket]:
+    """`holding` is a text by which to pass over the other lines quickly."""
+    rows = (line.split() for line in table.splitlines()[1:] if holding in line)
     return [
         Socket(
             _end(row[1]),
@@ -65,6 +73,10 @@ def _end(text: str) -> End:
     packed = b"".join(struct.pack("=I", int(host[start : start + 8], 16)) for start in range(0, len(host), 8))
     address = ipaddress.ip_address(packed)
     return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+
+
+def shown(end: End) -> str:
+    return f"[{end[0]}]:{end[1]}" if ":" in end[0] else f"{end[0]}:{end[1]}"
 
 
 def holders(inodes: set[int], among: Iterable[int] | None = None) -> list[int]:

@@ -103,10 +103,7 @@ def _await_dump(pid: int, seen: dict[str, _Version | None], asked_at: float) -> 
 
 
 def _redacted(pid: int, place: Place) -> Place:
-    file = place.file
-    if not file.startswith(("/", "<")):
-        file = os.path.normpath(os.path.join(procfs.link(pid, "cwd") or "", file))
-    file = redaction.path(file)
+    file = redaction.path(procfs.code_file(pid, place.file))
     return Place(
         place.function if _FUNCTION.fullmatch(place.function) else MASK, file, place.line, paths.short_file(file)
     )

@@ -8,6 +8,7 @@ import pytest
 
 from hangdoc.collect.capture.methods import add_methods
 from hangdoc.collect.frameworks.pytorch.module_tree import ModelReading
+from hangdoc.collect.memory.heap import open_heap
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.stacks import pyspy
 from hangdoc.diagnose.facts.case import Case
@@ -49,6 +50,7 @@ def fix_for(folder, named, files):
         job.wait_for("ready")
         rank = Rank("0", python=pyspy.dump(job.pid).python, config=Config(str(folder)))
         reader = SimpleNamespace(pid=job.pid, rank=rank, started=time.time(), absolute=lambda file: str(folder / file))
+        reader.heap = lambda: open_heap(job.pid, rank.python)
         add_methods(reader, ModelReading("net", Model([]), {}, {"Net": int(job.log.split()[0])}), library)
     snapshot = Snapshot([rank], sources=library.kept({str(folder / COPY)}))
     (fix,) = kept_outside(Case(snapshot), [Fix("", "", "", [Edit(str(folder / COPY), 3, 0, ["        x += 1"])])])

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from hangdoc.collect.memory.heap import BadRead, open_heap
-from hangdoc.collect.memory.interpreter import Modules, find_sys, script_globals
+from hangdoc.collect.memory.interpreter import Modules, module_globals
 from hangdoc.collect.source.masking import Vocabulary
 from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.stacks import pyspy
@@ -60,8 +60,8 @@ def reading(python, source, folder):
         job.wait_for("ready", seconds=120)
         dump = pyspy.dump(job.pid)
         with open_heap(job.pid, dump.python) as heap:
-            modules = Modules(heap, find_sys(heap, dump.interpreter))
-            yield heap, modules, script_globals(heap, modules.find("__main__"), "target.py")
+            modules = Modules(heap, dump.interpreter)
+            yield heap, modules, module_globals(heap, modules.find("__main__"), "target.py")
 
 
 @pytest.fixture(scope="module", params=machine.JOB_PYTHONS)
@@ -116,7 +116,7 @@ def test_what_is_not_allowed_or_too_large_is_left_out(target):
     found = values(heap, {name: variables[name] for name in ("huge", "big", "texts")})
     assert (found["huge"].scalar, found["big"].items) == (None, None)
     assert {text.scalar for text in found["texts"].items.values()} == {None}
-    assert script_globals(heap, modules.find("__main__"), "imported.py") == {}
+    assert module_globals(heap, modules.find("__main__"), "imported.py") == {}
 
 
 def test_any_address_gives_a_value_or_a_bad_read(target):

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from hangdoc.collect.frameworks.pytorch import flight_recorder
 from hangdoc.collect.frameworks.pytorch.flight_recorder import Recorded
+from hangdoc.collect.frameworks.pytorch.group_table import C10D, GroupTable, read_table
 from hangdoc.collect.frameworks.pytorch.process_groups import Backend, find_backends
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import C10D, GroupTable, Modules, group_table
+from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.memory.statics import statics_beside
 from hangdoc.collect.stacks.pyspy import SpyFrame
 from hangdoc.collect.system import procfs
@@ -68,7 +69,7 @@ class GroupReader:
         listed = heap.pairs(ranks), [heap.text(name) for _, name in heap.pairs(names)]
         if listed == self._listed:
             return
-        self.table = group_table(heap, ranks, names)
+        self.table = read_table(heap, ranks, names)
         backends = [backend for group, each in self.table.items() for backend in find_backends(heap, group, each)]
         if any(backend.kind == "nccl" for backend in backends) and _has_no_watchdog(modules()):
             for backend in backends:

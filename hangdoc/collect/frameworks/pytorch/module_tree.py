@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from hangdoc.agent.wire import WRAPPED
-from hangdoc.collect.frameworks.pytorch.tensors import element_size
-from hangdoc.collect.memory.heap import BadRead, Heap
+from hangdoc.collect.frameworks.pytorch.tensors import element_size, has_gradient, numel
+from hangdoc.collect.memory.heap import Heap
 from hangdoc.evidence.zero3 import Model, Module
 
 
@@ -40,19 +39,23 @@ class ModuleTree:
         self.parameters: list[tuple[int, int]] = []  # each with its module
         # Tells apart two engines with equal models, such as a policy and its reference.
         fields = heap.attributes(root)
-        first_id = self.count(fields, "ds_id" if "ds_id" in fields else "id")
+        first_id = heap.count(fields, "ds_id" if "ds_id" in fields else "id")
         self._visit(root, "", None)
         self.key = hashlib.blake2b(repr((first_id, self.modules)).encode(), digest_size=8).hexdigest()
 
-    def reading(self, known: dict[str, Model], size_of: Callable[[int], int], optimizer: int = 0) -> ModelReading:
-        """`optimizer` is DeepSpeed's."""
+    def reading(
+        self, known: dict[str, Model], size_of: Callable[[Heap, int], int] = numel, trained: Set[int] = frozenset()
+    ) -> ModelReading:
+        """`trained` are the optimizer's weights, where they are known."""
         paths = {address: self.modules[index].path for address, index in self.index.items()}
-        return ModelReading(self.key, known.get(self.key) or self._weighed(size_of, optimizer), paths, self._examples)
+        return ModelReading(self.key, known.get(self.key) or self._weighed(size_of, trained), paths, self._examples)
 
-    def _weighed(self, size_of: Callable[[int], int], optimizer: int) -> Model:
+    def with_gradients(self) -> list[int]:
+        return sorted({module for module, weight in self.parameters if has_gradient(self._heap, weight)})
+
+    def _weighed(self, size_of: Callable[[Heap, int], int], trained: Set[int]) -> Model:
         """Sizes are the same on every rank, and cost as much to read as all the rest. So one rank gives them."""
-        sizes = {weight: size_of(weight) for _, weight in self.parameters}
-        trained = self._trained(optimizer)
+        sizes = {weight: size_of(self._heap, weight) for _, weight in self.parameters}
         own: list[list[int]] = [[] for _ in self.modules]
         for index, weight in self.parameters:
             own[index] += [weight] * bool(sizes[weight])
@@ -67,16 +70,6 @@ class ModuleTree:
         ]
         largest = max(sizes, key=sizes.__getitem__, default=0)
         return Model(modules, bytes_per_weight=element_size(self._heap, largest))
-
-    def _trained(self, optimizer: int) -> set[int]:
-        with suppress(BadRead, KeyError):
-            fields = self._heap.attributes(optimizer)
-            groups = self._heap.sequence(fields.get("fp16_groups") or fields["bit16_groups"])
-            return {weight for group in groups for weight in self._heap.sequence(group)}
-        return set()
-
-    def count(self, fields: dict[str, int], name: str) -> int:
-        return self._heap.integer(fields[name]) if name in fields and self._heap.is_a(fields[name], "int") else 0
 
     def _type_name(self, address: int) -> str:
         """Two classes of one name get different names here, because their methods differ."""
@@ -102,8 +95,8 @@ class ModuleTree:
         self.parameters += [(index, weight) for _, weight in weights]
         self._names |= {weight: name for name, weight in weights if children}
         type_name = self._type_name(address)
-        self.modules.append(Module(path, type_name, parent, leaf=bool(self.count(fields, "_z3_leaf"))))
-        self.pending.append(self.count(fields, "applied_pre_backward_ref_cnt"))
+        self.modules.append(Module(path, type_name, parent, leaf=bool(heap.count(fields, "_z3_leaf"))))
+        self.pending.append(heap.count(fields, "applied_pre_backward_ref_cnt"))
         for name, child in children.items():
             if child not in self.index and not heap.is_a(child, "NoneType"):
                 self._examples.setdefault(type_name, address)

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
+from hangdoc.collect.frameworks.pytorch.group_table import ListedGroup
 from hangdoc.collect.memory import cpp
 from hangdoc.collect.memory.heap import BadRead, Heap
-from hangdoc.collect.memory.interpreter import ListedGroup
 from hangdoc.evidence.mesh import ProcessGroup
 
 # With the number of words in which its members lie.

@@ -24,6 +24,11 @@ def shape_and_dtype(heap: Heap, tensor: int) -> tuple[list[int], str] | None:
     return next(filter(None, (_behind(heap, tensor + offset) for offset in _POINTER_OFFSETS)), None)
 
 
+def numel(heap: Heap, weight: int) -> int:
+    found = shape_and_dtype(heap, weight) if heap.is_a(weight, "Tensor") else None
+    return math.prod(found[0]) if found else 0
+
+
 def element_size(heap: Heap, tensor: int) -> int | None:
     """In bytes. None for a quantized weight, whose elements hold several values each."""
     found = shape_and_dtype(heap, tensor)
