@@ -22,7 +22,7 @@ def _collect() -> None:
     """`dump` and `watch` start this on each host. The parser, garbage collection and a tidy exit would double
     what it costs to start."""
     gc.disable()
-    from hangdoc.supervise.cluster.far_side import serve
+    from hangdoc.supervise.cluster.remote_collector import serve
 
     gc.freeze()
     gc.enable()

@@ -18,9 +18,9 @@ from hangdoc.evidence.hosts import Gap, Reach, name_hosts
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.cluster import messages
-from hangdoc.supervise.cluster.choice import choose
 from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
+from hangdoc.supervise.cluster.job_choice import choose
 from hangdoc.supervise.cluster.messages import Done, Offers, Wanted
 from hangdoc.supervise.dump import require_a_stack
 from hangdoc.supervise.ending import kill

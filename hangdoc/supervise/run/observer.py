@@ -18,7 +18,7 @@ from hangdoc.diagnose.pipeline.ending import allowed_in
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal
-from hangdoc.supervise.cluster.pool import Pool
+from hangdoc.supervise.cluster.share_node import ShareNode
 from hangdoc.supervise.ending import kill, last_snapshot
 from hangdoc.supervise.output.streams import STDERR, tell
 from hangdoc.supervise.run import handoff
@@ -42,7 +42,7 @@ from hangdoc.supervise.watch.watcher import TICK_SECONDS, Hang, Watcher
 _START_SECONDS = 8.0
 # Until all nodes have heard of the hang. One that ended its ranks sooner would make the others' crash.
 _ALL_NODES_SECONDS = 3.0
-_POOLED_REPORT = "report.txt"
+_SHARED_REPORT = "report.txt"
 _NO_RANKS = "No rank of a distributed job is in sight, so only --timeout ends this command."
 _NOT_PROVEN = (
     "The job runs on: the hang is not proven, and its own timeout acts first. "
@@ -66,7 +66,7 @@ class Observer:
         self._follower = Follower({parent: started.start_ticks} if started else {}, spared={os.getpid(), *spared})
         self._watcher = Watcher(self._follower, settings.stall, say)
         self._watcher.announces_each_job = False
-        self._pool = settings.share and Pool(settings.share, self._watcher, settings.stall, say)
+        self._node = settings.share and ShareNode(settings.share, self._watcher, settings.stall, say)
         self._began = time.monotonic()
         self._looks = False  # not before the job starts, nor while it is being ended
         self._files_are_final = False
@@ -83,7 +83,7 @@ class Observer:
         adopt_orphans()  # what the hook leaves behind must not be taken for the job's
         while True:
             asked = self._supervisor.poll(
-                (self._pool.collector if self._pool else self._watcher).seconds_to_next_poll()
+                (self._node.collector if self._node else self._watcher).seconds_to_next_poll()
             )
             request = self._supervisor.recv() if asked else None
             if isinstance(request, Close):
@@ -125,12 +125,12 @@ class Observer:
     def _poll(self) -> None:
         if not self._looks:
             return
-        if not (self._pool and self._pool.collector.is_held) and (hang := self._watcher.poll()):
+        if not (self._node and self._node.collector.is_held) and (hang := self._watcher.poll()):
             self._report_hang(hang)
-        elif self._pool and (pooled := self._pool.serve()) and (watch := self._watcher.latest):
-            hang = Hang(watch, pooled, may_end=not allowed_in(pooled), is_repeated=watch.reported)
+        elif self._node and (of_all_nodes := self._node.serve()) and (watch := self._watcher.latest):
+            hang = Hang(watch, of_all_nodes, may_end=not allowed_in(of_all_nodes), is_repeated=watch.reported)
             watch.mark_reported()
-            self._report_hang(hang, self._pool)
+            self._report_hang(hang, self._node)
         elif self._has_put_off_an_end and time.monotonic() > self._cancelled_until:
             self._has_put_off_an_end = False
             if self._hang and self._is_still_hung() and self._hang.watch in self._watcher.watches:
@@ -169,8 +169,8 @@ class Observer:
             return kill.SPARED_FOR_RAY
         return _CANCELLED if time.monotonic() <= self._cancelled_until else None
 
-    def _report_hang(self, hang: Hang, pool: Pool | None = None) -> None:
-        """With `pool`, every node comes here with the same evidence."""
+    def _report_hang(self, hang: Hang, node: ShareNode | None = None) -> None:
+        """With `node`, every node comes here with the same evidence."""
         why_not = self._why_it_runs_on(hang)
         self._has_put_off_an_end, self._files_are_final = why_not == _CANCELLED, False
         if why_not and hang.is_repeated:
@@ -186,20 +186,20 @@ class Observer:
             diagnosis.ending = Ending(None if scope.restarts else "hang")
             self._ended.append((diagnosis, hang.snapshot))
         self._hang, began = hang, time.monotonic()
-        if pool and not pool.leads:
+        if node and not node.leads:
             self._reported = diagnosis, hang.snapshot
-            say(f"The nodes have found the job hung. Their report is in {pool.folder}/{_POOLED_REPORT}")
+            say(f"The nodes have found the job hung. Their report is in {node.folder}/{_SHARED_REPORT}")
             self._output.write_files(*self._reported)
             self._note_written(diagnosis.ending)
         else:
-            if pool:
-                pool.keep(_POOLED_REPORT, terminal.render(diagnosis).encode(errors="replace"))
-                pool.keep("snapshot.json", fileformat.encode(hang.snapshot))
+            if node:
+                node.keep(_SHARED_REPORT, terminal.render(diagnosis).encode(errors="replace"))
+                node.keep("snapshot.json", fileformat.encode(hang.snapshot))
             self._deliver(diagnosis, hang.snapshot)
         if why_not:
             say(why_not)
         else:
-            time.sleep(max(0.0, began + _ALL_NODES_SECONDS - time.monotonic()) if pool else 0)
+            time.sleep(max(0.0, began + _ALL_NODES_SECONDS - time.monotonic()) if node else 0)
             self._send("reported")
 
     def _report(self, request: Report) -> None:
@@ -217,8 +217,8 @@ class Observer:
             return
         diagnosis, snapshot = last_look(self._watcher, request, self._settings)
         diagnosis = self._keep(diagnosis, snapshot) if is_ended else diagnosis
-        if self._pool and snapshot:  # `hangdoc analyze` merges those of all nodes
-            self._pool.keep_own(fileformat.encode(snapshot))
+        if self._node and snapshot:  # `hangdoc analyze` merges those of all nodes
+            self._node.keep_own(fileformat.encode(snapshot))
         diagnosis = replace(diagnosis, ending=request.ending, notes=[*diagnosis.notes, *self._earlier_hangs()])
         if request.by_keyboard and not diagnosis.findings:  # whoever stops a healthy job by hand wants no report
             self._reported = diagnosis, snapshot
@@ -247,7 +247,7 @@ class Observer:
         return self._hang is not None and self._hang.watch.reported
 
     def _has_not_recovered(self) -> bool:
-        if self._pool:  # the leader holds the evidence of the stall
+        if self._node:  # the leader holds the evidence of the stall
             return time.monotonic() - self._hung_at < DYING_SECONDS
         return self._hang is not None and (self._hang.watch.reported or self._hang.watch.held is not None)
 
@@ -290,8 +290,8 @@ class Observer:
         return (diagnosis, snapshot) if snapshot and diagnosis and diagnosis.findings else None
 
     def _close(self, ending: Ending) -> None:
-        if self._pool:
-            self._pool.leave()
+        if self._node:
+            self._node.leave()
         if self._watcher.latest is None and (program := handoff.carrier(without_variables(self._settings.command)[:1])):
             self._note(*handoff.advice(program))
         died_of_it = bool(ending.status) and self._has_not_recovered()

@@ -20,7 +20,7 @@ from hangdoc.diagnose.pipeline.diagnosis import without_ranks
 from hangdoc.errors import CannotStart
 from hangdoc.supervise.ending import kill, on_hang
 from hangdoc.supervise.output.streams import STDERR, complain
-from hangdoc.supervise.run import aftermath, processes, signals
+from hangdoc.supervise.run import leftovers, processes, signals
 from hangdoc.supervise.run.observer import Observer, say
 from hangdoc.supervise.run.protocol import (
     CANCELLED_SECONDS,
@@ -176,7 +176,7 @@ class _Supervisor:
             return self._cancelled(self._cancel)
         if not self._ended:
             return Ending("job", self._status)
-        if abandoned := aftermath.abandoned(self._ended, self._sleep):
+        if abandoned := leftovers.abandoned(self._ended, self._sleep):
             say(self._end(abandoned, "Ended what the command left behind").sentence)
         return Ending("hang")
 
@@ -193,7 +193,7 @@ class _Supervisor:
         else:
             self._ended.append(scope)
             say(self._end(scope.job, "Ended the job").sentence)
-            if awaited := aftermath.awaited_in_vain(scope, self._rest, self._sleep, lambda: self._status is not None):
+            if awaited := leftovers.awaited_in_vain(scope, self._rest, self._sleep, lambda: self._status is not None):
                 say(self._end(awaited, "Ended what still waited for the job").sentence)
         self._ask(Ended())
 

@@ -19,8 +19,8 @@ from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
 from hangdoc.supervise.dump import add_details, look, look_closely, quiet_samples, worth_keeping
-from hangdoc.supervise.watch.pace import TICK_SECONDS, Pace
 from hangdoc.supervise.watch.pauses import Pauses, Tell
+from hangdoc.supervise.watch.schedule import TICK_SECONDS, Schedule
 from hangdoc.supervise.watch.stall import Stall
 from hangdoc.supervise.watch.stragglers import Stragglers
 
@@ -49,7 +49,7 @@ class JobWatch:
         self.held: Stall | None = None
         self.ends_at = math.inf  # when the reported hang may be ended, if nothing moves until then
         self._stall, self._clock = stall, clock
-        self._pace = Pace(stall, for_a_table, clock())
+        self._schedule = Schedule(stall, for_a_table, clock())
         self._pauses = Pauses(tell)
         self.stragglers = Stragglers(tell)
         self.paces: list[RankPace] = []  # for a watch of several hosts
@@ -59,20 +59,20 @@ class JobWatch:
 
     @property
     def samples_at(self) -> float:
-        return self._pace.next_at
+        return self._schedule.next_at
 
     @property
     def next_at(self) -> float:
-        return min(self._pace.next_at, self._pace.tick_at)
+        return min(self._schedule.next_at, self._schedule.tick_at)
 
     def poll(self, judges: bool = True) -> Snapshot | None:
         """Samples what is due. Gives the evidence if the job is hung."""
         ids = self.capture.living_ids()
         if self.case and len(ids) < len(self.case.ranks):
             self._follow_the_stall(ids)
-        if ids and self._clock() >= self._pace.tick_at:
+        if ids and self._clock() >= self._schedule.tick_at:
             is_due = self._clock() >= self.samples_at
-            self._pace.after_tick(self._clock(), self.capture.tick(0.0, TICK_SECONDS))
+            self._schedule.after_tick(self._clock(), self.capture.tick(0.0, TICK_SECONDS))
             if not is_due:
                 self._compare_the_ranks(judges)
                 return None
@@ -82,7 +82,7 @@ class JobWatch:
             self._retry_at = self._clock() + _RETRY_SECONDS
             self.capture.retry_unresponsive()
         # An engine's core that only waits is sampled in rounds alone.
-        chosen = self._pace.one_rank(self._clock(), [id for id in ids if not id.startswith(CORE)] or ids)
+        chosen = self._schedule.one_rank(self._clock(), [id for id in ids if not id.startswith(CORE)] or ids)
         self.capture.sample(None if chosen is None else [chosen])
         case = Case(self._with_limits(self.capture.snapshot()))
         if not case.ranks:
@@ -100,11 +100,11 @@ class JobWatch:
         self.reported = self.reported and not rests_anew and (self.held is not None or case.quiet_seconds > 0)
         if chosen is None:
             self.rounds += 1
-            self._pace.after_round(self._clock(), case)
+            self._schedule.after_round(self._clock(), case)
             if judges and not is_idle and (hung := self._judge(case)):
                 return hung
         elif rank := next((rank for rank in case.ranks if rank.id == chosen), None):
-            self._pace.after_one(self._clock(), rank)
+            self._schedule.after_one(self._clock(), rank)
         self.capture.forget(partial(worth_keeping, case))
         return None
 
@@ -146,7 +146,7 @@ class JobWatch:
         rest = max(rank.still_seconds for rank in case.ranks)
         unwinds = not self._unwound and rest >= PAUSE_AFTER_SECONDS and bool(ranks_to_unwind(case.snapshot))
         may_prove = case.settled and claims.may_be_proven(case) and rest >= self._look_at_rest
-        warns = self._pace.motion_is_recent and self._pauses.is_worth_a_word(case)
+        warns = self._schedule.motion_is_recent and self._pauses.is_worth_a_word(case)
         # Even a timeout that fires before the first warning must find a diagnosis held.
         is_the_first = not self._knows_its_timeouts and any(map(case.is_settled, held_up(case, [])))
         if not (unwinds or may_prove or warns or is_the_first or claims.decide(case).verdict == "hung"):
@@ -180,7 +180,7 @@ class JobWatch:
         self.capture.forget(lambda *_: [])
         self._retry_at, self.held = 0.0, None
         self._pauses.discount()
-        self._pace.start_rounds(self._clock())
+        self._schedule.start_rounds(self._clock())
 
     def last_look(self, hurried: bool, may_pause: bool = True, seconds: float = 0.0) -> Snapshot:
         """As `dump` would look, and with what is known of the present rest."""

@@ -9,7 +9,7 @@ from hangdoc.collect.remote import failures, framing, names, slurm
 from hangdoc.collect.remote.routes import Route
 from hangdoc.errors import CannotLook
 from hangdoc.evidence.hosts import JobMark, fold_hosts
-from hangdoc.supervise.cluster.choice import choose
+from hangdoc.supervise.cluster.job_choice import choose
 from hangdoc.supervise.cluster.messages import Offer, Offers
 
 TOKENS = ["a" * 16, "b" * 16]

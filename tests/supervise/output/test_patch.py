@@ -14,7 +14,7 @@ from hangdoc.diagnose.model.result import Edit
 from hangdoc.evidence.config import Config, Options
 from hangdoc.evidence.snapshot import Frame, Rank, Snapshot, SourceFile
 from hangdoc.readers import config
-from hangdoc.supervise.output.originals import places
+from hangdoc.supervise.output.originals import lookup
 from hangdoc.supervise.output.patch import making
 from hangdoc.supervise.output.patch.making import make_patch
 
@@ -155,7 +155,7 @@ def test_what_is_missing_no_regular_file_or_slow_is_refused(job, monkeypatch):
     assert "not a regular file" in make_patch(edits, snapshot, False).refusal
     released = threading.Event()
     monkeypatch.setattr(making, "_SECONDS", 0.05)
-    monkeypatch.setattr(places, "find", lambda *_: released.wait(30))
+    monkeypatch.setattr(lookup, "find", lambda *_: released.wait(30))
     assert "did not finish" in make_patch(edits, snapshot, False).refusal
     released.set()
 

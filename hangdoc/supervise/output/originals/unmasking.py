@@ -7,7 +7,7 @@ from dataclasses import replace
 from hangdoc.collect.system import deadline
 from hangdoc.diagnose.model.result import Diagnosis, Finding, ShownFrame
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.supervise.output.originals import places
+from hangdoc.supervise.output.originals import lookup
 from hangdoc.supervise.output.originals.original import Unusable
 
 _SECONDS = 2.0
@@ -42,7 +42,7 @@ def unmasked(diagnosis: Diagnosis, snapshot: Snapshot, is_live: bool) -> Diagnos
 
 def _real_lines(snapshot: Snapshot, file: str, numbers: set[int], is_live: bool) -> dict[tuple[str, int], str]:
     try:
-        original = places.find(snapshot, [file], [], is_live)[1][file]
+        original = lookup.find(snapshot, [file], [], is_live)[1][file]
     except (Unusable, OSError, ValueError):  # no current folder, or a name that cannot be a path
         return {}
     short = (number for number in numbers & original.seen.keys() if len(original.lines[number - 1]) <= _LONGEST_LINE)

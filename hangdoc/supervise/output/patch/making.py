@@ -13,7 +13,7 @@ from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.evidence.values import MASK
 from hangdoc.report import diff
 from hangdoc.report.diff import Change
-from hangdoc.supervise.output.originals import places
+from hangdoc.supervise.output.originals import lookup
 from hangdoc.supervise.output.originals.original import Missing, Original, Unusable
 from hangdoc.supervise.output.patch import rewriting
 
@@ -38,7 +38,7 @@ def make_patch(edits: list[Edit], snapshot: Snapshot, is_live: bool) -> Patch:
 def _make(edits: list[Edit], snapshot: Snapshot, is_live: bool) -> Patch:
     new = list(dict.fromkeys(edit.file for edit in edits if edit.creates))
     files = list(dict.fromkeys(edit.file for edit in edits if edit.file not in new))
-    place, originals = places.find(snapshot, files, new, is_live)
+    place, originals = lookup.find(snapshot, files, new, is_live)
     # `patch` refuses a name that leads out of its folder.
     top = os.path.commonpath([place.folder, *map(os.path.dirname, place.paths.values())])
     parts, advice = [], ""

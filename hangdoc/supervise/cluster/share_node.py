@@ -23,8 +23,8 @@ from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.collector import Collector
-from hangdoc.supervise.cluster.leader import LEFT, Leader
 from hangdoc.supervise.cluster.messages import Reply, Request
+from hangdoc.supervise.cluster.share_leader import LEFT, Leader
 from hangdoc.supervise.watch.pauses import Tell
 from hangdoc.supervise.watch.watcher import Watcher
 
@@ -35,7 +35,7 @@ _TAKE_OVER_SECONDS = 15.0
 _ALONE_SECONDS = 90.0
 
 
-class Pool:
+class ShareNode:
     def __init__(self, share: Path, watcher: Watcher, stall: float | None, tell: Tell) -> None:
         self.collector = Collector(watcher)
         self.folder: Path | None = None  # the job's own, in the shared one

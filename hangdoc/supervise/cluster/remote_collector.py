@@ -28,7 +28,7 @@ _SEARCH_SECONDS = 10.0
 _ABANDONED_SECONDS = 1800.0
 
 
-class FarSide:
+class RemoteCollector:
     def __init__(self) -> None:
         self._token = os.urandom(8).hex()
         self._collector: Collector | None = None
@@ -133,4 +133,4 @@ def _write(line: bytes) -> None:
 
 def serve() -> None:
     with suppress(BrokenPipeError):
-        FarSide().serve()
+        RemoteCollector().serve()

@@ -33,7 +33,7 @@ def _rests(rank: RankState) -> bool:
     return rank.quiet_samples > 1
 
 
-class Pace:
+class Schedule:
     def __init__(self, stall: float | None, for_a_table: bool, now: float) -> None:
         self._limit = math.inf if stall is None else stall
         self._beat = max(0.5, min(_SENTINEL_SECONDS, self._limit / 5))
