@@ -1,7 +1,6 @@
 """Parses the command line and calls. Everything else is imported late, which keeps --help quick."""
 
 import math
-import os
 import re
 import sys
 from pathlib import Path
@@ -11,15 +10,13 @@ import typer
 from typer.core import TyperGroup
 
 from hangdoc import __version__
-from hangdoc.errors import CannotLook, without_arguments
+from hangdoc.errors import EXIT_CANNOT_LOOK, CannotLook, is_debugging, own_fault, without_arguments
 
 if TYPE_CHECKING:
-    from hangdoc.supervise.cluster.commands import HostOptions
+    from hangdoc.supervise.cluster.host_options import HostOptions
 
-_EXIT_CANNOT_LOOK = 2
 _EXIT_BEFORE_THE_JOB = 125
 _HOST_SECONDS = 20.0
-_LEAST_HOST_SECONDS = 5.0
 
 
 class _Commands(TyperGroup):
@@ -46,6 +43,16 @@ app = typer.Typer(
     epilog="Exit status: 0 no hang seen, 2 could not look, 3 hung.",
 )
 
+
+def _seconds(help: str, metavar: str = "SECONDS") -> Any:
+    def check(option: typer.CallbackParam, seconds: float | None) -> float | None:
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise CannotLook(f"{option.opts[0]} {seconds:g} is not a time.", "Give a number of seconds above 0.")
+        return seconds
+
+    return typer.Option(metavar=metavar, help=help, callback=check)
+
+
 Pid = Annotated[
     int | None,
     typer.Argument(
@@ -65,10 +72,9 @@ Reports = Annotated[
 Save = Annotated[Path | None, typer.Option("--save", metavar="FILE", help="Keep the evidence for `hangdoc analyze`.")]
 Stall = Annotated[
     float | None,
-    typer.Option(
-        metavar="SECONDS",
-        help="Time without progress that counts as a hang where none can be proven. "
-        "Default: 10 minutes; more after long pauses, less before the job's own timeout.",
+    _seconds(
+        "Time without progress that counts as a hang where none can be proven. "
+        "Default: 10 minutes; more after long pauses, less before the job's own timeout."
     ),
 ]
 OnHang = Annotated[
@@ -123,7 +129,7 @@ def _require_linux() -> None:
         )
 
 
-def _name_companions(also: list[int] | None, job: int | None = None, far: "HostOptions | None" = None) -> None:
+def _name_servers(also: list[int] | None, job: int | None = None, far: "HostOptions | None" = None) -> None:
     if also and far:
         raise CannotLook(
             "--also names a process of this host only.", "Leave it out: each host follows its own sockets."
@@ -146,11 +152,9 @@ def _host_options(
         if remote_command is None and seconds is None:
             return None
         raise CannotLook("No other host is named.", "Add --hosts, --hostfile, --slurm or --via.")
-    if seconds is not None and not _LEAST_HOST_SECONDS <= seconds < math.inf:
-        raise CannotLook(f"--host-timeout {seconds:g} is no time for a look.", f"Give {_LEAST_HOST_SECONDS:g} or more.")
-    from hangdoc.supervise.cluster.commands import HostOptions
+    from hangdoc.supervise.cluster.host_options import HostOptions
 
-    return HostOptions(hosts or [], hostfile, slurm, via, remote_command, seconds or _HOST_SECONDS)
+    return HostOptions(hosts or [], hostfile, slurm, via, remote_command, _HOST_SECONDS if seconds is None else seconds)
 
 
 @app.command()
@@ -159,9 +163,7 @@ def dump(
     all_ranks: Annotated[
         bool, typer.Option("--all-ranks", help="Given one rank's PID, look at its whole job.")
     ] = False,
-    seconds: Annotated[
-        float | None, typer.Option(metavar="N", help="Look for N seconds. 20 find a rank that is 30% slower.")
-    ] = None,
+    seconds: Annotated[float | None, _seconds("Look for N seconds. 20 find a rank that is 30% slower.", "N")] = None,
     no_agent: Annotated[bool, typer.Option("--no-agent", help="Ask nothing of the job's agents.")] = False,
     also: Also = None,
     hosts: Hosts = None,
@@ -182,10 +184,9 @@ def dump(
     from hangdoc.supervise.dump import dump as dump_job
     from hangdoc.supervise.output.delivery import Output
 
-    _require_seconds("--seconds", seconds)
     output = Output(json, verbose, report or [], save, for_ci=True)
     far = _host_options(hosts, hostfile, slurm, via, remote_command, host_timeout)
-    _name_companions(also, pid, far)
+    _name_servers(also, pid, far)
     if far:
         from hangdoc.supervise.cluster.commands import dump as dump_hosts
 
@@ -193,11 +194,6 @@ def dump(
     if no_agent:
         agents.ask_no_agent()
     raise typer.Exit(output.deliver(dump_job(find_job(pid, all_ranks), seconds=seconds or 0.0)))
-
-
-def _require_seconds(option: str, seconds: float | None) -> None:
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise CannotLook(f"{option} {seconds:g} is not a time.", "Give a number of seconds above 0.")
 
 
 @app.command()
@@ -224,19 +220,19 @@ def watch(
     """Watch a job until it ends or hangs."""
     _require_linux()
     from hangdoc.supervise.ending.on_hang import Hook
+    from hangdoc.supervise.ending.policy import Policy
     from hangdoc.supervise.output.delivery import Output
     from hangdoc.supervise.watch.command import watch as watch_job
 
-    _require_seconds("--stall", stall)
     output = Output(json, verbose, report or [], save, for_ci=True)
-    hook = None if on_hang is None else Hook(on_hang)
+    policy = Policy(stall, kill, None if on_hang is None else Hook(on_hang), output)
     far = _host_options(hosts, hostfile, slurm, via, remote_command, host_timeout)
-    _name_companions(also, pid, far)
+    _name_servers(also, pid, far)
     if far:
         from hangdoc.supervise.cluster.commands import watch as watch_hosts
 
-        raise typer.Exit(watch_hosts(far, pid, stall, kill, hook, output))
-    raise typer.Exit(watch_job(pid, stall, kill, hook, output))
+        raise typer.Exit(watch_hosts(far, pid, policy))
+    raise typer.Exit(watch_job(pid, policy))
 
 
 @app.command(
@@ -247,9 +243,7 @@ def watch(
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the job.")],
     stall: Stall = None,
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="A hard limit: report, then end the job, hung or not.")
-    ] = None,
+    timeout: Annotated[float | None, _seconds("A hard limit: report, then end the job, hung or not.")] = None,
     no_kill: Annotated[bool, typer.Option("--no-kill", help="Report a hang, and leave the job running.")] = False,
     no_agent: Annotated[
         bool, typer.Option("--no-agent", help="Load no agent or recorder into the job. It then needs ptrace.")
@@ -275,14 +269,12 @@ def run(
 
     if json:
         raise CannotLook("run has no --json, since its standard output is the job's.", "Use --report FILE.json.")
-    _require_seconds("--stall", stall)
-    _require_seconds("--timeout", timeout)
     output = Output(False, verbose, report or [], save, STDERR, for_ci=True)
     hook = None if on_hang is None else Hook(on_hang)
-    _name_companions(also)
+    _name_servers(also)
     if share:
         check_folder(share := share.absolute())
-    supervisor.run(protocol.Settings(command, stall, timeout, not no_kill, hook, output, not no_agent, share))
+    supervisor.run(protocol.Settings(stall, not no_kill, hook, output, command, timeout, not no_agent, share))
 
 
 @app.command(short_help="Write out the agent, for a job that another system starts.")
@@ -336,9 +328,7 @@ def doctor(
     python: Annotated[
         str | None, typer.Option(metavar="PATH", help="The job's Python. Default: the first active one that has torch.")
     ] = None,
-    probe_timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="How long the all-reduce may stand still. Default: 30.")
-    ] = None,
+    probe_timeout: Annotated[float | None, _seconds("How long the all-reduce may stand still. Default: 30.")] = None,
     even_if_busy: Annotated[
         bool, typer.Option("--even-if-busy", help="Probe GPUs that are in use too. That can crash a job on them.")
     ] = False,
@@ -346,7 +336,6 @@ def doctor(
 ) -> None:
     """Check that jobs here can be read, and look for what is known to hang them."""
     _require_linux()
-    _require_seconds("--probe-timeout", probe_timeout)
     if not probe and (even_if_busy or probe_timeout):
         raise CannotLook("--probe-timeout and --even-if-busy are for the probe.", "Add --probe.")
     from hangdoc.doctor.run import run_doctor
@@ -400,7 +389,7 @@ def main() -> None:
             streams.STDOUT.drain()
             streams.STDERR.drain()
     # Under `run`, 2 would pass for the job's own status. Once the job has started, `run` does not come back here.
-    sys.exit(_EXIT_BEFORE_THE_JOB if status == _EXIT_CANNOT_LOOK and sys.argv[1:2] == ["run"] else status)
+    sys.exit(_EXIT_BEFORE_THE_JOB if status == EXIT_CANNOT_LOOK and sys.argv[1:2] == ["run"] else status)
 
 
 def _call() -> int | str | None:
@@ -411,11 +400,11 @@ def _call() -> int | str | None:
     except Exception as error:
         from hangdoc.supervise.output.streams import complain
 
-        if os.environ.get("HANGDOC_DEBUG"):
+        if is_debugging():
             raise
         fault = CannotLook(
-            f"A fault in hangdoc itself ({type(error).__name__}: {without_arguments(str(error))}).",
+            f"{own_fault(error, without_arguments(str(error)))}.",
             "The job was not touched. Please report it, with the traceback that HANGDOC_DEBUG=1 gives.",
         )
         complain(error if isinstance(error, CannotLook) else fault)
-    return _EXIT_CANNOT_LOOK
+    return EXIT_CANNOT_LOOK

@@ -4,6 +4,17 @@ import os
 import re
 import sys
 
+EXIT_CANNOT_LOOK = 2
+
+
+def is_debugging() -> bool:
+    return bool(os.environ.get("HANGDOC_DEBUG"))
+
+
+def own_fault(error: Exception, detail: str | None = None) -> str:
+    """Without the error's own text, which may quote the job."""
+    return f"A fault in hangdoc itself ({type(error).__name__}{'' if detail is None else f': {detail}'})"
+
 
 def without_arguments(text: str) -> str:
     """Cuts each of our arguments at its first space or `=`: it may be a whole command, or a variable with its value."""

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hangdoc.collect.remote import failures, framing
 from hangdoc.collect.remote.fanout import PARTING_SECONDS, Ended, Fanout, Line
 from hangdoc.collect.remote.routes import SUBCOMMAND, Route, own_commands
@@ -180,9 +182,4 @@ class Fleet:
                 self._start(part, link.attempt)
         else:
             for host in hosts:
-                why = (
-                    failures.lost(host, link.noise)
-                    if host in link.tokens
-                    else Gap(host, gap.reason, gap.detail, gap.remedy)
-                )
-                self.gaps[host] = why
+                self.gaps[host] = failures.lost(host, link.noise) if host in link.tokens else replace(gap, host=host)

@@ -86,12 +86,8 @@ class Route:
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--input=all"),
             *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
             *self.shares.get(hosts[0], Share()).options(len(hosts)),
-            *(
-                f"--nodelist={','.join(fold_hosts(hosts))}",
-                "/bin/bash" if self.remote_command else "/bin/sh",
-                "-c",
-                text,
-            ),
+            f"--nodelist={','.join(fold_hosts(hosts))}",
+            *("/bin/bash" if self.remote_command else "/bin/sh", "-c", text),
         ]
 
 

@@ -16,30 +16,29 @@ from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.cluster.coordinator import Coordinator
 from hangdoc.supervise.cluster.messages import Beat
-from hangdoc.supervise.watch import pauses
 from hangdoc.supervise.watch.job_watch import LOOK_AGAIN_FACTOR, PAUSE_AFTER_SECONDS
-from hangdoc.supervise.watch.stall import Stall
+from hangdoc.supervise.watch.pauses import Pauses, Tell
+from hangdoc.supervise.watch.schedule import LONGEST_PATIENCE_SECONDS
+from hangdoc.supervise.watch.stall import Stall, epitaph_of, hold
 from hangdoc.supervise.watch.stragglers import Stragglers
 
-_LONGEST_PATIENCE_SECONDS = 18.0
 _PAST_THE_STALL_SECONDS = 30.0
 _PULSE_SECONDS = 1.0
 _SECONDS_FOR_A_HOST = 0.002
 
 
 class ClusterWatcher:
-    def __init__(self, coordinator: Coordinator, tell: pauses.Tell) -> None:
+    def __init__(self, coordinator: Coordinator, tell: Tell) -> None:
         self.beats: dict[str, Beat] = {}
         self.stragglers = Stragglers(tell)
         self._coordinator, self._tell = coordinator, tell
-        self._limits = Snapshot([], stall_seconds=coordinator.wanted.stall_seconds)
-        self._beat_at = self._quiet = self._waiting = self._longest_told = 0.0
+        self._pauses = Pauses(tell)
+        self._beat_at = self._quiet = self._waiting = 0.0
         self._looked_at_rest: float | None = None
-        self._told_of_quiet = self._told_of_waiting = self._is_suspended = self._unwound = self._reported = False
+        self._unwound = self._reported = False
         self._absent: set[str] = set()
         self._held: Stall | None = None
         self._timeout = self._ends_at = math.inf
-        self._ended_after: float | None = None  # a pause that the user was told of, until its end is certain
 
     @property
     def seconds_between_pulses(self) -> float:
@@ -49,6 +48,16 @@ class ClusterWatcher:
     def _living(self) -> list[Beat]:
         return [beat for beat in self.beats.values() if beat.ranks]
 
+    @property
+    def _longest_pause(self) -> float:
+        return round(self._pauses.longest, 1)
+
+    @property
+    def _stall_seconds(self) -> float:
+        given = self._coordinator.wanted.stall_seconds
+        limits = Snapshot([], stall_seconds=given, longest_pause_seconds=self._longest_pause)
+        return timeouts.stall_seconds_before(self._timeout, limits)
+
     def pulse(self) -> None:
         self.beats, self._beat_at = self._coordinator.pulse(), time.monotonic()
         self._tell_of_hosts()
@@ -56,41 +65,27 @@ class ClusterWatcher:
         if not (living := self._living):
             return
         suspended = all(beat.suspended for beat in living)
-        if suspended != self._is_suspended:
-            self._tell(pauses.SUSPENDED if suspended else pauses.NO_LONGER_SUSPENDED)
+        self._pauses.follow_suspension(suspended)
         quiet = 0.0 if suspended else min(rank.quiet_seconds for beat in living for rank in beat.ranks)
         waiting = max(beat.waiting_seconds for beat in living)
         if quiet < self._quiet:
-            self._after_a_rest(has_recovered=not suspended)
-        if self._told_of_waiting and waiting < self._waiting:
-            self._tell_of_recovery(self._waiting)
-        self._quiet, self._waiting, self._is_suspended = quiet, waiting, suspended
-        if self._ended_after is not None and not self._held:
-            self._tell(pauses.recovery(self._ended_after))
-            self._ended_after = None
+            self._looked_at_rest, self._unwound, self._reported = None, False, False
+            if not suspended:
+                self._pauses.end_quiet(self._quiet)
+        if self._pauses.told_of_waiting and waiting < self._waiting:
+            self._pauses.end_what_was_told(self._waiting)
+        self._quiet, self._waiting = quiet, waiting
+        if not self._held:
+            self._pauses.tell_of_recovery()
 
     def _follow_the_stall(self) -> None:
         if self._held:
             ranks = (rank for beat in self._living for rank in beat.ranks)
             progress_at = {rank.id: self._beat_at + rank.seen_at - rank.quiet_seconds for rank in ranks}
-            self._held.follow(self._beat_at, progress_at)
-            self._held = None if self._held.is_over else self._held
+            self._held = self._held.follow(self._beat_at, progress_at)
 
     def epitaph(self) -> tuple[Diagnosis, Snapshot] | None:
-        diagnosis = self._held.epitaph(time.monotonic(), None) if self._held else None
-        return (diagnosis, self._held.snapshot) if self._held and diagnosis else None
-
-    def _after_a_rest(self, has_recovered: bool) -> None:
-        if has_recovered:
-            self._limits.longest_pause_seconds = round(max(self._limits.longest_pause_seconds, self._quiet), 1)
-            if self._told_of_quiet:
-                self._tell_of_recovery(self._quiet)
-        self._looked_at_rest = None
-        self._told_of_quiet = self._unwound = self._reported = False
-
-    def _tell_of_recovery(self, seconds: float) -> None:
-        self._ended_after = seconds
-        self._longest_told, self._told_of_waiting = max(self._longest_told, seconds), False
+        return epitaph_of(self._held, None)
 
     def _tell_of_hosts(self) -> None:
         gaps = self._coordinator.troubles | self._coordinator.hosts.gaps
@@ -110,14 +105,11 @@ class ClusterWatcher:
         living = self._living
         if self._reported and time.monotonic() >= self._ends_at:  # once more, now that it may be ended
             self._reported, self._looked_at_rest = False, None
-        if not living or self._reported or self._is_suspended:
+        if not living or self._reported or self._pauses.is_suspended:
             return None
-        stall = timeouts.stall_seconds_before(self._timeout, self._limits)
+        stall = self._stall_seconds
         rest = min(rank.quiet_seconds - rank.seen_at for beat in living for rank in beat.ranks) if self._quiet else 0.0
-        unusual = pauses.unusual_seconds(self._longest_told, stall)
-        warns = not self._told_of_quiet and (
-            rest >= unusual or (not rest and not self._told_of_waiting and self._waiting >= unusual)
-        )
+        warns = self._pauses.is_worth_a_word(rest, self._waiting, stall)
         if not (warns or rest >= self._next_look(stall, all(beat.all_wait for beat in living))):
             self._look_for_stragglers()
             return None
@@ -126,23 +118,19 @@ class ClusterWatcher:
         self._looked_at_rest, self._unwound = rest or None, self._unwound or may_pause
         if not snapshot.ranks:
             return None
-        snapshot.longest_pause_seconds = self._limits.longest_pause_seconds
+        snapshot.longest_pause_seconds = self._longest_pause
         diagnosis = diagnose(snapshot)
-        if not (self._held and self._held.has_timed_out):
-            self._held = Stall(snapshot, time.monotonic())
-            self._timeout = self._held.timeout
+        self._held = hold(self._held, snapshot, time.monotonic())
+        self._timeout = self._held.timeout
         if diagnosis.verdict == "hung":
             self._ends_at = time.monotonic() + (ending.allowed_in(snapshot) or math.inf)
-            self._reported = self._told_of_quiet = True
+            self._reported = self._pauses.told_of_quiet = True
             return snapshot
         if warns and diagnosis.verdict != "progressing":
-            self._told_of_quiet, self._told_of_waiting = bool(rest), not rest
-            self._ended_after = None
-            self._tell(
-                pauses.warning(
-                    diagnosis, rest, self._waiting, trusts_findings=not snapshot.missing or bool(snapshot.gaps)
-                )
+            self._pauses.warn(
+                diagnosis, rest, self._waiting, trusts_findings=not snapshot.missing or bool(snapshot.gaps)
             )
+            self._pauses.told_of_waiting = not rest  # a wait that has become a rest ends with that
         return None
 
     def _look_for_stragglers(self) -> None:
@@ -156,7 +144,7 @@ class ClusterWatcher:
     def _next_look(self, stall: float, all_wait: bool) -> float:
         """After how long a rest. A job with long steps rests in each, so those that it came out of raise the bar."""
         if self._looked_at_rest is None:
-            patience = min(self._limits.longest_pause_seconds + 1, _LONGEST_PATIENCE_SECONDS)
+            patience = min(self._longest_pause + 1, LONGEST_PATIENCE_SECONDS)
             return min(max(SETTLED_SECONDS if all_wait else PAUSE_AFTER_SECONDS, patience), stall)
         if self._looked_at_rest >= stall:
             return self._looked_at_rest + min(_PAST_THE_STALL_SECONDS, stall)
@@ -170,5 +158,8 @@ class ClusterWatcher:
         some_wait = self._waiting and (self._absent or not all(beat.all_wait for beat in self._living))
         word = "waiting" if some_wait else "no progress" if self._quiet else "progressing"
         ordered = sorted(ranks.values(), key=lambda rank: (len(rank.id), rank.id))
-        stall = timeouts.stall_seconds_before(self._timeout, self._limits)
-        return [Status("suspended" if self._is_suspended else word, ordered, stall)] if ordered else []
+        return (
+            [Status("suspended" if self._pauses.is_suspended else word, ordered, self._stall_seconds)]
+            if ordered
+            else []
+        )

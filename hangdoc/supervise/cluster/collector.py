@@ -13,19 +13,19 @@ from hangdoc.collect.discovery.markers import SLURM_NODE
 from hangdoc.collect.system import procfs
 from hangdoc.diagnose.pipeline.cluster.likeness import roster_of
 from hangdoc.diagnose.pipeline.status import status_of
-from hangdoc.errors import CannotLook
+from hangdoc.errors import CannotLook, is_debugging, own_fault
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Roster
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.messages import Answer, Beat, Done, Evidence, Failure, Listing, Order
 from hangdoc.supervise.ending import kill
 from hangdoc.supervise.watch.job_watch import JobWatch
+from hangdoc.supervise.watch.pauses import longest_wait
 from hangdoc.supervise.watch.watcher import Watcher
 
 # In case the next request never comes.
 _LONGEST_HOLD_SECONDS = 120.0
 _HELD_POLL_SECONDS = 0.2
-_UNREADABLE_ROUNDS = 2
 
 
 class Collector:
@@ -46,7 +46,7 @@ class Collector:
     def watch(self) -> JobWatch | None:
         """Of several jobs side by side, the one that goes on elsewhere."""
         living = [watch for watch in self.watcher.watches if watch.capture.living_ids()]
-        return max(reversed(living), key=lambda watch: watch.capture.job.is_a_part, default=None)
+        return max(reversed(living), key=lambda watch: watch.job.is_a_part, default=None)
 
     def answer(self, order: Order) -> Answer:
         is_of_a_look = isinstance(order, messages.Look | messages.Confirm | messages.Send)
@@ -55,9 +55,9 @@ class Collector:
         except CannotLook as error:
             return Failure(error.cause, error.remedy)
         except Exception as error:
-            if os.environ.get("HANGDOC_DEBUG"):
+            if is_debugging():
                 raise
-            return Failure(f"A fault in hangdoc itself ({type(error).__name__}).", "Please report it.")
+            return Failure(f"{own_fault(error)}.", "Please report it.")
         finally:
             self._held_until = time.monotonic() + _LONGEST_HOLD_SECONDS if is_of_a_look else 0.0
 
@@ -66,18 +66,16 @@ class Collector:
             case messages.Pulse():
                 return self._beat(watch)
             case messages.Look() if watch:
-                watch.capture.ras.is_wanted = 0 in watch.capture.job.ranks  # its evidence is always fetched
+                watch.capture.ras.is_wanted = 0 in watch.job.ranks  # its evidence is always fetched
                 watch.last_look(hurried=False, may_pause=False, seconds=order.seconds)
             case messages.Confirm():
                 return Listing(self._roster(watch))
-            case messages.Send() if watch:
-                for id in order.unwind:
-                    watch.capture.add_native_frames(id)
-                return _evidence(watch)
             case messages.Send():
-                return Failure("Its ranks ended while hangdoc looked.", "")
+                return (watch and _evidence(watch, order.unwind)) or Failure(
+                    "Its ranks ended while hangdoc looked.", ""
+                )
             case messages.End() if self.watcher.latest:
-                outcome = kill.end_job(self.watcher.latest.capture.job)
+                outcome = kill.end_job(self.watcher.latest.job)
                 return Done(outcome.count, outcome.left)
         return Done()
 
@@ -87,25 +85,25 @@ class Collector:
         case, now = watch.case, time.monotonic()
         return Beat(
             [replace(rank, seen_at=round(rank.seen_at - now, 1)) for rank in status_of(case).ranks],
-            watch.capture.job.mark,
+            watch.job.mark,
             case.all_wait,
             case.suspended,
-            max((rank.still_seconds for rank in case.waiting), default=0.0),
+            longest_wait(case),
             watch.rounds > 1,
-            watch.rounds >= _UNREADABLE_ROUNDS and watch.capture.is_refused,
+            watch.is_refused,
             paces=watch.paces,
         )
 
     def ended_ranks(self) -> list[int]:
         """Once none is left here."""
         latest = self.watcher.latest
-        return sorted(latest.capture.job.ranks) if latest and not latest.capture.living_ids() else []
+        return sorted(latest.job.ranks) if latest and not latest.capture.living_ids() else []
 
     def _roster(self, watch: JobWatch | None) -> Roster:
         if watch is None:
             return Roster([], dead=self.ended_ranks())
         watch.capture.sample()
-        return roster_of(watch.capture.snapshot(), foreign_pids(watch.capture.job))
+        return roster_of(watch.capture.snapshot(), foreign_pids(watch.job))
 
 
 def foreign_pids(job: Job) -> set[int]:
@@ -120,9 +118,11 @@ def foreign_pids(job: Job) -> set[int]:
     }
 
 
-def _evidence(watch: JobWatch) -> Answer:
+def _evidence(watch: JobWatch, unwind: list[str]) -> Evidence | None:
+    for id in unwind:
+        watch.capture.add_native_frames(id)
     snapshot = watch.capture.snapshot()
     if not snapshot.ranks:
-        return Failure("Its ranks ended while hangdoc looked.", "")
+        return None
     snapshot.missing = []  # the roster has the dead, and all others would be most of the message
     return Evidence(msgspec.Raw(fileformat.encode(snapshot).rstrip()))

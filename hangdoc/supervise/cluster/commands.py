@@ -2,72 +2,34 @@
 
 from __future__ import annotations
 
-import shlex
 import socket
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 from hangdoc.collect.discovery.target import find_job
-from hangdoc.collect.remote import names, slurm
+from hangdoc.collect.remote import slurm
 from hangdoc.collect.remote.fleet import Fleet
-from hangdoc.collect.remote.routes import Route
 from hangdoc.errors import CannotLook
-from hangdoc.evidence.hosts import Gap, Reach, name_hosts
+from hangdoc.evidence.hosts import Gap, name_hosts
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.cluster_watcher import ClusterWatcher
 from hangdoc.supervise.cluster.coordinator import Coordinator
+from hangdoc.supervise.cluster.host_options import HostOptions
 from hangdoc.supervise.cluster.job_choice import choose
 from hangdoc.supervise.cluster.messages import Done, Offers, Wanted
 from hangdoc.supervise.dump import require_a_stack
 from hangdoc.supervise.ending import kill
-from hangdoc.supervise.ending.on_hang import Hook
-from hangdoc.supervise.output.delivery import Output
-from hangdoc.supervise.watch.command import report_and_end, report_the_end
+from hangdoc.supervise.ending.policy import Policy
+from hangdoc.supervise.watch.command import LINGER_SECONDS, NO_RANKS_YET
 from hangdoc.supervise.watch.display import Display
 from hangdoc.supervise.watch.watcher import limit_told
 
 _RECONNECT_SECONDS = 30.0
 _FIND_SECONDS = 3.0
-_LINGER_SECONDS = 3.0
 _MOST_KINDS = 4
-
-
-@dataclass
-class HostOptions:
-    hosts: list[str]
-    hostfile: str | None
-    slurm: str | None
-    via: str | None
-    remote_command: str | None
-    seconds: float
-
-    def resolve(self) -> tuple[list[str], Route, Reach]:
-        slurm_job, nodes = (None, {}) if self.slurm is None else slurm.running_job(self.slurm)
-        listed = names.expanded(self.hosts, "--hosts") if self.hosts else []
-        listed += [] if self.hostfile is None else names.from_file(self.hostfile)
-        hosts = list(dict.fromkeys(listed or nodes))
-        if nodes and not self.via and (strangers := set(hosts) - set(nodes)):
-            raise CannotLook(f"Slurm job {self.slurm} does not run on {name_hosts(strangers)}.", "Leave --hosts out.")
-        if self.via is not None and ("{host}" in self.via) != bool(hosts) and len(hosts) != 1:
-            raise CannotLook(
-                "--via has no {host} to tell the hosts apart."
-                if hosts
-                else "--via has a {host}, and no host is named.",
-                "For example: --hosts 'worker-[0-3]' --via 'kubectl exec -i {host} --'",
-            )
-        route = Route(self.seconds, self.via, slurm_job, self.remote_command, nodes)
-        reach = Reach("via" if self.via else "ssh" if slurm_job is None else "slurm", self._again(), slurm_job)
-        return hosts or ["remote"], route, reach
-
-    def _again(self) -> str:
-        """Without the user's commands, which may hold a secret."""
-        given = [*(("--hosts", each) for each in self.hosts), ("--hostfile", self.hostfile), ("--slurm", self.slurm)]
-        given += [("--via", self.via and "COMMAND"), ("--remote-command", self.remote_command and "COMMAND")]
-        return " ".join(f"{option} {shlex.quote(value)}" for option, value in given if value)
 
 
 class _Cluster:
@@ -139,16 +101,14 @@ def dump(options: HostOptions, pid: int | None, asks_agents: bool, seconds: floa
     return snapshot
 
 
-def watch(
-    options: HostOptions, pid: int | None, stall: float | None, kills: bool, hook: Hook | None, output: Output
-) -> int:
-    with _connected(options, pid, stall) as cluster:
+def watch(options: HostOptions, pid: int | None, policy: Policy) -> int:
+    with _connected(options, pid, policy.stall) as cluster:
         with Display() as display:
             watcher = ClusterWatcher(cluster.coordinator, display.tell)
             snapshot = _until_the_end(cluster, watcher, display) if _await_the_job(cluster, display) else None
         if snapshot is None:
-            return report_the_end(watcher.epitaph(), stall, hook, output)
-        return report_and_end(snapshot, cluster.end if kills else None, hook, output)
+            return policy.report_the_end(watcher.epitaph())
+        return policy.report_and_end(snapshot, cluster.end)
 
 
 def _slurm_job_has_ended(cluster: _Cluster) -> bool:
@@ -159,7 +119,7 @@ def _await_the_job(cluster: _Cluster, display: Display) -> bool:
     """False if Slurm has ended it first."""
     if cluster.find():
         return True
-    display.tell("Waiting for the job to start its ranks.")
+    display.tell(NO_RANKS_YET)
     try:
         while not cluster.find():
             time.sleep(_FIND_SECONDS)
@@ -193,7 +153,7 @@ def _until_the_end(cluster: _Cluster, watcher: ClusterWatcher, display: Display)
         now = time.monotonic()
         if not all(beat.is_over for beat in watcher.beats.values()):
             busy_at = now
-        elif now - busy_at > _LINGER_SECONDS and _is_over(cluster, watcher, now - busy_at):
+        elif now - busy_at > LINGER_SECONDS and _is_over(cluster, watcher, now - busy_at):
             return None
         if now - reconnected_at > _RECONNECT_SECONDS:
             reconnected_at = now

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Raw, Struct
+from msgspec import MsgspecError, Raw, Struct, json
 
 from hangdoc.diagnose.model.result import RankPace, RankStatus
 from hangdoc.evidence.hosts import JobMark, Roster
@@ -60,6 +60,15 @@ class Request(Struct):
     to: list[str] | None  # tokens; None is all who read it
     wanted: Wanted
     order: Order
+
+
+def request_for(token: str, data: bytes) -> Request | None:
+    """None if it is damaged, or for other collectors."""
+    try:
+        request = json.decode(data, type=Request)
+    except MsgspecError:
+        return None
+    return request if request.to is None or token in request.to else None
 
 
 class Offer(Struct):

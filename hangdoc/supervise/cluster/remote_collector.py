@@ -20,7 +20,7 @@ from hangdoc.collect.system import agents
 from hangdoc.errors import NoRanksYet
 from hangdoc.supervise.cluster import messages
 from hangdoc.supervise.cluster.collector import Collector, foreign_pids
-from hangdoc.supervise.cluster.messages import Answer, Offer, Offers, Reply, Request, Wanted
+from hangdoc.supervise.cluster.messages import Answer, Offer, Offers, Reply, Request, Wanted, request_for
 from hangdoc.supervise.watch.watcher import Watcher
 
 _SEARCH_SECONDS = 10.0
@@ -50,14 +50,11 @@ class RemoteCollector:
                     return
                 *lines, unread = (unread + data).split(b"\n")
                 # After a freeze, only the last is still awaited.
-                for request in [each for each in map(_request_in, lines) if each and self._is_asked(each)][-1:]:
+                if request := next(filter(None, (request_for(self._token, line) for line in reversed(lines))), None):
                     self._reply(Reply(request.number, self._answer(request)))
                     asked_at = time.monotonic()
             if collector and not collector.is_held:
                 collector.watcher.poll()
-
-    def _is_asked(self, request: Request) -> bool:
-        return request.to is None or self._token in request.to
 
     def _reply(self, reply: Reply) -> None:
         for line in framing.lines(self._token, msgspec.json.encode(reply)):
@@ -68,9 +65,8 @@ class RemoteCollector:
             agents.ask_no_agent()
         if isinstance(request.order, messages.Find):
             self._search()
-            return Offers(
-                list(map(_offer, _of_slurm_job(self._jobs, request.wanted))), self._is_starting, self._why_none
-            )
+            jobs = _of_slurm_job(self._jobs, request.wanted)
+            return Offers(list(map(_offer, jobs)), self._is_starting, self._why_none)
         if self._collector is None:
             watcher = Watcher(Follower({}, spared={os.getpid()}), request.wanted.stall_seconds, lambda message: None)
             watcher.judges = lambda job: False
@@ -100,9 +96,8 @@ class RemoteCollector:
             fitting = named or [job for job in fitting if len(foreign_pids(job)) < len(job.members)]
         if len(fitting) == 1:
             watcher.follower.add_roots([*fitting[0].own_launchers, *(member.process for member in fitting[0].members)])
-            watcher.follows = lambda job: (
-                job.ray is None or job.mark == fitting[0].mark
-            )  # not its driver's other groups
+            # Not its driver's other groups.
+            watcher.follows = lambda job: job.ray is None or job.mark == fitting[0].mark
             watcher.add(fitting[0])
 
 
@@ -118,12 +113,6 @@ def _offer(job: Job) -> Offer:
     pids = [job.handle, *(each.pid for each in job.own_launchers), *(member.process.pid for member in job.members)]
     pids += [job.ray.driver.pid] if job.ray and job.ray.driver else []
     return Offer(job.mark, job.program, pids, job.is_a_part)
-
-
-def _request_in(line: bytes) -> Request | None:
-    with suppress(msgspec.MsgspecError):
-        return msgspec.json.decode(line, type=Request)
-    return None
 
 
 def _write(line: bytes) -> None:

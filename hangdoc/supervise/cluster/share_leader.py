@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from hangdoc.collect.remote import folder
-from hangdoc.errors import CannotLook
+from hangdoc.errors import CannotLook, own_fault
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.hosts import Gap, Reach
 from hangdoc.supervise.cluster import messages
@@ -54,9 +54,7 @@ class Leader:
             pass
         except Exception as error:
             self.has_failed = True
-            why = (
-                error.cause if isinstance(error, CannotLook) else f"A fault in hangdoc itself ({type(error).__name__})."
-            )
+            why = error.cause if isinstance(error, CannotLook) else f"{own_fault(error)}."
             self._say(f"{why} This node stops judging for the others.")
         self.resign()
 
@@ -74,9 +72,8 @@ class Leader:
                 pass
 
     def _has_all(self, watcher: ClusterWatcher) -> bool:
-        ids = {rank.id for beat in watcher.beats.values() for rank in beat.ranks} | set(
-            map(str, self._coordinator.dead)
-        )
+        ids = {rank.id for beat in watcher.beats.values() for rank in beat.ranks}
+        ids.update(map(str, self._coordinator.dead))
         return any(beat.mark and beat.mark.world_size == len(ids) for beat in watcher.beats.values())
 
     def _note_who_left(self) -> None:

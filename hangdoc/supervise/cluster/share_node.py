@@ -58,10 +58,10 @@ class ShareNode:
     def serve(self) -> Snapshot | None:
         """Gives the evidence of all nodes, once they have found the job hung."""
         latest = self.collector.watch or self.collector.watcher.latest
-        if latest is None or not latest.capture.job.is_a_part:
+        if latest is None or not latest.job.is_a_part:
             return None
         self._asked_at = min(self._asked_at, time.monotonic())
-        request = self._safely(lambda: self._next_request(latest.capture.job))
+        request = self._safely(lambda: self._next_request(latest.job))
         if request is None:
             return None
         # The first that we see may be the last word of an earlier job.
@@ -87,7 +87,7 @@ class ShareNode:
     def keep_own(self, snapshot: bytes) -> None:
         """At a timeout or a cancellation, when there is no time to ask the others."""
         latest = self.collector.watcher.latest
-        first = min(latest.capture.job.ranks, default=0) if latest else 0
+        first = min(latest.job.ranks, default=0) if latest else 0
         if path := self.keep(f"nodes/from-rank-{first}.json", snapshot):
             self._tell(f"For one report of all nodes: hangdoc analyze {shlex.quote(str(path.parent))}")
 
@@ -136,11 +136,8 @@ class ShareNode:
             folder.make_private(own)
             self.folder, self._earlier, self._term = own, set(os.listdir(own)), 0
         self._follow_the_leader(own)
-        with suppress(msgspec.MsgspecError):
-            request = msgspec.json.decode(folder.read(self._in_term(folder.REQUEST)) or b"", type=Request)
-            is_ours = request.to is None or self._token in request.to
-            return request if is_ours and request.number != self._answered else None
-        return None
+        request = messages.request_for(self._token, folder.read(self._in_term(folder.REQUEST)) or b"")
+        return request if request and request.number != self._answered else None
 
     def _follow_the_leader(self, own: Path) -> None:
         latest = folder.latest_term(own)

@@ -81,6 +81,12 @@ def _end_under_ray(job: Job) -> Outcome:
     return outcome
 
 
+def stat_of(pid: int, start_ticks: int) -> procfs.Stat | None:
+    """Of a zombie too, and never of a later process with the same PID."""
+    stat = procfs.read_stat(pid)
+    return stat if stat and stat.start_ticks == start_ticks else None
+
+
 def send(pid: int, start_ticks: int, number: int) -> None:
     """Never to a later process with the same PID. A pidfd closes the gap between the check and the signal."""
     try:
@@ -88,7 +94,7 @@ def send(pid: int, start_ticks: int, number: int) -> None:
     except (AttributeError, OSError):  # before Linux 5.3
         handle = None
     with suppress(OSError):
-        if (now := procfs.read_stat(pid)) and now.start_ticks == start_ticks:
+        if stat_of(pid, start_ticks):
             if handle is None:
                 os.kill(pid, number)
             else:
@@ -132,7 +138,6 @@ def _living(known: dict[int, int], beneath: Collection[int], spared: Collection[
 
 def _has_a_thread(pid: int, start_ticks: int) -> bool:
     """A process whose main thread has ended shows as a zombie, while its other threads run on."""
-    now = procfs.read_stat(pid)
-    if now is None or now.start_ticks != start_ticks:
+    if (now := stat_of(pid, start_ticks)) is None:
         return False
     return not now.ended or any(not thread.ended for thread in procfs.thread_stats(pid).values())

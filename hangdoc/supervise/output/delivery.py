@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hangdoc.diagnose.model.result import Diagnosis
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
-from hangdoc.errors import CannotLook
+from hangdoc.errors import EXIT_CANNOT_LOOK, CannotLook
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import as_json, github, junit, markdown, terminal
@@ -21,7 +21,6 @@ from hangdoc.supervise.output.patch import patch_file
 from hangdoc.supervise.output.patch.making import make_patch
 from hangdoc.supervise.output.streams import STDERR, STDOUT, Stream, complain, on_github, tell
 
-EXIT_CANNOT_LOOK = 2
 EXIT_HUNG = 3
 
 

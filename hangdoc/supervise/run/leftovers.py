@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from hangdoc.collect.system import procfs
+from hangdoc.supervise.ending.kill import stat_of
 from hangdoc.supervise.run.scope import Processes, Scope
 
 Sleep = Callable[[float], None]
@@ -21,7 +22,7 @@ def awaited_in_vain(scope: Scope, rest: Callable[[], set[int]], sleep: Sleep, is
     """
     limit = time.monotonic() + _REACTION_SECONDS
     while True:
-        is_unreaped = any(_stat(pid, ticks) for pid, ticks in scope.job.items())
+        is_unreaped = any(stat_of(pid, ticks) for pid, ticks in scope.job.items())
         found = _living(scope.servers | (scope.spawner if is_unreaped else {}))
         if not found or is_over() or _living(scope.siblings) or rest() - scope.others.keys() - _beneath(found).keys():
             return {}
@@ -42,7 +43,7 @@ def abandoned(scopes: list[Scope], sleep: Sleep) -> Processes:
     trees = {
         pid: {pid: ticks} | _beneath({pid: ticks})
         for pid, ticks in others.items()
-        if (stat := _stat(pid, ticks)) and stat.parent not in others
+        if (stat := stat_of(pid, ticks)) and stat.parent not in others
     }
     before = {pid: _cpu_seconds(tree) for pid, tree in trees.items()}
     sleep(_WORK_SECONDS)
@@ -50,11 +51,6 @@ def abandoned(scopes: list[Scope], sleep: Sleep) -> Processes:
         return {}
     idle = (pid for pid, tree in trees.items() if _cpu_seconds(tree) - before[pid] < _WORK_SHARE * _WORK_SECONDS)
     return _living({pid: others[pid] for pid in {*idle, *(servers & others.keys())}})
-
-
-def _stat(pid: int, start_ticks: int) -> procfs.Stat | None:
-    stat = procfs.read_stat(pid)
-    return stat if stat and stat.start_ticks == start_ticks else None
 
 
 def _living(processes: Processes) -> Processes:
@@ -66,5 +62,5 @@ def _beneath(processes: Processes) -> Processes:
 
 
 def _cpu_seconds(processes: Processes) -> float:
-    stats = filter(None, (_stat(pid, ticks) for pid, ticks in processes.items()))
+    stats = filter(None, (stat_of(pid, ticks) for pid, ticks in processes.items()))
     return sum(stat.cpu_seconds + stat.reaped_cpu_seconds for stat in stats)

@@ -15,6 +15,7 @@ from hangdoc.collect.system import procfs
 from hangdoc.diagnose.model.result import Diagnosis, Ending
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, without_ranks
 from hangdoc.diagnose.pipeline.ending import allowed_in
+from hangdoc.errors import is_debugging, own_fault
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report import terminal
@@ -31,6 +32,7 @@ from hangdoc.supervise.run.protocol import (
     Close,
     Ended,
     Report,
+    Request,
     Settings,
     Started,
     Word,
@@ -58,7 +60,9 @@ def say(message: str) -> None:
 
 
 class Observer:
-    def __init__(self, settings: Settings, supervisor: Connection, spared: set[int], hub: Hub | None) -> None:
+    def __init__(
+        self, settings: Settings, supervisor: Connection[Word | Scope, Request], spared: set[int], hub: Hub | None
+    ) -> None:
         self._agents = Agents(hub) if hub else None
         self._settings, self._output, self._supervisor = settings, settings.output, supervisor
         parent = os.getppid()
@@ -82,13 +86,11 @@ class Observer:
     def run(self) -> None:
         adopt_orphans()  # what the hook leaves behind must not be taken for the job's
         while True:
-            asked = self._supervisor.poll(
-                (self._node.collector if self._node else self._watcher).seconds_to_next_poll()
-            )
-            request = self._supervisor.recv() if asked else None
+            seconds = (self._node.collector if self._node else self._watcher).seconds_to_next_poll()
+            request = self._supervisor.recv() if self._supervisor.poll(seconds) else None
             if isinstance(request, Close):
                 self._close(request.ending)
-                self._send("written")
+                self._supervisor.send("written")
                 return STDERR.finish(READER_SECONDS if request.ending.by in ("hang", "timeout") else TICK_SECONDS)
             if isinstance(request, Started):
                 self._follower.command, self._looks = request.pid, True
@@ -104,16 +106,13 @@ class Observer:
             except Exception as error:
                 self._give_up(error)
             if request:
-                self._send("reported")
-
-    def _send(self, message: Word | Scope) -> None:
-        self._supervisor.send(message)
+                self._supervisor.send("reported")
 
     def _give_up(self, error: Exception) -> None:
         self._looks = False
-        if os.environ.get("HANGDOC_DEBUG"):
+        if is_debugging():
             traceback.print_exc()
-        self._note(f"A fault in hangdoc itself ({type(error).__name__}), which has stopped looking for hangs.")
+        self._note(f"{own_fault(error)}, which has stopped looking for hangs.")
         self._note("--timeout still holds. Please report it, with the traceback that HANGDOC_DEBUG=1 gives.")
 
     def _note(self, *sentences: str) -> None:
@@ -165,7 +164,7 @@ class Observer:
                 return kill.SPARED
         elif not hang.may_end:
             return _NOT_PROVEN
-        if takes_a_ray_cluster_along(hang.watch.capture.job):
+        if takes_a_ray_cluster_along(hang.watch.job):
             return kill.SPARED_FOR_RAY
         return _CANCELLED if time.monotonic() <= self._cancelled_until else None
 
@@ -179,18 +178,16 @@ class Observer:
         diagnosis = self._output.diagnose(hang.snapshot, job_runs_on=bool(why_not))
         diagnosis = replace(diagnosis, ending=Ending(None), notes=[*diagnosis.notes, *self._earlier_ends()])
         if not why_not:
-            scope = scope_of(hang.watch.capture.job, self._watcher)
+            scope = scope_of(hang.watch.job, self._watcher)
             self._looks = False
-            self._send(scope)
+            self._supervisor.send(scope)
             diagnosis = self._keep(diagnosis, hang.snapshot)
             diagnosis.ending = Ending(None if scope.restarts else "hang")
             self._ended.append((diagnosis, hang.snapshot))
         self._hang, began = hang, time.monotonic()
         if node and not node.leads:
-            self._reported = diagnosis, hang.snapshot
             say(f"The nodes have found the job hung. Their report is in {node.folder}/{_SHARED_REPORT}")
-            self._output.write_files(*self._reported)
-            self._note_written(diagnosis.ending)
+            self._write_files(diagnosis, hang.snapshot)
         else:
             if node:
                 node.keep(_SHARED_REPORT, terminal.render(diagnosis).encode(errors="replace"))
@@ -200,7 +197,7 @@ class Observer:
             say(why_not)
         else:
             time.sleep(max(0.0, began + _ALL_NODES_SECONDS - time.monotonic()) if node else 0)
-            self._send("reported")
+            self._supervisor.send("reported")
 
     def _report(self, request: Report) -> None:
         self._files_are_final = False
@@ -211,9 +208,7 @@ class Observer:
         if self._is_still_hung() and self._reported:
             diagnosis, snapshot = self._reported
             diagnosis = self._keep(diagnosis, snapshot) if is_ended else diagnosis
-            self._reported = replace(diagnosis, ending=request.ending), snapshot
-            self._output.write_files(*self._reported)
-            self._note_written(request.ending)
+            self._write_files(replace(diagnosis, ending=request.ending), snapshot)
             return
         diagnosis, snapshot = last_look(self._watcher, request, self._settings)
         diagnosis = self._keep(diagnosis, snapshot) if is_ended else diagnosis
@@ -231,17 +226,17 @@ class Observer:
         self._output.deliver_diagnosis(diagnosis, snapshot)
         self._note_written(diagnosis.ending)
         if not (self._hang and self._hang.is_repeated and self._hang.snapshot is snapshot):
-            self._run_the_hook(diagnosis)
+            self._settings.run_the_hook(diagnosis)
 
-    def _run_the_hook(self, diagnosis: Diagnosis) -> None:
-        if diagnosis.verdict == "hung" and (hook := self._settings.hook):
-            hook.start(self._output.plain(diagnosis))
-            hook.finish()
+    def _write_files(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> None:
+        self._reported = diagnosis, snapshot
+        self._output.write_files(diagnosis, snapshot)
+        self._note_written(diagnosis.ending)
 
     def _note_written(self, ending: Ending | None) -> None:
         if ending and ending.by in ("hang", "timeout"):  # the job will have no status of its own to add
             self._files_are_final = True
-            self._send("written")
+            self._supervisor.send("written")
 
     def _is_still_hung(self) -> bool:
         return self._hang is not None and self._hang.watch.reported
@@ -280,7 +275,7 @@ class Observer:
         if found:
             STDERR.write("\n")
             self._output.show(*found)
-            self._run_the_hook(found[0])
+            self._settings.run_the_hook(found[0])
         return found
 
     def _where_the_ranks_parted(self, status: int) -> tuple[Diagnosis, Snapshot] | None:
@@ -315,7 +310,7 @@ class Observer:
             diagnosis, snapshot = found
         else:
             diagnosis, snapshot = without_ranks(ending, self._settings.stall), None
-            diagnosis.world_size = self._watcher.latest.capture.job.world_size if self._watcher.latest else None
+            diagnosis.world_size = self._watcher.latest.job.world_size if self._watcher.latest else None
             if self._watcher.latest and diagnosis.verdict == "finished":  # or they would pass for why it failed
                 diagnosis.findings = self._watcher.latest.stragglers.found
             diagnosis.notes += self._earlier_hangs() if self._watcher.latest else ["No rank was seen."]

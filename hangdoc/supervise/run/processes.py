@@ -81,9 +81,8 @@ def start_job(words: list[str], restore_signals: Callable[[], None], hub: Hub | 
         try:
             return start(command)
         except OSError as error:
-            if error.errno != errno.ENOEXEC or not _is_text(
-                script := shutil.which(command[0], path=path) or command[0]
-            ):
+            script = shutil.which(command[0], path=path) or command[0]
+            if error.errno != errno.ENOEXEC or not _is_text(script):
                 raise
             return start(["/bin/sh", script, *command[1:]])  # a script without a #! line
     except FileNotFoundError:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hangdoc.diagnose.model.result import Ending
-from hangdoc.supervise.ending.on_hang import Hook
-from hangdoc.supervise.output.delivery import Output
+from hangdoc.supervise.ending.policy import Policy
 
 # Time enough for a last checkpoint. A job that runs on for longer has taken a signal in its stride.
 CANCELLED_SECONDS = 300.0
@@ -17,15 +16,11 @@ READER_SECONDS = 30.0
 
 
 @dataclass
-class Settings:
+class Settings(Policy):
     command: list[str]
-    stall: float | None
     timeout: float | None
-    kills: bool
-    hook: Hook | None
-    output: Output
-    with_agent: bool = True
-    share: Path | None = None
+    with_agent: bool
+    share: Path | None
 
 
 @dataclass(frozen=True)

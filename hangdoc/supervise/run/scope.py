@@ -44,7 +44,7 @@ def scope_of(job: Job, watcher: Watcher) -> Scope:
         return Scope(_by_pid(member.process for member in without_idle_members(job).members))
     own = [*filter(None, [job.ray.driver])] if job.ray else [*job.own_launchers, *ranks]
     tops = [family[each.pid] for each in own if each.pid in family] or _sruns(job, family.values())
-    beside = [watch.capture.job for watch in watcher.watches if not _is_one(watch.capture.job, job)]
+    beside = [watch.job for watch in watcher.watches if not _is_one(watch.job, job)]
     of_siblings = _with_descendants(member.process for other in beside for member in other.members)
     orphans = [each for each in _orphans(job, family) if each.pid not in of_siblings]
     if not job.ray and job.may_restart and job.own_launchers and any(each.is_launcher for each in tops):
@@ -66,7 +66,7 @@ def _is_one(one: Job, other: Job) -> bool:
 
 
 def _has_another_group_in_a_call(job: Job, watcher: Watcher) -> bool:
-    others = (watch.capture.job for watch in groups_of(job, watcher.watches) if watch.capture.job is not job)
+    others = (watch.job for watch in groups_of(job, watcher.watches) if watch.job is not job)
     busy = (member.process for other in others for member in without_idle_members(other).members)
     return any(procfs.is_alive(each.pid, each.stat.start_ticks) for each in busy)
 

@@ -17,7 +17,7 @@ from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.system import procfs
 from hangdoc.diagnose.model.result import Ending
 from hangdoc.diagnose.pipeline.diagnosis import without_ranks
-from hangdoc.errors import CannotStart
+from hangdoc.errors import CannotStart, own_fault
 from hangdoc.supervise.ending import kill, on_hang
 from hangdoc.supervise.output.streams import STDERR, complain
 from hangdoc.supervise.run import leftovers, processes, signals
@@ -118,7 +118,7 @@ class _Supervisor:
         try:
             ending = self._supervise()
         except Exception as error:
-            say(f"A fault in hangdoc itself ({type(error).__name__}: {error}). The job runs on, unwatched.")
+            say(f"{own_fault(error, str(error))}. The job runs on, unwatched.")
             if self._status is None:
                 self._note_status(os.waitpid(job.pid, 0)[1])
             ending = Ending("job", self._status)

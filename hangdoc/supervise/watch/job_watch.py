@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from hangdoc.collect.capture.sampler import Capture
+from hangdoc.collect.discovery.job import Job
 from hangdoc.diagnose.facts import patience, ray
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.held_up import held_up
@@ -19,13 +20,14 @@ from hangdoc.evidence.engine import CORE
 from hangdoc.evidence.ray import RayView
 from hangdoc.evidence.snapshot import Sample, Sibling, Snapshot
 from hangdoc.supervise.dump import add_details, look, look_closely, quiet_samples, worth_keeping
-from hangdoc.supervise.watch.pauses import Pauses, Tell
+from hangdoc.supervise.watch.pauses import JobPauses, Tell
 from hangdoc.supervise.watch.schedule import TICK_SECONDS, Schedule
-from hangdoc.supervise.watch.stall import Stall
+from hangdoc.supervise.watch.stall import Stall, hold
 from hangdoc.supervise.watch.stragglers import Stragglers
 
 PAUSE_AFTER_SECONDS = 6.0
 _RETRY_SECONDS = 10.0
+_UNREADABLE_ROUNDS = 2
 _COMPARE_SECONDS, _SELDOM_SECONDS = 5.0, 60.0
 # Nothing changes during a rest, so a close look is repeated only in case a read failed.
 LOOK_AGAIN_FACTOR = 4
@@ -50,12 +52,21 @@ class JobWatch:
         self.ends_at = math.inf  # when the reported hang may be ended, if nothing moves until then
         self._stall, self._clock = stall, clock
         self._schedule = Schedule(stall, for_a_table, clock())
-        self._pauses = Pauses(tell)
+        self._pauses = JobPauses(tell)
         self.stragglers = Stragglers(tell)
         self.paces: list[RankPace] = []  # for a watch of several hosts
         self._began, self._compare_at = clock(), clock() + _COMPARE_SECONDS
         self._look_at_rest = self._retry_at = 0.0
         self._unwound = self._knows_its_timeouts = False
+
+    @property
+    def job(self) -> Job:
+        return self.capture.job
+
+    @property
+    def is_refused(self) -> bool:
+        """A rank that has only just started gets time."""
+        return self.rounds >= _UNREADABLE_ROUNDS and self.capture.is_refused
 
     @property
     def samples_at(self) -> float:
@@ -126,13 +137,8 @@ class JobWatch:
 
     def _follow_the_stall(self, ids: list[str]) -> None:
         if self.held and self.case:
-            self.held.follow(self._clock(), {rank.id: rank.quiet_since for rank in self.case.ranks if rank.id in ids})
-            self.held = None if self.held.is_over else self.held
-
-    def _hold(self, snapshot: Snapshot) -> None:
-        """What a timeout leaves behind says less than the stall that led to it."""
-        if not (self.held and self.held.has_timed_out):
-            self.held = None if (stall := Stall(snapshot, self._clock())).is_over else stall
+            progress_at = {rank.id: rank.quiet_since for rank in self.case.ranks if rank.id in ids}
+            self.held = self.held.follow(self._clock(), progress_at)
 
     def _has_outlived_its_timeout(self, case: Case) -> bool:
         if not self.held or self._clock() < self.ends_at or case.quiet_seconds < self._clock() - self.held.seen_at:
@@ -146,7 +152,7 @@ class JobWatch:
         rest = max(rank.still_seconds for rank in case.ranks)
         unwinds = not self._unwound and rest >= PAUSE_AFTER_SECONDS and bool(ranks_to_unwind(case.snapshot))
         may_prove = case.settled and claims.may_be_proven(case) and rest >= self._look_at_rest
-        warns = self._schedule.motion_is_recent and self._pauses.is_worth_a_word(case)
+        warns = self._schedule.motion_is_recent and self._pauses.is_unusual(case)
         # Even a timeout that fires before the first warning must find a diagnosis held.
         is_the_first = not self._knows_its_timeouts and any(map(case.is_settled, held_up(case, [])))
         if not (unwinds or may_prove or warns or is_the_first or claims.decide(case).verdict == "hung"):
@@ -159,7 +165,8 @@ class JobWatch:
             return None
         diagnosis = diagnose(snapshot)
         self._knows_its_timeouts = True
-        self._hold(snapshot)
+        held = hold(self.held, snapshot, self._clock())
+        self.held = None if held.is_over else held
         if diagnosis.verdict == "hung":
             self.ends_at = self._clock() + ending.allowed_in(snapshot)
             return snapshot
@@ -170,7 +177,7 @@ class JobWatch:
     def mark_reported(self) -> bool:
         """Whether the job may be ended. If that is so only later, `poll` then gives the same hang once more."""
         self.reported = True
-        self._pauses.mark_told()
+        self._pauses.told_of_quiet = True
         may_end = self._clock() >= self.ends_at
         self.ends_at = math.inf if may_end else self.ends_at
         return may_end

@@ -11,7 +11,7 @@ from hangdoc.supervise.watch.job_watch import JobWatch
 
 
 def groups_of(job: Job, watches: list[JobWatch]) -> list[JobWatch]:
-    return [each for each in watches if each.capture.job.shares_a_driver(job) and not each.capture.job.is_a_driver]
+    return [each for each in watches if each.job.shares_a_driver(job) and not each.job.is_a_driver]
 
 
 def is_worth_watching(driver: Job, watches: list[JobWatch]) -> bool:
@@ -25,18 +25,15 @@ def may_be_judged(job: Job, watches: list[JobWatch]) -> bool:
 
 
 def view_of(watch: JobWatch, watches: list[JobWatch], drivers: list[Job]) -> RayView | None:
-    job = watch.capture.job
+    job = watch.job
     if job.ray is None:
         return None
-    others = [other for other in watches if other is not watch and other.capture.job.shares_a_driver(job)]
+    others = [other for other in watches if other is not watch and other.job.shares_a_driver(job)]
     quiet = min(map(_quiet_seconds, others), default=None)
     has_a_driver = not job.is_a_driver and any(map(job.shares_a_driver, drivers))
-    if has_a_driver and not any(other.capture.job.is_a_driver for other in others):
+    if has_a_driver and not any(other.job.is_a_driver for other in others):
         quiet = 0.0  # nothing is known of it yet
-    groups = [
-        RayGroup(each.capture.job.handle, each.capture.job.world_size or 0, _is_idle(each))
-        for each in groups_of(job, others)
-    ]
+    groups = [RayGroup(each.job.handle, each.job.world_size or 0, _is_idle(each)) for each in groups_of(job, others)]
     return replace(job.ray.view, other_groups=groups, others_quiet_seconds=quiet)
 
 

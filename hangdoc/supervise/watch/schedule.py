@@ -26,7 +26,7 @@ _LONGEST_GAP_SECONDS = 30.0
 # A job with long steps looks suspicious in each of them, so rounds are rationed.
 _MOST_ROUNDS_IN_HAND = 16.0
 _SECONDS_TO_EARN_A_ROUND = 40.0
-_LONGEST_PATIENCE_SECONDS = 18.0
+LONGEST_PATIENCE_SECONDS = 18.0
 
 
 def _rests(rank: RankState) -> bool:
@@ -119,7 +119,7 @@ class Schedule:
             self._sentinel = self._sentinel if is_sentinel or self._resting else None
 
     def _is_worth_rounds(self, rest: float, usual_rest: float) -> bool:
-        return self._in_hand > 0 or rest >= min(usual_rest + 1, _LONGEST_PATIENCE_SECONDS, self._limit / 2)
+        return self._in_hand > 0 or rest >= min(usual_rest + 1, LONGEST_PATIENCE_SECONDS, self._limit / 2)
 
     def after_round(self, now: float, case: Case) -> None:
         self._rounds += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -37,8 +38,8 @@ class Stall:
         self._left_at = math.inf  # when one of those at rest moved or ended
         self.has_stirred = self.is_over = not self._resting
 
-    def follow(self, now: float, progress_at: Mapping[str, float]) -> None:
-        """`progress_at` has the time of each living rank's last progress."""
+    def follow(self, now: float, progress_at: Mapping[str, float]) -> Stall | None:
+        """Itself, until it is over. `progress_at` has the time of each living rank's last progress."""
         latest = max((progress_at[id] for id in self._resting & progress_at.keys()), default=-math.inf)
         self.has_stirred = latest > self.seen_at - SETTLED_SECONDS / 2  # the times of other hosts are not exact
         has_lost_a_rank = not self._resting <= progress_at.keys()
@@ -48,6 +49,7 @@ class Stall:
             self.is_over |= max(progress_at.values(), default=-math.inf) > self._left_at + DYING_SECONDS
         else:
             self.is_over |= latest > self._left_at + _RECOVERED_AFTER_SECONDS
+        return None if self.is_over else self
 
     @property
     def has_timed_out(self) -> bool:
@@ -70,3 +72,13 @@ class Stall:
         if status is None:
             return replace(diagnosis, verdict="inconclusive", reason=f"{reason} Its own log says how it ended.")
         return replace(diagnosis, verdict="hung" if diagnosis.verdict == "hung" else "failed", reason=reason)
+
+
+def hold(held: Stall | None, snapshot: Snapshot, now: float) -> Stall:
+    """What a timeout leaves behind says less than the stall that led to it."""
+    return held if held and held.has_timed_out else Stall(snapshot, now)
+
+
+def epitaph_of(held: Stall | None, status: int | None) -> tuple[Diagnosis, Snapshot] | None:
+    diagnosis = held.epitaph(time.monotonic(), status) if held else None
+    return (diagnosis, held.snapshot) if held and diagnosis else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -14,12 +13,14 @@ from hangdoc.collect.discovery.job import Job
 from hangdoc.collect.system import procfs
 from hangdoc.collect.system.siblings import Siblings
 from hangdoc.diagnose.model.result import Diagnosis
+from hangdoc.errors import is_debugging, own_fault
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Sibling, Snapshot
 from hangdoc.supervise.dump import start_capture
 from hangdoc.supervise.watch import ray_drivers
 from hangdoc.supervise.watch.job_watch import JobWatch
 from hangdoc.supervise.watch.pauses import Tell
+from hangdoc.supervise.watch.stall import epitaph_of
 
 TICK_SECONDS = 1.0
 # A freezer or a paused virtual machine sends no SIGCONT. Then only the gap shows that hangdoc was suspended.
@@ -67,9 +68,7 @@ class Watcher:
 
     def epitaph(self, status: int | None) -> tuple[Diagnosis, Snapshot] | None:
         """The diagnosis that was held of the last job, if that has ended in a stall."""
-        held = self.latest.held if self.latest else None
-        diagnosis = held.epitaph(time.monotonic(), status) if held else None
-        return (diagnosis, held.snapshot) if held and diagnosis else None
+        return epitaph_of(self.latest.held if self.latest else None, status)
 
     def seconds_to_next_poll(self) -> float:
         now = time.monotonic()
@@ -84,11 +83,11 @@ class Watcher:
         except Exception as error:
             now = time.monotonic()
             self._faults_at = [*(at for at in self._faults_at if now - at < _FAULTS_COUNT_FOR_SECONDS), now]
-            if len(self._faults_at) == _MOST_FAULTS or os.environ.get("HANGDOC_DEBUG"):
+            if len(self._faults_at) == _MOST_FAULTS or is_debugging():
                 raise
             if len(self._faults_at) == 1:
-                self._tell(f"A fault in hangdoc itself ({type(error).__name__}). It starts watching afresh.")
-            jobs, self.watches = [watch.capture.job for watch in self.watches], []
+                self._tell(f"{own_fault(error)}. It starts watching afresh.")
+            jobs, self.watches = [watch.job for watch in self.watches], []
             for job in jobs:
                 self._start_watching(job)
             time.sleep(TICK_SECONDS)
@@ -103,13 +102,13 @@ class Watcher:
         if began - self._search_checked_at >= TICK_SECONDS * (2 if self.watches else 1):
             self._search_checked_at = began
             ranks = {reader.pid for watch in self.watches for reader in watch.capture.readers}
-            jobs = (watch.capture.job for watch in self.watches)
+            jobs = (watch.job for watch in self.watches)
             lone = {pid for job in jobs if not job.ranks and job.ray is None for pid in _pids(job)}
             if self.follower.search_is_due(ranks, lone):
                 self.search()
         self._watch_drivers()
         for watch in list(self.watches):
-            job = watch.capture.job
+            job = watch.job
             if began >= watch.samples_at:
                 watch.siblings = self._at_work_beside(watch)
             watch.ray = ray_drivers.view_of(watch, self.watches, self._drivers)
@@ -130,15 +129,11 @@ class Watcher:
         cases = [each.case for each in self.watches if each.case]
         samples = (rank.last for case in cases for rank in case.ranks if rank.last)
         servers = {each.pid for sample in samples for each in sample.companions}
-        self._siblings.count({*servers, *(pid for each in self.watches for pid in _pids(each.capture.job))})
+        self._siblings.count({*servers, *(pid for each in self.watches for pid in _pids(each.job))})
         # Ray's jobs know of each other's progress, but an engine beneath them does not.
-        counts_rays = watch.capture.job.engine is not None
-        others = (each for each in self.watches if each is not watch and (counts_rays or not each.capture.job.ray))
-        found = [
-            Sibling(each.capture.job.handle, each.case.quiet_seconds, not each.capture.job.engine)
-            for each in others
-            if each.case
-        ]
+        counts_rays = watch.job.engine is not None
+        others = (each for each in self.watches if each is not watch and (counts_rays or not each.job.ray))
+        found = [Sibling(each.job.handle, each.case.quiet_seconds, not each.job.engine) for each in others if each.case]
         if last := self._siblings.last_at_work:
             found.append(Sibling(last[0], round(time.monotonic() - last[1], 1), False))
         return found
@@ -149,15 +144,15 @@ class Watcher:
         self.search()
         self._watch_drivers()
         # Nor may a new worker of the same Ray driver go unheard.
-        newcomers = (each.capture.job for each in self.watches if each not in before)
-        return watch in self.watches and not any(map(watch.capture.job.shares_a_driver, newcomers))
+        newcomers = (each.job for each in self.watches if each not in before)
+        return watch in self.watches and not any(map(watch.job.shares_a_driver, newcomers))
 
     def _watch_drivers(self) -> None:
         for driver in self._drivers:
-            related = [each for each in self.watches if each.capture.job.shares_a_driver(driver)]
-            own = [each for each in related if each.capture.job.is_a_driver]
-            is_followed = related or (self.latest is not None and self.latest.capture.job.shares_a_driver(driver))
-            is_current = own and _members(driver).items() <= _members(own[0].capture.job).items()
+            related = [each for each in self.watches if each.job.shares_a_driver(driver)]
+            own = [each for each in related if each.job.is_a_driver]
+            is_followed = related or (self.latest is not None and self.latest.job.shares_a_driver(driver))
+            is_current = own and _members(driver).items() <= _members(own[0].job).items()
             if not ray_drivers.is_worth_watching(driver, self.watches):
                 self._drop(own)
             elif is_followed and not is_current and _has_a_living_member(driver):
@@ -165,17 +160,17 @@ class Watcher:
 
     def search(self) -> None:
         jobs = [job for job in self.follower.search() if self.follows(job) and not _only_serves(job)]
-        self._drop([watch for watch in self.watches if _only_serves(watch.capture.job)])
+        self._drop([watch for watch in self.watches if _only_serves(watch.job)])
         ranks = {pid for job in jobs for pid in _pids(job)}
         # A script's first Python process passes for its rank until the script starts a launcher.
-        mistaken = (watch for watch in self.watches if watch.capture.job.is_known_by_variables_alone)
-        self._drop([watch for watch in mistaken if not _pids(watch.capture.job) & ranks])
+        mistaken = (watch for watch in self.watches if watch.job.is_known_by_variables_alone)
+        self._drop([watch for watch in mistaken if not _pids(watch.job) & ranks])
         # Detached actors outlive their driver.
-        of_ray = (watch for watch in self.watches if watch.capture.job.ray)
-        self._drop([watch for watch in of_ray if not any(map(watch.capture.job.shares_a_driver, jobs))])
+        of_ray = (watch for watch in self.watches if watch.job.ray)
+        self._drop([watch for watch in of_ray if not any(map(watch.job.shares_a_driver, jobs))])
         self._drivers = [job for job in jobs if job.is_a_driver]
         for job in jobs:
-            lone = (watch.capture.job for watch in self.watches if watch.capture.job.ray is None)
+            lone = (watch.job for watch in self.watches if watch.job.ray is None)
             if not job.is_a_driver or any(_gives_way(each, job) for each in lone):
                 self.add(job)
 
@@ -184,27 +179,23 @@ class Watcher:
 
     def add(self, job: Job) -> None:
         if job.is_a_driver:
-            self._drop([watch for watch in self.watches if _gives_way(watch.capture.job, job)])
+            self._drop([watch for watch in self.watches if _gives_way(watch.job, job)])
             self._start_watching(job)
             return
         members = _members(job)
         above = {process.pid for member in job.members for process in member.process.ancestors() if not job.engine}
         for watch in self.watches:
-            known = watch.capture.job
+            known = watch.job
             if members.items() <= _members(known).items() and job.world_size in (None, known.world_size):
                 return
         # A job that has gained ranks is watched anew. So is a lone process that turns out to start ranks of its own.
-        self._drop([watch for watch in self.watches if _pids(watch.capture.job) & (_pids(job) | above)])
+        self._drop([watch for watch in self.watches if _pids(watch.job) & (_pids(job) | above)])
         self._start_watching(job)
 
     def _start_watching(self, job: Job) -> None:
         self.watches.append(watch := JobWatch(start_capture(job), self._stall, self._tell, self._for_a_table))
-        if not (
-            (job.is_a_driver or job.engine)
-            and self.latest
-            and not self.latest.capture.job.engine
-            and self.latest.capture.job.ranks
-        ):
+        has_a_trainer = self.latest and self.latest.job.ranks and not self.latest.job.engine
+        if not (has_a_trainer and (job.is_a_driver or job.engine)):
             self.latest = watch
 
     def _announce(self, job: Job) -> None:
@@ -214,7 +205,7 @@ class Watcher:
             self._tell(f"Watching {whom} of {job.program}.")
         if not self._announced:
             self._tell(limit_told(self._stall))
-        watched = [watch.capture.job for watch in self.watches]
+        watched = [watch.job for watch in self.watches]
         self._announced = [*(earlier for earlier in self._announced if earlier in watched), job]
 
 
