@@ -72,7 +72,7 @@ class ClusterWatcher:
             self._looked_at_rest, self._unwound, self._reported = None, False, False
             if not suspended:
                 self._pauses.end_quiet(self._quiet)
-        if self._pauses.told_of_waiting and waiting < self._waiting:
+        if self._pauses.told_of_waiting and waiting < self._waiting and not suspended:
             self._pauses.end_what_was_told(self._waiting)
         self._quiet, self._waiting = quiet, waiting
         if not self._held:
