@@ -1,4 +1,4 @@
-"""The report for programs. docs/json.md describes it; fields may be added, never renamed or dropped."""
+"""The report for programs. docs/reference.md describes it; fields may be added, never renamed or dropped."""
 
 from __future__ import annotations
 

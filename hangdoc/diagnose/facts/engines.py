@@ -1,4 +1,7 @@
-"""An inference engine as a job of its own, and as a trainer's rank sees it. docs/engines.md gives the rules."""
+"""An inference engine as a job of its own, and as a trainer's rank sees it.
+
+Nothing here is a proof, so such a job is hung only by time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Ranks that are last in step after step: they wait less than their peers. docs/stragglers.md gives the rules."""
+"""Ranks that are last in step after step: they wait less than their peers.
+
+Ranks that take turns at being last wait alike. A lag must hold in each third of the look, so one checkpoint is none.
+"""
 
 from __future__ import annotations
 

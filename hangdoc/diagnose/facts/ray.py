@@ -1,4 +1,4 @@
-"""What differs under Ray: a rank may be idle, or wait for a process that is no rank. docs/ray.md gives the rules."""
+"""What differs under Ray: a rank may be idle, or wait for a process that is no rank."""
 
 from __future__ import annotations
 

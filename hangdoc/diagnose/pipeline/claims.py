@@ -1,4 +1,8 @@
-"""What a live job's facts say for the verdict, and what casts doubt on a hang. docs/verdicts.md gives the rules."""
+"""What a live job's facts say for the verdict, and what casts doubt on a hang.
+
+All ranks in one collective, a wait on the device with no call open, and on a GPU different stacks alone are no proof: a
+slow step looks the same.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A job of any size is diagnosed through a few hundred of its ranks. docs/hosts.md gives the method and its limits."""
+"""A job of any size is diagnosed through a few hundred of its ranks.
+
+Each host sends a hash for each rank, of its stack, step, call and the kinds of its variables. Ranks with one hash are
+an equivalence class, and only its representatives' evidence is fetched.
+"""
 
 from __future__ import annotations
 

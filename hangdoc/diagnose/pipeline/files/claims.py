@@ -1,4 +1,4 @@
-"""What logs, pastes and dumps say for the verdict. docs/analyze.md gives the rules."""
+"""What logs, pastes and dumps say for the verdict."""
 
 from __future__ import annotations
 
