@@ -173,7 +173,7 @@ def test_a_count_that_is_0_and_1_on_two_ranks_is_not_the_rank():
     assert script.first(*places)[0] == MISMATCH
 
 
-def test_a_rank_under_no_sync_that_has_every_gradient_has_no_unused_parameter():
+def test_a_rank_under_no_sync_that_has_every_gradient_is_told_of_both_causes():
     script = Script("""
         def forward(self, rows, extra):
             hidden = self.stem(rows)
@@ -190,8 +190,9 @@ def test_a_rank_under_no_sync_that_has_every_gradient_has_no_unused_parameter():
                 dist.barrier()  # meets
     """)
     places = [at("backward", REDUCING, step=3, net=DDP), at("meets", "barrier", step=3, net=DDP)]
-    found = script.first(*places, kind="ddp", parts=("stem", "side"), gradients=[1, 2])
-    assert found[:2] != ("unused-parameters", "high")
+    (found,) = report_of(script.snapshot(*places, kind="ddp", parts=("stem", "side"), gradients=[1, 2]))["findings"]
+    assert (found["id"], found["confidence"], found["suspect_ranks"]) == ("unused-parameters", "medium", [1])
+    assert "may have made no gradient" in found["summary"] and "no_sync()" in found["explanation"]
 
 
 @pytest.mark.parametrize("length", [8, None])

@@ -25,7 +25,7 @@ def test_no_other_rank_is_blamed_with_certainty(name):
     for index in range(len(whole["ranks"])):
         for finding in report_of(without_the_stack_of(name, index))["findings"]:
             is_right = finding["id"] == right["id"] and set(finding["suspect_ranks"]) <= set(right["suspect_ranks"])
-            assert is_right or finding["confidence"] != "high"
+            assert is_right or (finding["id"], finding["confidence"]) == ("unknown", "low")
 
 
 def test_its_wait_on_a_socket_may_be_the_collective():

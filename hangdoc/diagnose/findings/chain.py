@@ -87,6 +87,8 @@ def _where(case: Case, rank: RankState) -> str:
     what = doing(case.snapshot, rank, names_the_peer=False) if rank.waits else "in backward"
     if rank.state == "device":
         what = "on the GPU, in a transfer" if in_a_transfer(rank) else what.removeprefix("waiting ")
+    elif rank.state == "collective" and wait.op.on_device and wait.op.operation not in (None, rank.operation):
+        what = f"in an earlier {wait.op.operation}"  # its host has run on, and rests in a later call
     if wait.among and wait.among.axis and (wait.certain or wait.op.is_transfer):
         return f"{what} along {wait.among.axis}"
     is_of_everyone = wait.among and not wait.op.is_transfer and wait.among.in_sight == case.layout.everyone

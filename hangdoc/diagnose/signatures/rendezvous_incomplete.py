@@ -107,10 +107,10 @@ def _differing(joining: list[RankState]) -> _Cause | None:
     return None
 
 
-def _weight(side: list[RankState], field: str, came: int) -> tuple[bool, int, bool]:
+def _weight(side: list[RankState], field: str, came: int) -> tuple[bool, int, bool, bool]:
     meeting = _meeting(side[0])
     fits = meeting.world_size == came if field == "world_size" else meeting.connection == "made" and len(side) > 1
-    return fits, len(side), any(_hosts_the_store(rank) for rank in side)
+    return fits, len(side), any(_hosts_the_store(rank) for rank in side), meeting.connection == "made"
 
 
 def _hosts_the_store(rank: RankState) -> bool:

@@ -9,7 +9,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts import clues, skips
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, listed, named, sentence, verb
+from hangdoc.diagnose.facts.describe import listed, named, sentence
 from hangdoc.diagnose.facts.held_up import all_held
 from hangdoc.diagnose.facts.parting import ids_of, parting_at
 from hangdoc.diagnose.facts.pasted import starts_a_ddp_pass
@@ -32,6 +32,7 @@ ID = "unused-parameters"
 TRAITS = Traits(Tier.MODULE, peers="model", reads_calls=True)
 _WHY = "Ranks exchange gradients several at a time during backward. One that lacks a gradient falls out of step."
 _SETTING = "find_unused_parameters"
+_OR_NO_SYNC = " A no_sync() that only some ranks enter looks the same."
 # The call that takes the setting, its keyword and its value.
 _PLAIN = (("DistributedDataParallel", "DDP"), _SETTING, "True")
 _TRAINER = (("TrainingArguments", "Seq2SeqTrainingArguments"), f"ddp_{_SETTING}", "True")
@@ -82,17 +83,26 @@ def _only_possible_skip(case: Case, replicas: Replicas, sides: Sides) -> Skip | 
 def _finding(case: Case, confidence: Confidence, replicas: Replicas, sides: Sides, skip: Skip | None) -> Finding:
     lacking = sides.did_not
     what = listed(skip.names) if skip else "some parameter"
-    summary = f"{sentence(named(lacking))} made no gradient for {what}, which {named(sides.ran)} did."
-    finding = draft.new_finding(ID, confidence, summary, _WHY, case, lacking)
-    waits = f"{verb(lacking, 'is', 'are')} {activities(case, lacking)}"
-    finding.chain = [*chain_start(case, draft.ids(lacking)), draft.link(lacking, waits)]
+    lacks_none = not skip and _holds_every_gradient(replicas, sides)
+    made = "may have made" if lacks_none else "made"
+    summary = f"{sentence(named(lacking))} {made} no gradient for {what}, which {named(sides.ran)} did."
+    finding = draft.new_finding(ID, confidence, summary, _WHY + _OR_NO_SYNC * lacks_none, case, lacking)
+    finding.chain = [*chain_start(case, draft.ids(lacking)), draft.at_their_activities(case, lacking)]
     if skip:
         draft.point_at_branch(finding, case, skip)
     else:
         draft.locate_at_rest(finding, case, sides.ran[:1])
-        finding.evidence.append("The gradients are cleared by now. After backward, list the parameters without one.")
+        state = (
+            "It has every gradient, perhaps from earlier batches" if lacks_none else "The gradients are cleared by now"
+        )
+        finding.evidence.append(f"{state}. After backward, list the parameters without one.")
     finding.fixes = _fixes(case, replicas, sides.ran[0], skip)
     return finding
+
+
+def _holds_every_gradient(replicas: Replicas, sides: Sides) -> bool:
+    ours, theirs = (set(replicas.of(side[0]).gradients) for side in (sides.did_not, sides.ran))
+    return bool(theirs) and theirs <= ours
 
 
 def _fixes(case: Case, replicas: Replicas, rank: RankState, skip: Skip | None) -> list[Fix]:

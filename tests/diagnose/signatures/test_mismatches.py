@@ -86,6 +86,8 @@ RECEIVES_FIRST = Script(SWAPS.format(first="dist.recv(theirs, 1 - who)", second=
 def test_a_chain_that_ends_at_another_wait_is_no_cycle():
     places = [at("first", "recv", {"src": 1}), at("first", "recv", {"src": 2}), at("prints", "barrier")]
     assert RECEIVES_FIRST.first(*places) == ("collective-mismatch", "high", [2], "prints")
+    (finding,) = report_of(RECEIVES_FIRST.snapshot(*places))["findings"]
+    assert finding["summary"] == "Rank 2 is in barrier, and ranks 0-1 are in recv."
 
 
 def test_a_rank_that_waits_for_the_cycle_is_not_in_it():

@@ -80,7 +80,9 @@ SCENARIOS = [
         **_WAITS,
         unlike=(MISMATCH,),
         says=(r"rank 2 \(dp 1, tp 0\) waits for rank 0, in all_reduce along dp", r"rank 0 .* waits for rank 1"),
-        on_nccl={"says": (r"rank 2 .* waits for rank 0, .* along dp", r"rank 0 .* waits for rank 1, .* along tp")},
+        on_nccl={
+            "says": (r"rank 2 .* for rank 0, in an earlier all_reduce along dp", r"rank 0 .* for rank 1, .* along tp")
+        },
     ),
     Scenario(
         "experts-empty",
@@ -112,6 +114,6 @@ SCENARIOS = [
         suspects=[3],
         **_WAITS,
         says=(r"rank 0 .* waits for rank 1, in all_reduce along dp", r"rank 1 .* waits for rank 3, in recv along pp"),
-        on_nccl={"says": (r"rank 0 .* waits for rank 1, .* along dp", r"rank 1 .* waits for rank 3, .* along pp")},
+        on_nccl={"says": (r"rank 0 .* for rank 1, .* along dp", r"rank 1 .* for rank 3, in an earlier recv along pp")},
     ),
 ]

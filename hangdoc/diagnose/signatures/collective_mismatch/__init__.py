@@ -223,7 +223,7 @@ def _only_starts_a_trainer(rank: RankState) -> bool:
 
 
 def _told(case: Case, call: Op, ranks: list[RankState], shown: set[str]) -> str:
-    text = doing(case.snapshot, ranks[0])
+    text = doing(case.snapshot, ranks[0], names_the_peer=len({op_of(rank).peer for rank in ranks}) == 1)
     if "operation" in shown:
         return text
     if not text.startswith("in ") and call.operation:  # a framework's, whose size would read as that of its work
