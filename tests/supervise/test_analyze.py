@@ -46,7 +46,8 @@ def test_folder_of_recorder_dumps_with_a_rank_missing(tmp_path, form):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        *((pickle.dumps({"entries": [os.getcwd]}, protocol), "is a pickle|not a whole") for protocol in (0, 1)),
+        (pickle.dumps({"entries": [os.getcwd]}, 0), "not a whole"),
+        (pickle.dumps({"entries": [os.getcwd]}, 1), "is a pickle"),
         *((pickle.dumps({"entries": [os.getcwd]}, protocol), "names a class or function") for protocol in (2, 5)),
         (b"\x80\2" + b"(" * 1000, "nested more than 100 deep"),
         (b'{"pg_config": {}, "x": ' + b"[" * 100_000, "nested too deep"),

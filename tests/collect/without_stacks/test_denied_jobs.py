@@ -40,7 +40,9 @@ def report(job, *options, prefix=BLIND):
     done = hangdoc("dump", job.pid, "--json", *options, prefix=prefix)
     assert done.returncode in (0, 3), done.stderr
     assert SECRET not in done.stdout
-    return json.loads(done.stdout)
+    found = json.loads(done.stdout)
+    assert (done.returncode == 3) == (found["verdict"] == "hung")
+    return found
 
 
 def refusal(job, prefix=BLIND):

@@ -168,7 +168,7 @@ def test_partial_view_kills_only_with_a_limit(cluster, tmp_path):
 def test_run_that_sees_a_part_reports_and_leaves_the_job(cluster, tmp_path):
     with cluster.standin(tmp_path / "job", prefix=[*HANGDOC, "run", "--"], names=["node0", "node1"]) as nodes:
         nodes[1].wait_for("left running")
-        assert "Rank 2" in nodes[1].log or "Ranks 2-3" in nodes[1].log
+        assert "Rank 2 skipped vision_tower" in nodes[1].log
         assert [node.process.poll() for node in nodes] == [None, None]
 
 

@@ -100,7 +100,7 @@ def test_run_on_each_node_of_a_slurm_job_gives_one_report(tmp_path):
         srun = [*cluster.on("login"), "srun", "-N2", "--kill-on-bad-exit", *run, "sh", "node.sh"]
         with started(srun, tmp_path, env | {"GLOO_SOCKET_IFNAME": "eth0"}) as job:
             wait_until(lambda: job.process.poll() is not None, 300, lambda: job.log)
-            assert job.process.returncode != 0
+            assert job.process.returncode == 124
             assert job.log.count("2 ranks on 2 hosts") == 1, job.log
         assert not any(cluster.running(name, "plain_mismatch.py") for name in cluster.names)
     report = json.loads((tmp_path / "report.json").read_text())

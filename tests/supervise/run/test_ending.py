@@ -382,4 +382,5 @@ def test_wrapper_around_each_rank_sees_the_others(tmp_path):
     )
     with started([sys.executable, "torchrun", 4, "wrap.py"], tmp_path) as job:
         job.finish()
+    # A wrapper that looks before the last rank has started announces fewer.
     assert job.log.count("Watching ranks 0-3 of train.py") >= 1 and "HUNG" not in job.log

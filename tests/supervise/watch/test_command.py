@@ -60,7 +60,7 @@ STUCK = {
 
 def watched(job, *options):
     done = hangdoc("watch", job.pid, "--json", *options)
-    assert done.returncode in (0, 3), done.stderr
+    assert done.returncode == 3, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
@@ -161,7 +161,7 @@ def test_job_whose_output_nobody_reads_is_not_hung(tmp_path):
 def test_wait_on_the_device_is_hung_only_once_the_gpu_idles(tmp_path):
     with pretend_gpu(tmp_path) as gpu, standin(tmp_path, *at_step_3(gpu.WAIT, "True"), ready="on the GPU") as job:
         gpu.set_load(100, 60)
-        assert json.loads(hangdoc("dump", job.pid, "--json", env=os.environ | gpu.env).stdout)["verdict"] != "hung"
+        assert json.loads(gpu.hangdoc("dump", job.pid, "--json"))["verdict"] == "inconclusive"
         with started([*HANGDOC, "watch", job.pid, "--stall", 3], tmp_path, gpu.env) as watcher:
             watcher.wait_for("progressing")
             assert_is_not_hung_by(watcher, 6)
