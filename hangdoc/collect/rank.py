@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import socket
 import time
 import zlib
@@ -26,8 +25,7 @@ from hangdoc.collect.system import activity, procfs
 from hangdoc.evidence import paths, redaction
 from hangdoc.evidence.engine import EngineState
 from hangdoc.evidence.host import HostWaits, Sleeper
-from hangdoc.evidence.lifecycle import Place
-from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, as_places, stack_key
+from hangdoc.evidence.snapshot import Frame, Rank, Sample, Thread, stack_key
 from hangdoc.evidence.values import Value
 
 _ROUTINE_SAMPLES = 8
@@ -159,13 +157,13 @@ class RankReader:
         with self.heap() as heap:
             self.groups.add_open_calls(heap, self._places)
 
-    def _places(self, stack: list[pyspy.SpyFrame]) -> list[Place]:
+    def _places(self, stack: list[pyspy.SpyFrame]) -> list[Frame]:
         """As they would be on a live stack."""
         live = (frame for thread in self.dump.threads for frame in thread.frames) if self.dump else ()
         short = {frame.filename: frame.short_filename for frame in live if not frame.filename.startswith("<")}
         for frame in stack:
             frame.short_filename = short.get(frame.filename) or reader.shortened(frame.filename)
-        return as_places(map(self.frame, reader.of_the_job(stack)))
+        return list(map(self.frame, reader.of_the_job(stack)))
 
     def _counters(self, heap: Heap, variables: list[int], routine: bool) -> dict[str, int]:
         """To find the engines, and the names of their hundreds of attributes, costs half as much as py-spy."""
@@ -185,7 +183,6 @@ class RankReader:
             integers = {name: Value("int", scalar=held[1]) for name, held in contents.items() if type(held[1]) is int}
             if integers and self._library.is_user_code(frames[index]):
                 thread.locals[index] = integers
-        thread.locals_digest = hashlib.blake2b(repr(thread.frame_digests).encode(), digest_size=8).hexdigest()
         return thread
 
     def _sleeper(self, pid: int) -> Sleeper | None:

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hangdoc.evidence.device import LoggedFault
-from hangdoc.evidence.lifecycle import Place
+from hangdoc.evidence.frame import Frame
 
 # A log may go on for a few steps on the other ranks, until they too need the one that is held up.
 RUNS_ON_STEPS = 6
@@ -96,7 +96,7 @@ class Raised(Struct, omit_defaults=True):
     id: str | None
     type: str
     line: int
-    frames: list[Place] = []  # innermost first
+    frames: list[Frame] = []  # innermost first
     helper: Literal["thread", "child"] | None = None  # if it ended one of these, and not the rank
     may_be_a_childs: bool = False  # multiprocessing printed it, which starts both ranks and their children
     what: str = ""  # as in LogEvent, where the message is a known one
@@ -167,8 +167,8 @@ class Files(Struct, omit_defaults=True):
 
     transcripts: list[LogFile] = []
     settings: Settings = field(default_factory=Settings)
-    profile: list[Place] = []  # the rows of `py-spy top`, busiest first; the line is 0 where it gives none
-    workers: list[list[Place]] = []  # the stacks of DataLoader workers
+    profile: list[Frame] = []  # the rows of `py-spy top`, busiest first; the line is 0 where it gives none
+    workers: list[list[Frame]] = []  # the stacks of DataLoader workers
     states: dict[int, str] = {}  # of Python processes by PID, as in ps
     moved: list[str] = []  # processes that were dumped twice, in different places
     repeated: list[str] = []  # those that were dumped twice or more, with the main thread in the same place

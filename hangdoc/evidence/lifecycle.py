@@ -7,21 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoc.evidence.device import Device
-
-
-class Place(Struct, frozen=True, omit_defaults=True):
-    """A frame of a traceback, or a line that no stack shows."""
-
-    function: str
-    file: str
-    line: int
-    short_file: str = ""
+from hangdoc.evidence.frame import Frame
 
 
 class Error(Struct, omit_defaults=True):
     type: str
     message: str = ""  # redacted word by word
-    traceback: list[Place] = []  # innermost first
+    traceback: list[Frame] = []  # innermost first
     # "handled": a handler or `finally` block runs for it. "escaped": it ended the script. "written": found in `file`.
     state: Literal["handled", "escaped", "written"] = "written"
     file: str | None = None
@@ -79,9 +71,9 @@ class Lingerer(Struct, omit_defaults=True):
     """A thread or child that an ending process waits for."""
 
     kind: Literal["thread", "child"]
-    frames: list[Place] = []  # innermost first
+    frames: list[Frame] = []  # innermost first
     pid: int | None = None
-    made_at: Place | None = None  # the one call in its file that has its function as `target=`
+    made_at: Frame | None = None  # the one call in its file that has its function as `target=`
 
 
 class Life(Struct, omit_defaults=True):

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from hangdoc.evidence.frame import Frame
 from hangdoc.evidence.history import History, Route
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import Outside
 from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot, SourceFile
 
@@ -16,7 +16,7 @@ from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot, SourceFile
 class Merger:
     def __init__(self) -> None:
         self.whole = Snapshot([])
-        self._sites: dict[Place, int] = {}
+        self._sites: dict[Frame, int] = {}
 
     def add(self, host: str, part: Snapshot, ids: Collection[str]) -> None:
         """These ranks of the part, under that host's name."""

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangdoc.evidence.files import Files
-from hangdoc.evidence.lifecycle import Place
+from hangdoc.evidence.frame import Frame
 
 MAX_CALL_FRAMES = 64  # the innermost
 MAX_PENDING = 16  # of a group's open calls, only the oldest are kept
@@ -48,7 +48,7 @@ class Call(Struct, omit_defaults=True):
     operation: str | None
     age_seconds: float  # when the dump was asked for
     elements: int | None = None  # of the tensor that must be equal on all ranks
-    frames: list[Place] = []  # innermost first. A call from the autograd engine's own thread has none.
+    frames: list[Frame] = []  # innermost first. A call from the autograd engine's own thread has none.
     dtype: str | None = None
     peer: int | None = None  # of a transfer, as a rank of the job
     order: int | None = None  # among all the calls that this rank made on this backend

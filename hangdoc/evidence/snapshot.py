@@ -13,10 +13,11 @@ from hangdoc.evidence.container import Container
 from hangdoc.evidence.device import Device
 from hangdoc.evidence.device import GpuLoad as GpuLoad
 from hangdoc.evidence.engine import EngineState
+from hangdoc.evidence.frame import Frame as Frame
 from hangdoc.evidence.history import History, Route
 from hangdoc.evidence.host import Companion, HostWaits, Sleeper
 from hangdoc.evidence.hosts import EquivalenceClass, Gap, JobMark, Reach
-from hangdoc.evidence.lifecycle import ExitedRank, Life, Place
+from hangdoc.evidence.lifecycle import ExitedRank, Life
 from hangdoc.evidence.mesh import Mesh, ProcessGroup
 from hangdoc.evidence.outside import Outside
 from hangdoc.evidence.profile import Tick
@@ -25,13 +26,6 @@ from hangdoc.evidence.replica import Replica
 from hangdoc.evidence.trainer import Trainer
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Model, Zero3State
-
-
-class Frame(Struct, frozen=True, omit_defaults=True):
-    function: str  # bare, without its class
-    file: str
-    line: int
-    short_file: str = ""  # from the top of its package: deepspeed/runtime/engine.py
 
 
 class Usage(Struct, omit_defaults=True):
@@ -157,7 +151,7 @@ class Snapshot(Struct, omit_defaults=True):
     outside: Outside | None = None  # where a stack could be read, only RAS, and only of a job on GPUs
     ray: RayView | None = None
     routes: dict[str, Route] = {}
-    sites: list[Place] = []
+    sites: list[Frame] = []
     exit_status: int | None = None  # of a job that has ended, and left only its ranks' histories
     job: JobMark | None = None  # of one host's part of a larger job
     peers: list[str] = []  # the addresses of that job's other hosts, where its connections show them all
@@ -165,14 +159,6 @@ class Snapshot(Struct, omit_defaults=True):
     gaps: list[Gap] = []
     crowds: list[EquivalenceClass] = []
     siblings: list[Sibling] = []
-
-
-def as_frames(places: Iterable[Place]) -> list[Frame]:
-    return [Frame(place.function, place.file, place.line, place.short_file) for place in places]
-
-
-def as_places(frames: Iterable[Frame]) -> list[Place]:
-    return [Place(frame.function, frame.file, frame.line, frame.short_file) for frame in frames]
 
 
 def stack_key(frames: Iterable[Frame]) -> str:

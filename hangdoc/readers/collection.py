@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from hangdoc.evidence import redaction
 from hangdoc.evidence.files import Files, LogFile
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import Outside
-from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot, as_frames, as_places
+from hangdoc.evidence.snapshot import Frame, MissingRanks, Rank, Snapshot
 from hangdoc.readers import (
     Refused,
     Unreadable,
@@ -50,7 +49,7 @@ class Collection:
         self.files = Files()
         self._outside = Outside(files=self.files)
         self._stacks = Stacks(self.files)
-        self._recorded: dict[str, list[Place]] = {}
+        self._recorded: dict[str, list[Frame]] = {}
         self._ranks: set[int] = set()
         self._world = 0
         self._nccl_calls = nccl_calls.Calls()
@@ -73,7 +72,7 @@ class Collection:
         self._outside.records[id], self._world = groups, max(self._world, world or 0)
         calls = [call for group in groups for call in (*group.pending, *group.transfers)]
         for call in calls:
-            call.frames = as_places([frame(each.function, each.file, each.line) for each in call.frames])
+            call.frames = [frame(each.function, each.file, each.line) for each in call.frames]
         self._recorded[id] = min(calls, key=lambda call: call.order or 0).frames if calls else []
         self.files.transcripts.append(LogFile(redaction.path(name), [_DUMP]))
 
@@ -164,7 +163,7 @@ class Collection:
         ranks = self._stacks.ranks(snapshot, self._world or None)
         for id, places in self._recorded.items():
             if places and id not in ranks:
-                ranks[id] = rank_at(snapshot, id, as_frames(places))
+                ranks[id] = rank_at(snapshot, id, places)
         for file, op in self._nccl_calls.first_difference():
             self.files.transcripts[file].attempts.append(op)
         tried = [each for log_file in self.files.transcripts for each in log_file.attempts]

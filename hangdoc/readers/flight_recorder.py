@@ -11,8 +11,8 @@ from itertools import islice
 
 import msgspec
 
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import MAX_CALL_FRAMES, MAX_PENDING, Call, GroupRecord
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import Refused, Unreadable, open_calls, plain_pickle
 from hangdoc.readers.open_calls import Entry, Launch
 
@@ -183,5 +183,5 @@ def _recent(entries: list[Entry], last: int) -> list[int]:
 def _call(entry: Entry, launch: Launch, now: float, members: Sequence[int] = ()) -> Call:
     call = open_calls.as_call(entry, launch, now, members)
     frames = msgspec.convert((entry.frames or [])[:MAX_CALL_FRAMES], list[_Frame])
-    call.frames = [Place(frame.name, frame.filename, frame.line) for frame in frames]
+    call.frames = [Frame(frame.name, frame.filename, frame.line) for frame in frames]
     return call

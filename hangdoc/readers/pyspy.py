@@ -6,8 +6,7 @@ import re
 
 import msgspec
 
-from hangdoc.evidence.lifecycle import Place
-from hangdoc.evidence.snapshot import as_places
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import Unreadable, titles, variables
 from hangdoc.readers.cleanup import Line
 from hangdoc.readers.traces import Trace, frame
@@ -94,13 +93,13 @@ def _may_be_prose(trace: Trace) -> bool:
     return len(trace.frames) == 1 and not trace.frames[0].line and not trace.start.text.lstrip().startswith("Thread")
 
 
-def read_top(lines: list[Line]) -> list[Place]:
+def read_top(lines: list[Line]) -> list[Frame]:
     rows = []
     for line in lines:
         if "% " in line.text and (found := _TOP_ROW.fullmatch(line.text.strip())):
             line.known = True
             rows.append(frame(found[2], found[3], int(found[4] or 0)))
-    return as_places(rows[:_MAX_ROWS])
+    return rows[:_MAX_ROWS]
 
 
 class _Local(msgspec.Struct):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoc.evidence import redaction
 from hangdoc.evidence.files import Files, LogEvent, LogEventKind, LogFile, Raised
-from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, SourceFile, Thread, as_places, stack_key
+from hangdoc.evidence.snapshot import Frame, Rank, Sample, Snapshot, SourceFile, Thread, stack_key
 from hangdoc.readers import Refused, captions, exceptions, messages, naming, titles, writers
 from hangdoc.readers.cleanup import Line, phrase
 from hangdoc.readers.frame_lines import RECORDED, TRACEBACK
@@ -44,7 +44,7 @@ class Stacks:
                 if len(log_file.errors) < _MAX_ERRORS and not (process.is_front_end and log_file.errors):
                     self._raise(stated[0], log_file)
             elif process.is_worker:
-                self.files.workers.append(as_places(main.frames))
+                self.files.workers.append(main.frames)
             elif process.is_front_end or process.helper == "child":
                 continue
             elif main.native or len(main.frames) > (main.format == TRACEBACK and not main.error):
@@ -58,7 +58,7 @@ class Stacks:
     def _raise(self, process: Process, log_file: LogFile) -> None:
         main, id = process.main, None if process.rank is None else str(process.rank)
         what = messages.meaning(main.message)
-        error = Raised(id, main.error or "", main.start.number, as_places(main.frames), process.helper)
+        error = Raised(id, main.error or "", main.start.number, main.frames, process.helper)
         error.what, error.may_be_a_childs = what, main.origin == "process" and main.start.rank is None
         log_file.errors.append(error)
         self._errors.append((process, error))

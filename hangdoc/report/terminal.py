@@ -11,7 +11,6 @@ from hangdoc.evidence.ranges import name_ranks
 from hangdoc.report import stacks, wording
 from hangdoc.report.fixes import edit_heading, in_order, introduction, offered, patch_offer
 from hangdoc.report.page import Page, coloured, styled
-from hangdoc.report.wording import gist as gist
 
 _PLAIN_WIDTH = 100
 _VERDICT_STYLES = {"hung": "bold red", "progressing": "bold green", "finished": "bold green"}

@@ -8,7 +8,6 @@ import textwrap
 
 from hangdoc.diagnose.model.result import Diagnosis, Finding, Location
 from hangdoc.evidence.durations import duration
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.ranges import name_ranks
 from hangdoc.evidence.snapshot import Frame
 from hangdoc.report import containers
@@ -70,7 +69,7 @@ def gaps_in_the_view(diagnosis: Diagnosis) -> list[str]:
     return unread + diagnosis.notes + containers.sentences(diagnosis)
 
 
-def file_line(place: Location | Place | Frame) -> str:
+def file_line(place: Location | Frame) -> str:
     return f"{os.path.basename(place.file)}:{place.line}"
 
 

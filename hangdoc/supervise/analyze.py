@@ -101,7 +101,7 @@ def _of_snapshots(saved: dict[str, Snapshot], has_named_logs: bool) -> Snapshot:
         )
     if len(saved) == 1:
         return next(iter(saved.values()))
-    from hangdoc.supervise.cluster.saved import merged
+    from hangdoc.supervise.cluster.saved_parts import merged
 
     return merged(saved)
 

@@ -17,6 +17,7 @@ from hangdoc.collect.capture.sampler import Capture
 from hangdoc.collect.discovery import deputies, engines, ray, retitled, servers, spawn, strays
 from hangdoc.collect.system import procfs, rights
 from hangdoc.diagnose import frameworks
+from hangdoc.diagnose.frameworks.engines import turns_to_an_engine
 from hangdoc.supervise.dump import add_details
 
 _PROBES = {
@@ -67,9 +68,7 @@ class _Deputy:
 
     def _follow(self, number: int, job: plain_job.PlainJob, ids: list[str]) -> None:
         if number not in self._captures:
-            self._captures[number] = Capture(
-                plain_job.restored(job), frameworks.is_user_code, frameworks.turns_to_an_engine
-            )
+            self._captures[number] = Capture(plain_job.restored(job), frameworks.is_user_code, turns_to_an_engine)
         ours = procfs.descendants([self._run])
         for reader in self._captures[number].readers:
             reader.reads_stacks = reader.rank.id in ids and reader.pid in ours

@@ -17,6 +17,7 @@ from hangdoc.collect.without_stacks.gather import OutsideLook
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import SETTLED_SAMPLES, SETTLED_SECONDS, Case
 from hangdoc.diagnose.findings import stackless
+from hangdoc.diagnose.frameworks.engines import turns_to_an_engine
 from hangdoc.diagnose.pipeline import pace
 from hangdoc.diagnose.pipeline.diagnosis import diagnose, ranks_to_unwind
 from hangdoc.errors import CannotLook
@@ -32,7 +33,7 @@ _MORE_SECONDS = 6.0  # for a job in which a rank seems slow
 
 
 def start_capture(job: Job) -> Capture:
-    return RelayedCapture(job, frameworks.is_user_code, frameworks.turns_to_an_engine)
+    return RelayedCapture(job, frameworks.is_user_code, turns_to_an_engine)
 
 
 def dump(job: Job, for_a_reader_outside: bool = False, seconds: float = 0.0) -> Snapshot:

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import zlib
 from collections import deque
 
 import msgspec
@@ -123,13 +122,10 @@ def _its_own(rank, stacks):
         """An old recording has no counts or digests by thread and frame."""
         usage = old.usage or Usage(0, 0.0, 0, 0)
         counts = more(usage.cpu_seconds, cpu / 2), more(usage.io_bytes, count), more(usage.wakeups, count)
-        depths = range(len(stacks[old.stack]))
-        digests = old.frame_digests or [zlib.crc32(f"{old.locals_digest}{at}".encode()) for at in depths]
         return replace(
             old,
             usage=Usage(usage.id + count % 100_000, *counts),
-            locals_digest=old.locals_digest and f"{int(old.locals_digest, 16) ^ count:016x}",
-            frame_digests=[digest ^ count for digest in digests],
+            frame_digests=[digest ^ count for digest in old.frame_digests],
             locals={at: {name: value(name, each) for name, each in held.items()} for at, held in old.locals.items()},
         )
 

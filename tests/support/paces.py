@@ -60,5 +60,5 @@ def profiled(phases, size=3, seconds=20.0, wait=REDUCE, cuda=False, gauges=None,
     for rank in snapshot.ranks:
         rank.host = hosts[rank.rank] if hosts else rank.host
         for number, sample in enumerate(rank.samples):
-            sample.threads[0].locals_digest = str(number)
+            sample.threads[0].frame_digests = [hash(number)] * len(snapshot.stacks[sample.threads[0].stack])
     return snapshot

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from hangdoc.evidence.mesh import Membership, Mesh, ProcessGroup
 from hangdoc.evidence.outside import MAX_PENDING, Call
-from hangdoc.evidence.snapshot import GpuLoad, SourceFile, as_places
+from hangdoc.evidence.snapshot import GpuLoad, SourceFile
 from hangdoc.evidence.values import Value
 from tests.support.constructed import SCRIPT, SYNCHRONIZE, c10d, job, library, own, tensor
 
@@ -118,7 +118,7 @@ def _arguments(program, step):
 def _group(program, index, issued, done, evidence):
     made = [(order, step) for order, step in enumerate(issued) if step.group == index]
     calls = [
-        Call(number, step.kind, 9.0, step.elements, as_places(step.frames), order=order)
+        Call(number, step.kind, 9.0, step.elements, step.frames, order=order)
         for number, (order, step) in enumerate(made, 1)
     ]
     completed = sum(order < done for order, _ in made)

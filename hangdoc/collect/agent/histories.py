@@ -11,7 +11,6 @@ from hangdoc.collect.agent.rings import Record, Ring
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.evidence import paths
 from hangdoc.evidence.history import History, IssuedOp, Pass, Route, Sharding
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.snapshot import Frame, Snapshot
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Method, Model, Module
@@ -26,7 +25,7 @@ class Histories:
         self._library = library
         self._models: dict[str, Model] = {}
         self._routes: dict[str, Route] = {}
-        self._sites: dict[Place, int] = {}
+        self._sites: dict[Frame, int] = {}
 
     def add_to(self, snapshot: Snapshot) -> set[str]:
         """Gives the files that the histories in it point to."""
@@ -67,7 +66,7 @@ class Histories:
         if not record.site:
             return None
         function, file = ring.named(record.site, "site")
-        place = Place(function, file, record.line, paths.in_packages(file))
+        place = Frame(function, file, record.line, paths.in_packages(file))
         if place not in self._sites:
             self._sites[place] = len(self._sites)
             frame = Frame(function, file, place.line, place.short_file)

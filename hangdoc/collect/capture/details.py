@@ -20,7 +20,6 @@ from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.collect.source.values import ValueReader
 from hangdoc.collect.system import deadline
 from hangdoc.evidence.replica import Replica
-from hangdoc.evidence.snapshot import as_frames
 from hangdoc.evidence.values import Value
 from hangdoc.evidence.zero3 import Model, Zero3State
 
@@ -55,9 +54,7 @@ def add_details(readers: list[RankReader], models: dict[str, Model], library: So
             deadline.within(_SECONDS, reader.add_open_calls)
             deadline.within(_SECONDS, partial(add_trainer, reader, library, paths[reader.pid]))
         stacks = [reader.stacks[thread.stack] for thread in reader.rank.samples[-1].threads]
-        stacks += [
-            as_frames(call.frames) for group in reader.rank.process_groups for call in (*group.ended, *group.pending)
-        ]
+        stacks += [call.frames for group in reader.rank.process_groups for call in (*group.ended, *group.pending)]
         for frame in (frame for stack in stacks for frame in stack):
             library.add_frame(frame, reader.pid, reader.started)
             if library.is_user_code(frame):

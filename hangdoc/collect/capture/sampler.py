@@ -27,7 +27,7 @@ from hangdoc.collect.stacks.interpreters import Interpreters
 from hangdoc.collect.system import activity, agents, deadline, procfs, tcp
 from hangdoc.collect.without_stacks.ras_watch import RasWatch
 from hangdoc.evidence.engine import CORE
-from hangdoc.evidence.lifecycle import ExitedRank, Place
+from hangdoc.evidence.lifecycle import ExitedRank
 from hangdoc.evidence.snapshot import Frame, MissingRanks, MissingReason, Rank, Sample, Snapshot
 from hangdoc.evidence.zero3 import Model
 
@@ -234,7 +234,7 @@ def _is_overloaded() -> bool:
     return procfs.runnable_threads() > _THREADS_FOR_A_CORE * (os.cpu_count() or 1)
 
 
-def _places(readers: list[RankReader], departed: list[ExitedRank]) -> Iterator[Place]:
+def _places(readers: list[RankReader], departed: list[ExitedRank]) -> Iterator[Frame]:
     """Those that are on no stack."""
     lives = [reader.rank.life for reader in readers if reader.rank.life]
     for error in [*(life.error for life in lives), *(gone.error for gone in departed)]:
@@ -249,9 +249,9 @@ def _places(readers: list[RankReader], departed: list[ExitedRank]) -> Iterator[P
 
 def _append(rank: Rank, sample: Sample) -> None:
     for before in rank.samples[-1:]:
-        earlier = {(thread.stack, thread.locals_digest): thread for thread in before.threads}
+        earlier = {(thread.stack, *thread.frame_digests): thread for thread in before.threads}
         for thread in sample.threads:
-            if same := earlier.get((thread.stack, thread.locals_digest)):
+            if same := earlier.get((thread.stack, *thread.frame_digests)):
                 thread.locals, thread.native = same.locals, same.native
         for thread in before.threads:
             thread.locals, thread.native = {}, []

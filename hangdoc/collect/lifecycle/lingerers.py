@@ -15,7 +15,7 @@ from hangdoc.collect.stacks import pyspy
 from hangdoc.collect.stacks.reader import dump
 from hangdoc.collect.system import procfs
 from hangdoc.collect.system.files import read_end
-from hangdoc.evidence.lifecycle import Lingerer, Place
+from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.snapshot import Frame
 
 _MAX_THREADS = 8
@@ -58,7 +58,7 @@ def _lingerer(thread: pyspy.SpyThread | None, pid: int | None, reader: RankReade
     return Lingerer("child" if pid else "thread", places, pid, made[0] if len(made) == 1 else None)
 
 
-def _made_at(target: Place, pid: int) -> list[tuple[str, str, int]]:
+def _made_at(target: Frame, pid: int) -> list[tuple[str, str, int]]:
     """The function that started it has returned, so no frame leads there."""
     tree = parse(read_end(procfs.reach(pid, target.file), _MAX_SOURCE_BYTES))
     found = []

@@ -10,8 +10,8 @@ from hangdoc.collect.memory.errors import Raised
 from hangdoc.collect.rank import RankReader
 from hangdoc.collect.source.library import SourceLibrary
 from hangdoc.evidence import paths
-from hangdoc.evidence.lifecycle import Error, Place
-from hangdoc.evidence.snapshot import Frame, as_places
+from hangdoc.evidence.lifecycle import Error
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import tracebacks
 from hangdoc.readers.cleanup import Line
 
@@ -47,7 +47,7 @@ def _from_the_last_heading(lines: list[str]) -> list[str]:
     return lines[max((at for at, line in enumerate(lines) if line.endswith(_HEADING)), default=len(lines)) :]
 
 
-def keep_places(places: list[tuple[str, str, int]], reader: RankReader, library: SourceLibrary) -> list[Place]:
+def keep_places(places: list[tuple[str, str, int]], reader: RankReader, library: SourceLibrary) -> list[Frame]:
     """With the user's source behind them, as this rank sees it."""
     kept = []
     half = _MAX_FRAMES // 2
@@ -56,7 +56,7 @@ def keep_places(places: list[tuple[str, str, int]], reader: RankReader, library:
         if library.is_user_code(frame):
             library.add_frame(frame, reader.pid, reader.started)
         kept.append(frame)
-    return as_places(kept)
+    return kept
 
 
 def keep(

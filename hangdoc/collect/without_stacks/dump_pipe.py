@@ -11,8 +11,8 @@ from contextlib import suppress
 from hangdoc.collect.discovery.job import Member
 from hangdoc.collect.system import procfs
 from hangdoc.evidence import paths, redaction
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import GroupRecord, RecorderGap
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import MASK
 from hangdoc.readers import Unreadable, flight_recorder
 
@@ -102,8 +102,8 @@ def _await_dump(pid: int, seen: dict[str, _Version | None], asked_at: float) -> 
     return gap
 
 
-def _redacted(pid: int, place: Place) -> Place:
+def _redacted(pid: int, place: Frame) -> Frame:
     file = redaction.path(procfs.code_file(pid, place.file))
-    return Place(
+    return Frame(
         place.function if _FUNCTION.fullmatch(place.function) else MASK, file, place.line, paths.short_file(file)
     )

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence, Sized
 
 from hangdoc.diagnose.facts.calls import op_of
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.frameworks import host_tasks, role
+from hangdoc.diagnose.frameworks import host_tasks, own_frame, role
 from hangdoc.diagnose.frameworks.engines import at_the_link, duties
-from hangdoc.diagnose.frameworks.frames import own_frame
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Location

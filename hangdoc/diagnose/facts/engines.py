@@ -9,8 +9,7 @@ import math
 
 from hangdoc.diagnose.facts.calls import is_in_a_foreign_group
 from hangdoc.diagnose.facts.work import gpu_spins, kernel_spins
-from hangdoc.diagnose.frameworks import engines, host_tasks
-from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks import build_in, engines, host_tasks
 from hangdoc.diagnose.model.engines import Duty, Stance
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.evidence.engine import CORE, EngineState

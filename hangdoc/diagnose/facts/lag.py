@@ -22,7 +22,7 @@ from hangdoc.diagnose.facts.layout import stage_of
 from hangdoc.diagnose.facts.profiles import Moment, Profile, profiles
 from hangdoc.diagnose.facts.transfers import is_transfer
 from hangdoc.diagnose.facts.work import gpu_spins
-from hangdoc.diagnose.frameworks.frames import runs_a_schedule
+from hangdoc.diagnose.frameworks import runs_a_schedule
 from hangdoc.diagnose.frameworks.names import STARTS_A_REQUEST
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.source.syntax import called_name

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.records import queue_of
-from hangdoc.diagnose.frameworks.frames import runs_a_schedule
+from hangdoc.diagnose.frameworks import runs_a_schedule
 from hangdoc.diagnose.model.ops import Ids
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.evidence.mesh import Axis, Membership, Mesh

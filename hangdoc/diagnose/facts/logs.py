@@ -20,7 +20,6 @@ from hangdoc.evidence.files import (
     Raised,
     Timing,
 )
-from hangdoc.evidence.snapshot import as_frames
 
 FROM_OUTSIDE: tuple[LogEventKind, ...] = ("time-limit", "cancelled", "interrupted")
 CHECKS: tuple[LogEventKind, ...] = ("order-differs", "fsdp-order-differs", "models-differ", "unused", "sizes-differ")
@@ -63,7 +62,7 @@ def _counts(file: LogFile, event: LogEvent) -> bool:
 
 def _is_of_a_collective(error: Raised) -> bool:
     """In words that no table has."""
-    return not error.what and frameworks.resting_role(as_frames(error.frames)) is Role.COLLECTIVE
+    return not error.what and frameworks.resting_role(error.frames) is Role.COLLECTIVE
 
 
 class Logs:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from hangdoc.diagnose.facts.records import is_on_a_device
-from hangdoc.diagnose.frameworks import engines, is_user_code, origin, role
-from hangdoc.diagnose.frameworks.frames import (
+from hangdoc.diagnose.frameworks import (
     batch_wait,
     duty,
+    engines,
     is_inside_ray,
+    is_user_code,
     library_frames,
+    origin,
     rays_collective,
     resting_role,
+    role,
     worker_poll,
 )
 from hangdoc.diagnose.model.engines import Duty
@@ -128,8 +131,6 @@ def _place(snapshot: Snapshot, thread: Thread) -> object:
     frames = snapshot.stacks[thread.stack]
     if (_is_rays_loop(frames) and not _runs_a_task(frames, thread)) or engines.idle_loop(frames) is not None:
         return "idle"
-    if len(thread.frame_digests) != len(frames):
-        return thread.stack, thread.locals_digest
     if found := polling(snapshot, frames):
         start, inside = found[0] + 1, (frames[found[0]].file, found[1].line)
     else:

@@ -9,8 +9,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.activity import put_at
 from hangdoc.diagnose.facts.logged_ops import LAUNCHES, not_started, records_of
 from hangdoc.diagnose.facts.logs import Logs
-from hangdoc.diagnose.frameworks import engines, pasted
-from hangdoc.diagnose.frameworks.frames import awaits_batch
+from hangdoc.diagnose.frameworks import awaits_batch, engines, pasted
 from hangdoc.diagnose.frameworks.names import DEVICE_WAIT_IN_SOURCE
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
 from hangdoc.diagnose.model.ops import Op, Record

@@ -7,8 +7,7 @@ import re
 from functools import lru_cache
 
 from hangdoc.diagnose.facts import motion
-from hangdoc.diagnose.frameworks import engines, is_user_code, role
-from hangdoc.diagnose.frameworks.frames import own_frame, resting_role
+from hangdoc.diagnose.frameworks import engines, is_user_code, own_frame, resting_role, role
 from hangdoc.diagnose.frameworks.names import LOOKS_FOR_A_REQUEST
 from hangdoc.diagnose.frameworks.python import AWAITS_REQUESTS
 from hangdoc.diagnose.model.roles import CALLS, HOST_WAITS, Role

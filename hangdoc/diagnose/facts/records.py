@@ -8,7 +8,7 @@ from hangdoc.diagnose.model.ops import TRANSFERS, WORLD, Count, Op, Record
 from hangdoc.evidence.mesh import ProcessGroup
 from hangdoc.evidence.operations import operation
 from hangdoc.evidence.outside import MAX_PENDING, Call
-from hangdoc.evidence.snapshot import Rank, as_frames
+from hangdoc.evidence.snapshot import Rank
 
 _ON_THE_HOST = "gloo"
 # Which of a status's two sizes must be equal on all ranks.
@@ -38,7 +38,7 @@ def as_op(call: Call, queue: str, on_device: bool) -> Op:
             is_recorded=True,
             queue=queue,
             sequence=call.sequence,
-            frames=tuple(as_frames(call.frames)),
+            frames=tuple(call.frames),
         )
     )
 

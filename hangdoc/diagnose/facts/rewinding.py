@@ -11,7 +11,7 @@ from hangdoc.diagnose.core import match
 from hangdoc.diagnose.facts.activity import put_at
 from hangdoc.diagnose.facts.case import Case, Rewound, once_per_case
 from hangdoc.diagnose.facts.waits import wait_graph
-from hangdoc.diagnose.frameworks.frames import runs_a_schedule
+from hangdoc.diagnose.frameworks import runs_a_schedule
 from hangdoc.diagnose.frameworks.hugging_face import RUNS_A_STEP
 from hangdoc.diagnose.frameworks.pytorch import RUNS_BACKWARD
 from hangdoc.diagnose.model.ops import WORLD, Op

@@ -18,12 +18,11 @@ from hangdoc.diagnose.facts.logs import AT_THE_STORE, CHECKS
 from hangdoc.diagnose.facts.pasted import is_dumped
 from hangdoc.diagnose.facts.timeouts import stall_seconds
 from hangdoc.diagnose.facts.waits import wait_graph
-from hangdoc.diagnose.frameworks import pasted
-from hangdoc.diagnose.frameworks.frames import awaits_batch, build_in
+from hangdoc.diagnose.frameworks import awaits_batch, build_in, pasted
 from hangdoc.diagnose.model.ops import Basis
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import TRAINING, Role
-from hangdoc.evidence.snapshot import Frame, as_frames
+from hangdoc.evidence.snapshot import Frame
 
 _QUIET_WORK_SECONDS = 7200
 _NOT_HELD = ("prompt", "idle", "engine", "weights")
@@ -195,7 +194,7 @@ def _held_by(case: Case, rank: RankState) -> Held | None:
 
 def fetching_worker(case: Case) -> list[Frame]:
     """The frames of the first DataLoader worker that has a sample to fetch, down to its loop."""
-    for frames in map(as_frames, case.logs.read.workers):
+    for frames in case.logs.read.workers:
         own = list(takewhile(lambda frame: frameworks.role(frame) is not Role.LOADER_WORKER, frames))
         if any(pasted.LOADS_DATA.match(frame.short_file) for frame in own):
             return own

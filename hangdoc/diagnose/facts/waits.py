@@ -17,7 +17,7 @@ from hangdoc.diagnose.facts.logged_waits import attendance, is_loose, may_wait_u
 from hangdoc.diagnose.facts.records import as_it_runs, name_of
 from hangdoc.diagnose.facts.sides import place
 from hangdoc.diagnose.facts.transfers import transfer_of
-from hangdoc.diagnose.frameworks.frames import rays_collective
+from hangdoc.diagnose.frameworks import rays_collective
 from hangdoc.diagnose.model.ops import WORLD, Basis, Members, Op, RankFacts
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import OF_A_SHARDED_MODEL, Role

@@ -9,8 +9,7 @@ from typing import Literal
 from hangdoc.diagnose.facts import motion
 from hangdoc.diagnose.facts.pauses import is_between_pieces_of_work, only_polls
 from hangdoc.diagnose.facts.records import is_on_a_device
-from hangdoc.diagnose.frameworks import engines, role
-from hangdoc.diagnose.frameworks.frames import worker_poll
+from hangdoc.diagnose.frameworks import engines, role, worker_poll
 from hangdoc.diagnose.model.engines import Stance
 from hangdoc.diagnose.model.rank import Work
 from hangdoc.diagnose.model.roles import HOST_WAITS, TRAINING, WAITS_FOR_CHILDREN, WAITS_FOR_THREADS, Role

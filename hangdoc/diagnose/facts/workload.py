@@ -7,7 +7,7 @@ import re
 from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.frameworks import pasted
-from hangdoc.evidence.snapshot import Frame, as_frames
+from hangdoc.evidence.snapshot import Frame
 
 NAMES = {"zero3": "ZeRO-3", "zero2": "ZeRO-1 or 2", "fsdp": "FSDP", "ddp": "DDP"}
 
@@ -15,7 +15,7 @@ NAMES = {"zero3": "ZeRO-3", "zero2": "ZeRO-1 or 2", "fsdp": "FSDP", "ddp": "DDP"
 @once_per_case
 def _frames(case: Case) -> set[Frame]:
     of_calls = (op.frames for rank in case.ranks for op in rank.record.ops)
-    return set[Frame]().union(*case.snapshot.stacks.values(), *of_calls, as_frames(case.logs.read.profile))
+    return set[Frame]().union(*case.snapshot.stacks.values(), *of_calls, case.logs.read.profile)
 
 
 @once_per_case

@@ -16,7 +16,7 @@ from hangdoc.diagnose.facts.sides import told
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import while_they_wait
-from hangdoc.diagnose.frameworks.frames import own_frame
+from hangdoc.diagnose.frameworks import own_frame
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Support
@@ -24,7 +24,6 @@ from hangdoc.diagnose.model.traits import Tier
 from hangdoc.evidence.durations import duration
 from hangdoc.evidence.files import RUNS_ON_STEPS, Raised
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import as_frames
 
 HOLDS_UP = "The other ranks wait for it in their next collective."
 A_HELPERS_ERROR = "Python prints the error of a thread or a child, and lets whoever waits for its result wait on."
@@ -128,7 +127,7 @@ def raised(error: Raised) -> str:
 
 
 def locate_error(finding: Finding, case: Case, error: Raised) -> None:
-    draft.locate(finding, case, [own_frame(as_frames(error.frames))])
+    draft.locate(finding, case, [own_frame(error.frames)])
 
 
 def silence(case: Case) -> str:

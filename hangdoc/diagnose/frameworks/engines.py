@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from hangdoc.diagnose.frameworks.frames import (
+from hangdoc.diagnose.frameworks import (
     duty,
     innermost,
     is_user_code,

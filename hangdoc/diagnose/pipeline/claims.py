@@ -26,7 +26,7 @@ from hangdoc.diagnose.facts.local.servers import all_await_servers
 from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import stackless
 from hangdoc.diagnose.findings.engines import awaited_senders
-from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks import build_in
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.pipeline import pace

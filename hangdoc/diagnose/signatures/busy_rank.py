@@ -123,7 +123,7 @@ def _gets_on(rank: RankState) -> bool:
 
 def _changes(rank: RankState) -> int:
     places = [
-        [(thread.stack, thread.locals_digest) for thread in each.threads if thread.main] for each in rank.rank.samples
+        [(thread.stack, *thread.frame_digests) for thread in each.threads if thread.main] for each in rank.rank.samples
     ]
     return sum(before != after for before, after in pairwise(places))
 

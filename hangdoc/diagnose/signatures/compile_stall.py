@@ -18,8 +18,8 @@ from hangdoc.diagnose.findings.hints import Hints
 from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up, ranks_of, what_was_measured
 from hangdoc.diagnose.fixes.local import io
 from hangdoc.diagnose.fixes.timeouts import longer_timeout
+from hangdoc.diagnose.frameworks import build_in
 from hangdoc.diagnose.frameworks.deepspeed import DEEPSPEED_BUILDER
-from hangdoc.diagnose.frameworks.frames import build_in
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Support
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.diagnose.model.traits import Tier, Traits

@@ -19,7 +19,7 @@ from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.config.settings import trainer_options
 from hangdoc.diagnose.fixes.config.switches import no_loader_workers
 from hangdoc.diagnose.fixes.local import io, servers, threads
-from hangdoc.diagnose.frameworks.frames import awaits_batch
+from hangdoc.diagnose.frameworks import awaits_batch
 from hangdoc.diagnose.frameworks.pytorch import LOADER_CHECK_SECONDS
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Support
 from hangdoc.diagnose.model.traits import Tier, Traits

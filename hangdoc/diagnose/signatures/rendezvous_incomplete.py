@@ -15,7 +15,7 @@ from hangdoc.diagnose.facts.roots import absent, gave_up_on_a_first_call, just_s
 from hangdoc.diagnose.facts.workload import stops_in_start_up
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.frameworks.frames import makes_a_group
+from hangdoc.diagnose.frameworks import makes_a_group
 from hangdoc.diagnose.frameworks.pytorch import JOINS_THE_JOB
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Fix, Hint, Link, Support

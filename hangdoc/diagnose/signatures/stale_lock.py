@@ -20,7 +20,7 @@ from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.hints import Hints, of_a_check
 from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up
 from hangdoc.diagnose.fixes.local import source
-from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks import build_in
 from hangdoc.diagnose.frameworks.python import SHARED_FILE_SYSTEM
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Edit, Finding, Fix, Hint, Link, Support

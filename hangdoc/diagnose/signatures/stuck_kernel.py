@@ -15,7 +15,7 @@ from hangdoc.diagnose.facts.waits import wait_graph
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.chain import chain_start, while_they_wait
 from hangdoc.diagnose.findings.hints import Hints
-from hangdoc.diagnose.frameworks.frames import own_frame
+from hangdoc.diagnose.frameworks import own_frame
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix, Hint, Support
 from hangdoc.diagnose.model.traits import Tier, Traits

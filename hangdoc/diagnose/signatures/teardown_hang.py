@@ -25,7 +25,6 @@ from hangdoc.diagnose.source.syntax import called_name, last_line
 from hangdoc.evidence import paths
 from hangdoc.evidence.lifecycle import Lingerer
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import as_frames, as_places
 
 ID = "teardown-hang"
 TRAITS = Traits(Tier.EXIT)
@@ -60,7 +59,7 @@ def check(case: Case) -> Finding | None:
     finding.chain = [Link(named(alike), f"{verb(alike, 'waits', 'wait')} in {stage}", Location.of_any(own))]
     lines = []
     for lingerer in lingerers[:_MAX_LINKS]:
-        at = frameworks.own_frame(frames := as_frames(lingerer.frames))
+        at = frameworks.own_frame(frames := lingerer.frames)
         lines.append(at)
         inside = f", in {frames[0].short_file}" if frames and not at else ""
         finding.chain.append(Link(_name(lingerer), f"has not ended{inside}", Location.of_any(at)))
@@ -96,11 +95,11 @@ def _lingerers(case: Case, rank: RankState) -> list[Lingerer]:
         return life_of(rank).lingerers
     stacks = [case.snapshot.stacks[thread.stack] for thread in rank.last.threads if not thread.main]
     own = [frames for frames in stacks if any(map(frameworks.is_user_code, frames))]
-    return [Lingerer("thread", as_places(own[0]))] if len(own) == 1 else []
+    return [Lingerer("thread", own[0])] if len(own) == 1 else []
 
 
 def _name(lingerer: Lingerer) -> str:
-    return f"child process {lingerer.pid}" if lingerer.kind == "child" else thread_name(as_frames(lingerer.frames))
+    return f"child process {lingerer.pid}" if lingerer.kind == "child" else thread_name(lingerer.frames)
 
 
 def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Lingerer]) -> list[Fix]:
@@ -112,7 +111,7 @@ def _fixes(case: Case, rank: RankState, stage: str | None, lingerers: list[Linge
         example=commands.signalling(case.snapshot, "kill", processes),
     )
     kind = lingerers[0].kind if lingerers else None
-    in_a_pool = any(frameworks.role(frame) is Role.POOL_TASK for each in lingerers for frame in as_frames(each.frames))
+    in_a_pool = any(frameworks.role(frame) is Role.POOL_TASK for each in lingerers for frame in each.frames)
     if kind and (stage == _JOINING or in_a_pool):
         how = "terminate()" if kind == "child" else "setting a threading.Event that it checks"
         return [Fix(f"Tell the {kind} to stop before waiting for it, by {how}.", "", "Its unfinished work."), end]

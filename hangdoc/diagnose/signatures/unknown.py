@@ -25,7 +25,6 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Hint, Support, Verdict
 from hangdoc.diagnose.model.traits import Tier, Traits
 from hangdoc.evidence.outside import Outside
-from hangdoc.evidence.snapshot import as_frames
 
 ID = "unknown"
 TRAITS = Traits(Tier.TRANSPORT, is_default=True)
@@ -175,7 +174,7 @@ def _of_one_stack(case: Case) -> Finding:
 
 
 def _of_a_profile(case: Case) -> str:
-    own = list(filter(frameworks.is_user_code, as_frames(case.logs.read.profile)))
+    own = list(filter(frameworks.is_user_code, case.logs.read.profile))
     where = f" Of your code, {own[0].function}() in {own[0].file.rpartition('/')[2]} leads it." if own else ""
     job = f" of a {NAMES[kind]} job" if (kind := parallelism(case)) else ""
     return f"This is a `py-spy top` table{job}.{where}"

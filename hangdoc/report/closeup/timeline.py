@@ -18,7 +18,7 @@ from hangdoc.diagnose.model.result import Finding
 from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp, Pass
 from hangdoc.evidence.outside import GroupRecord
 from hangdoc.evidence.ranges import name_ranks
-from hangdoc.evidence.snapshot import Snapshot, as_frames
+from hangdoc.evidence.snapshot import Snapshot
 from hangdoc.report.closeup.views import Event, Moment, Track
 from hangdoc.report.wording import file_line
 
@@ -174,7 +174,7 @@ def _flown(kinds: dict[int, int], record: GroupRecord, number: int) -> Event:
     if number > record.last_sequence:
         return _NOT_REACHED
     if call := next((call for call in record.pending if call.sequence == number), None):
-        own = next(filter(is_user_code, as_frames(call.frames)), None)
+        own = next(filter(is_user_code, call.frames), None)
         return Event(
             _sized(call.operation or "a collective", call.elements), f"open{f', {file_line(own)}' if own else ''}"
         )

@@ -18,7 +18,7 @@ from hangdoc.report.fixes import first_fix
 from hangdoc.supervise.output import files
 from hangdoc.supervise.output.originals.unmasking import unmasked
 from hangdoc.supervise.output.patch import patch_file
-from hangdoc.supervise.output.patch.making import make_patch
+from hangdoc.supervise.output.patch.from_edits import make_patch
 from hangdoc.supervise.output.streams import STDERR, STDOUT, Stream, complain, on_github, tell
 
 EXIT_HUNG = 3

@@ -18,7 +18,7 @@ from hangdoc.diagnose.pipeline.ending import allowed_in
 from hangdoc.errors import is_debugging, own_fault
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.snapshot import Snapshot
-from hangdoc.report import terminal
+from hangdoc.report import terminal, wording
 from hangdoc.supervise.cluster.share_node import ShareNode
 from hangdoc.supervise.ending import kill, last_snapshot
 from hangdoc.supervise.output.streams import STDERR, tell
@@ -252,7 +252,7 @@ class Observer:
 
     def _earlier_ends(self) -> list[str]:
         ends = zip(self._ended, self._kept, strict=False)
-        return [f"Earlier, hangdoc ended a job. {terminal.gist(each)} {kept}" for (each, _), kept in ends]
+        return [f"Earlier, hangdoc ended a job. {wording.gist(each)} {kept}" for (each, _), kept in ends]
 
     def _keep(self, diagnosis: Diagnosis, snapshot: Snapshot | None) -> Diagnosis:
         """Before the report, whose files may block until the job has gone."""
@@ -296,10 +296,10 @@ class Observer:
         if reported and ending.by in ("hang", "timeout") and self._output.repeats:
             self._output.repeat(*reported)
         elif ending.by == "hang":
-            said = [*self._kept, *(terminal.gist(each) for each, _ in self._ended)]
+            said = [*self._kept, *(wording.gist(each) for each, _ in self._ended)]
         else:
             said = [*self._earlier_ends(), *self._kept[len(self._ended) :]]
-            said += [terminal.gist(self._reported[0])] if self._reported and died_of_it and ending.by == "job" else []
+            said += [wording.gist(self._reported[0])] if self._reported and died_of_it and ending.by == "job" else []
         for sentence in said:
             say(sentence)
         if reported and (ending.by != "job" or died_of_it):

@@ -17,7 +17,7 @@ from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.evidence.config import Config
 from hangdoc.evidence.snapshot import Rank, Snapshot
 from hangdoc.evidence.zero3 import Model
-from hangdoc.supervise.output.patch.making import make_patch
+from hangdoc.supervise.output.patch.from_edits import make_patch
 from tests.support.fixes import PATCH, apply_patch
 from tests.support.jobs import started
 

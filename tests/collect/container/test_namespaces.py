@@ -15,7 +15,7 @@ import pytest
 
 from hangdoc.diagnose.model.result import Edit
 from hangdoc.evidence import fileformat
-from hangdoc.supervise.output.patch.making import make_patch
+from hangdoc.supervise.output.patch.from_edits import make_patch
 from tests.support import machine, seccomp
 from tests.support.container import (
     ID,

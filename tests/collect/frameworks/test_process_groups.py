@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hangdoc.collect.discovery.target import find_job
 from hangdoc.evidence import fileformat
-from hangdoc.supervise.cluster import saved
+from hangdoc.supervise.cluster import saved_parts
 from hangdoc.supervise.dump import start_capture
 from hangdoc.supervise.portable import build
 from tests import testbed
@@ -181,7 +181,7 @@ def test_the_portable_file_shows_the_same(seen):
 
 def test_the_snapshots_of_several_hosts_merge_to_the_same(seen):
     parts = {rank.id: replace(seen.closely, ranks=[replace(rank, host=rank.id)]) for rank in seen.closely.ranks}
-    assert state_in(saved.merged(parts)) == state_in(seen.closely)
+    assert state_in(saved_parts.merged(parts)) == state_in(seen.closely)
 
 
 @pytest.mark.parametrize("has_calls", [True, False], ids=["recorder", "no-recorder"])

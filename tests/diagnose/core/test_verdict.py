@@ -87,7 +87,7 @@ def test_same_line_with_other_locals_is_progress():
     snapshot = job(REDUCE, BARRIER)
     for rank in snapshot.ranks:
         for sample in rank.samples:
-            sample.threads[0].locals_digest = str(sample.time)
+            sample.threads[0].frame_digests = [hash(sample.time)] * len(snapshot.stacks[sample.threads[0].stack])
     assert verdict(snapshot) == "progressing"
 
 
@@ -105,7 +105,7 @@ def test_backward_on_a_thread_of_its_own_is_joined_to_the_main_stack():
     for sample in snapshot.ranks[0].samples:
         sample.threads[:0] = [
             Thread(stack_key([])),
-            Thread(stack_key(logger), locals_digest=str(sample.time)),
+            Thread(stack_key(logger), frame_digests=[hash(sample.time)] * len(logger)),
             Thread(stack_key(hooks)),
         ]
     report = report_of(snapshot)

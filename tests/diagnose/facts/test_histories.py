@@ -4,8 +4,7 @@ import pytest
 
 from hangdoc.evidence import fileformat
 from hangdoc.evidence.history import History, IssuedOp, Pass, Route
-from hangdoc.evidence.lifecycle import Place
-from hangdoc.evidence.snapshot import Rank, Snapshot
+from hangdoc.evidence.snapshot import Frame, Rank, Snapshot
 from hangdoc.evidence.zero3 import Model, Module
 from tests.support.constructed import SCRIPT, SYNCHRONIZE, job, own, report_of
 
@@ -15,7 +14,7 @@ MODEL = Model([Module("", "Net"), *(Module(name, "Linear", 0) for name in NAMES[
 
 def with_histories(snapshot, passes=(), calls=(), groups=None):
     """A rank's passes are words of its modules' names. One that ends in "~" was cut short. Calls are "name:size"."""
-    snapshot.models, snapshot.sites = {"net": MODEL}, [Place("main", SCRIPT, 7)]
+    snapshot.models, snapshot.sites = {"net": MODEL}, [Frame("main", SCRIPT, 7)]
     for number, rank in enumerate(snapshot.ranks):
         rank.history = History(calls=[IssuedOp(groups[number], 1, "all_gather", 4, 0)] if groups else [])
         for step, word in enumerate(passes[number].split() if passes else ()):

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from hangdoc.evidence.history import History, IssuedOp
-from hangdoc.evidence.lifecycle import ExitedRank, Place
-from hangdoc.evidence.snapshot import MissingRanks, Rank, Snapshot
+from hangdoc.evidence.lifecycle import ExitedRank
+from hangdoc.evidence.snapshot import Frame, MissingRanks, Rank, Snapshot
 from hangdoc.evidence.trainer import Hook, Trainer
 from hangdoc.evidence.values import Value
 from tests.support.constructed import SCRIPT, c10d, library, recorded, report_of
@@ -209,7 +209,7 @@ def crashed(script, *marks):
     names = [next(node.name for node in ast.parse("\n".join(script.lines)).body if node.end_lineno >= n) for n in lines]
     calls = (IssuedOp("0", 7, "all_gather", 10 + n, n if mark else None) for n, mark in enumerate(marks))
     ranks = [Rank(str(n), n, source="agent", history=History(calls=[call])) for n, call in enumerate(calls)]
-    sites = [Place(name, SCRIPT, line) for name, line in zip(names, lines, strict=True)]
+    sites = [Frame(name, SCRIPT, line) for name, line in zip(names, lines, strict=True)]
     return Snapshot(ranks, len(ranks), sources=script.sources, sites=sites, exit_status=1)
 
 

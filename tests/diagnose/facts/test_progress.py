@@ -27,7 +27,9 @@ def awaited(frames, main=(0, 0, 0), beside=None, **rates):
     snapshot = job(BARRIER, frames, seconds=60)
     snapshot.stall_seconds, snapshot.stacks[stack_key(THREAD)] = 10, THREAD
     for sample in snapshot.ranks[1].samples:
-        sample.threads += [Thread(stack_key(THREAD), "Thread-1", locals_digest=str(sample.time))] if beside else []
+        sample.threads += (
+            [Thread(stack_key(THREAD), "Thread-1", frame_digests=[hash(sample.time)] * len(THREAD))] if beside else []
+        )
         for id, (thread, usage) in enumerate(zip(sample.threads, (main, beside), strict=False)):
             thread.usage = Usage(id, *(rate * sample.time for rate in usage))
         sample.cpu_seconds = sum(thread.usage.cpu_seconds for thread in sample.threads)
@@ -83,7 +85,7 @@ def test_listener_in_recv_does_not_speak_for_the_main_thread(frames):
     snapshot, listener = awaited(frames, beside=(0, 0, 0)), [c10d("recv"), *THREAD]
     snapshot.stall_seconds, snapshot.stacks[stack_key(listener)] = None, listener
     for sample in snapshot.ranks[1].samples:
-        sample.threads[1].stack, sample.threads[1].locals_digest = stack_key(listener), ""
+        sample.threads[1].stack, sample.threads[1].frame_digests = stack_key(listener), []
     assert outcome(snapshot)[0] == "waiting"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.supervise.cluster.saved import merged
+from hangdoc.supervise.cluster.saved_parts import merged
 from tests.support.constructed import recorded, report_of
 from tests.support.jobs import SNAPSHOTS
 from tests.support.many import apart

@@ -10,7 +10,7 @@ from hangdoc.evidence.hosts import Gap, Reach
 from hangdoc.evidence.snapshot import MissingRanks
 from hangdoc.evidence.values import Value
 from hangdoc.report import markdown, terminal
-from hangdoc.supervise.cluster.saved import merged
+from hangdoc.supervise.cluster.saved_parts import merged
 from tests.support.constructed import SYNCHRONIZE, c10d, job, own, recorded, report_of
 from tests.support.many import apart, host_name, with_odd_ranks
 

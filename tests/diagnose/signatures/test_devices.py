@@ -5,7 +5,7 @@ import pytest
 from hangdoc.diagnose.pipeline.diagnosis import diagnose
 from hangdoc.evidence.mesh import Membership, ProcessGroup
 from hangdoc.evidence.outside import Call, Communicator, Outside
-from hangdoc.evidence.snapshot import GpuLoad, MissingRanks, Usage, as_places
+from hangdoc.evidence.snapshot import GpuLoad, MissingRanks, Usage
 from tests.support.constructed import SYNCHRONIZE, c10d, job, library, own
 from tests.support.scripted import Script, at
 
@@ -97,7 +97,7 @@ def test_first_transfers_connect_inside_the_call(peers, verdict):
 
 
 def ring_of_receives(script, frames, *resting):
-    calls = (Call(5, "recv", 9.0, 4, as_places(frames), peer=(rank - 1) % 3, order=9) for rank in range(3))
+    calls = (Call(5, "recv", 9.0, 4, frames, peer=(rank - 1) % 3, order=9) for rank in range(3))
     groups = (world(5, 4, 3, "RECV", pending=[call], collectives=2) for call in calls)
     return outcome(with_groups(script.snapshot(*[at("rests", resting)] * 3, gpu=True), *groups))[0]
 

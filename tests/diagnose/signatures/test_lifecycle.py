@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoc.evidence.lifecycle import Connection, Error, ExitedRank, Life, Meeting, Place, Process
+from hangdoc.evidence.lifecycle import Connection, Error, ExitedRank, Life, Meeting, Process
 from hangdoc.evidence.snapshot import Frame, GpuLoad, MissingRanks, SourceFile, Thread, stack_key
 from tests.support.constructed import FETCH, SCRIPT, SYNCHRONIZE, c10d, job, library, own, report_of, tensor
 
@@ -36,9 +36,9 @@ def standard(file, function):
 REDUCE, ON_THE_GPU = [c10d("all_reduce"), own("main", 3)], [SYNCHRONIZE, FETCH, own("main", 3)]
 JOIN, DESTROY = [c10d("init_process_group"), own("main", 1)], [c10d("destroy_process_group"), own("main", 12)]
 SHUTDOWN, PDB = [standard("threading.py", "_shutdown")], [standard("pdb.py", "interaction"), own("main", 3)]
-RAISED = Error("KeyError", "", [Place("main", SCRIPT, 3, "train.py")], "handled")
+RAISED = Error("KeyError", "", [Frame("main", SCRIPT, 3, "train.py")], "handled")
 C10D = c10d("all_reduce")
-LOST = Error("RuntimeError", "Connection closed by peer", [Place(C10D.function, C10D.file, 1, C10D.short_file)])
+LOST = Error("RuntimeError", "Connection closed by peer", [Frame(C10D.function, C10D.file, 1, C10D.short_file)])
 
 
 def ours(snapshot):
@@ -91,7 +91,7 @@ def test_gpu_rank_that_handles_an_error(line, blamed):
 
 def test_error_that_a_library_handles_for_itself_is_no_death():
     inside = library("torch/distributed/utils.py", "probe")
-    error = Error("KeyError", "", [Place(inside.function, inside.file, 1, inside.short_file)], "handled")
+    error = Error("KeyError", "", [Frame(inside.function, inside.file, 1, inside.short_file)], "handled")
     assert ours(with_lives(job([c10d("barrier"), inside, own("main", 3)], REDUCE), Life(error=error))) == []
 
 

@@ -55,8 +55,8 @@ def test_wait_that_is_no_longer_than_earlier_ones_is_progress():
     snapshot = profiled(slow({1}, step=1, excess=4))
     for rank in snapshot.ranks:
         for sample in rank.samples:
-            sample.threads[0].locals_digest, sample.threads[0].stack = (
-                "",
+            sample.threads[0].frame_digests, sample.threads[0].stack = (
+                [],
                 stack_key(TOKENIZE if rank.rank == 1 else REDUCE),
             )
     assert answer(snapshot) == [([1], 4, "code")]
@@ -68,7 +68,7 @@ def test_wait_that_is_no_longer_than_earlier_ones_is_progress():
 def test_long_kernel_on_a_line_without_a_name_for_its_wait_is_progress():
     snapshot = profiled(lambda *_: [Phase(MODEL, 0.3), Phase(COMPARE, 3)], cuda=True, wait=COMPARE)
     for sample in (sample for rank in snapshot.ranks for sample in rank.samples):
-        sample.threads[0].locals_digest, sample.threads[0].stack = "", stack_key(COMPARE)
+        sample.threads[0].frame_digests, sample.threads[0].stack = [], stack_key(COMPARE)
         sample.gpu = GpuLoad(100, 0, 100)
     assert answer(snapshot) == []
     for rank in snapshot.ranks:

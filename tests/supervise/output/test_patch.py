@@ -15,8 +15,8 @@ from hangdoc.evidence.config import Config, Options
 from hangdoc.evidence.snapshot import Frame, Rank, Snapshot, SourceFile
 from hangdoc.readers import config
 from hangdoc.supervise.output.originals import lookup
-from hangdoc.supervise.output.patch import making
-from hangdoc.supervise.output.patch.making import make_patch
+from hangdoc.supervise.output.patch import from_edits
+from hangdoc.supervise.output.patch.from_edits import make_patch
 
 CODE = b"def step(x):\n    a = x + 1\n    b = a * 2\n    return b\n"
 NEW = "    sync()"
@@ -154,7 +154,7 @@ def test_what_is_missing_no_regular_file_or_slow_is_refused(job, monkeypatch):
     os.mkfifo(job / "a.py")
     assert "not a regular file" in make_patch(edits, snapshot, False).refusal
     released = threading.Event()
-    monkeypatch.setattr(making, "_SECONDS", 0.05)
+    monkeypatch.setattr(from_edits, "_SECONDS", 0.05)
     monkeypatch.setattr(lookup, "find", lambda *_: released.wait(30))
     assert "did not finish" in make_patch(edits, snapshot, False).refusal
     released.set()

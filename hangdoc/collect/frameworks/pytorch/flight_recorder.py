@@ -17,8 +17,8 @@ from hangdoc.collect.memory.heap import BadRead, Heap
 from hangdoc.collect.memory.statics import Statics
 from hangdoc.collect.stacks import frames
 from hangdoc.collect.stacks.pyspy import SpyFrame
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.outside import MAX_PENDING, Call
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.readers import open_calls
 from hangdoc.readers.open_calls import Entry, Launch
 
@@ -131,7 +131,7 @@ def _group_ids(heap: Heap, head: _Head, statuses: Collection[int]) -> dict[int, 
 
 
 def read(
-    heap: Heap, address: int, members: dict[int, Sequence[int]], places: Callable[[list[SpyFrame]], list[Place]]
+    heap: Heap, address: int, members: dict[int, Sequence[int]], places: Callable[[list[SpyFrame]], list[Frame]]
 ) -> dict[int, Recorded]:
     """The groups are given, and returned, by the address of their status. Of one that made no call, it has nothing."""
     if (head := _head(heap, address)) is None:

@@ -14,8 +14,8 @@ from hangdoc.collect.memory.interpreter import Modules
 from hangdoc.collect.memory.statics import statics_beside
 from hangdoc.collect.stacks.pyspy import SpyFrame
 from hangdoc.collect.system import procfs
-from hangdoc.evidence.lifecycle import Place
 from hangdoc.evidence.mesh import ProcessGroup
+from hangdoc.evidence.snapshot import Frame
 
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _YES = ("1", "y", "yes", "t", "true")
@@ -87,7 +87,7 @@ class GroupReader:
             self._dicts = c10d["_pg_group_ranks"], c10d["_pg_names"]
         return self._dicts
 
-    def add_open_calls(self, heap: Heap, places: Callable[[list[SpyFrame]], list[Place]]) -> None:
+    def add_open_calls(self, heap: Heap, places: Callable[[list[SpyFrame]], list[Frame]]) -> None:
         """To the groups of the last sample, but for those that have moved on since."""
         for kind in {backend.kind for backend in self._backends}:
             own = {each.status: each for each in self._backends if each.kind == kind and each.status}

@@ -7,7 +7,6 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.source.call_path import Level
 from hangdoc.evidence.history import OF_ONE_SIZE, IssuedOp
-from hangdoc.evidence.snapshot import as_frames
 
 # On the CPU a call that does not match blocks or fails. If every rank went on for longer, C++ made up the difference,
 # as it does under DDP's Join.
@@ -41,5 +40,5 @@ def _as_op(case: Case, call: IssuedOp) -> Op:
     # NCCL gathers tensors of different sizes.
     is_compared = call.operation in OF_ONE_SIZE and not (case.on_gpus and call.operation == "all_gather")
     site = case.snapshot.sites[call.site : call.site + 1] if call.site is not None else []
-    elements, frames = call.elements if is_compared else None, tuple(as_frames(site))
+    elements, frames = call.elements if is_compared else None, tuple(site)
     return Op(call.operation, elements=elements, queue=call.group, sequence=call.number, frames=frames)

@@ -12,8 +12,7 @@ from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.tree import Tree
 from hangdoc.diagnose.source.evaluate import show
 from hangdoc.evidence.history import History, Pass
-from hangdoc.evidence.lifecycle import Place
-from hangdoc.evidence.snapshot import Snapshot
+from hangdoc.evidence.snapshot import Frame, Snapshot
 from hangdoc.evidence.values import Value
 
 _MAX_SHOWN = 3
@@ -23,7 +22,7 @@ _MAX_SHOWN = 3
 class Side:
     ranks: list[RankState]  # as they were then: without frames, and with that pass's batch
     modules: list[int]  # the whole pass, as far as it is known
-    site: Place | None
+    site: Frame | None
     changed: bool  # from what these ranks did in the pass before
 
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.local.wait_chain import End, Wait, WaitChain, awaits_a_batch, wait_chains
-from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks import build_in
 from hangdoc.diagnose.frameworks.python import COMPILER_PROGRAM
 from hangdoc.diagnose.model.roles import Role
 

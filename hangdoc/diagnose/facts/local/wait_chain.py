@@ -11,8 +11,8 @@ from hangdoc.diagnose.facts.case import Case, once_per_case
 from hangdoc.diagnose.facts.local import holding, into_engines, servers
 from hangdoc.diagnose.facts.local.actors import Actor, Host
 from hangdoc.diagnose.facts.local.into_engines import Part
+from hangdoc.diagnose.frameworks import awaits_batch, worker_poll
 from hangdoc.diagnose.frameworks.engines import moves_weights
-from hangdoc.diagnose.frameworks.frames import awaits_batch, worker_poll
 from hangdoc.diagnose.frameworks.python import BETWEEN_PROCESSES, SERVES_A_QUEUE
 from hangdoc.diagnose.frameworks.pytorch import REBUILDS_A_TENSOR
 from hangdoc.diagnose.model.engines import Stance

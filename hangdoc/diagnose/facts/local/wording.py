@@ -10,7 +10,7 @@ from hangdoc.diagnose.facts.engines import is_a_worker
 from hangdoc.diagnose.facts.local import holding
 from hangdoc.diagnose.facts.local.actors import Actor
 from hangdoc.diagnose.facts.local.wait_chain import End, Step, Wait, WaitChain, lock_of, wants_to_enter
-from hangdoc.diagnose.frameworks.frames import build_in
+from hangdoc.diagnose.frameworks import build_in
 from hangdoc.diagnose.model.roles import Role
 from hangdoc.evidence.host import Channel, Party, Process
 

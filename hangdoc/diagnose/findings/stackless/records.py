@@ -8,7 +8,7 @@ from hangdoc.diagnose.facts.case import SETTLED_SECONDS
 from hangdoc.diagnose.facts.describe import are, in_order, listed, verb
 from hangdoc.diagnose.facts.dumps import by_group, graph_of_dumps
 from hangdoc.diagnose.findings.stackless.account import MISMATCH, SAME_ORDER, Account, lagging
-from hangdoc.diagnose.frameworks.frames import own_frame
+from hangdoc.diagnose.frameworks import own_frame
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.result import Finding, Link, Location
 from hangdoc.evidence.outside import Call, GroupRecord, Outside, RecorderGap

@@ -8,7 +8,7 @@ from hangdoc.diagnose import frameworks
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.local.wait_chain import End, follow
 from hangdoc.diagnose.fixes.config.settings import Values, has_no_code, trainer_fixes, trainer_options, value_of
-from hangdoc.diagnose.frameworks.frames import worker_poll
+from hangdoc.diagnose.frameworks import worker_poll
 from hangdoc.diagnose.frameworks.names import CALLS_A_CALLBACK, FETCHES_A_FILE, TRACKERS
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Fix

@@ -12,7 +12,7 @@ from hangdoc.diagnose.facts.local.holding import Use
 from hangdoc.diagnose.facts.local.wait_chain import End, Step, Wait, WaitChain, awaits_a_task, lock_of, wants_to_enter
 from hangdoc.diagnose.fixes import edits
 from hangdoc.diagnose.fixes.local import source
-from hangdoc.diagnose.frameworks.frames import worker_poll
+from hangdoc.diagnose.frameworks import worker_poll
 from hangdoc.diagnose.model.result import Edit, Fix
 from hangdoc.diagnose.source.syntax import argument, find, last_line
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import activities, named, ranks_are, verb
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.frameworks.frames import makes_a_group
+from hangdoc.diagnose.frameworks import makes_a_group
 from hangdoc.diagnose.model.ops import Op
 from hangdoc.diagnose.model.result import Finding, Fix
 from hangdoc.diagnose.signatures.collective_mismatch.fixes import ID

@@ -7,7 +7,7 @@ from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.describe import named, sentence
 from hangdoc.diagnose.facts.history.calls import levels_of
 from hangdoc.diagnose.findings import draft
-from hangdoc.diagnose.frameworks.frames import own_frame
+from hangdoc.diagnose.frameworks import own_frame
 from hangdoc.diagnose.model.result import Finding, Link, Location
 from hangdoc.diagnose.source.syncs import BACKWARD, FORWARD
 

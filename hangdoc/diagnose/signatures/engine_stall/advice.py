@@ -8,8 +8,7 @@ from hangdoc.diagnose.facts import timeouts
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.fixes.local.sleeps import end_the_wait
-from hangdoc.diagnose.frameworks import engines
-from hangdoc.diagnose.frameworks.frames import caller, own_frame
+from hangdoc.diagnose.frameworks import caller, engines, own_frame
 from hangdoc.diagnose.model.engines import Duty
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Finding, Fix

@@ -7,7 +7,7 @@ from hangdoc.diagnose.frameworks.pytorch import LOST_ITS_PEERS
 from hangdoc.diagnose.model.result import Finding, Fix, Location
 from hangdoc.diagnose.model.roles import CALLS, Role
 from hangdoc.evidence.lifecycle import Error
-from hangdoc.evidence.snapshot import Frame, as_frames
+from hangdoc.evidence.snapshot import Frame
 from hangdoc.evidence.values import MASK
 
 ID = "rank-died"
@@ -27,7 +27,7 @@ def told(error: Error) -> str:
 
 
 def user_frames(error: Error) -> list[Frame]:
-    return list(filter(frameworks.is_user_code, as_frames(error.traceback)))
+    return list(filter(frameworks.is_user_code, error.traceback))
 
 
 def place(error: Error) -> Location | None:
@@ -35,7 +35,7 @@ def place(error: Error) -> Location | None:
 
 
 def is_a_symptom(error: Error) -> bool:
-    communicates = frameworks.resting_role(as_frames(error.traceback)) in _COMMUNICATES
+    communicates = frameworks.resting_role(error.traceback) in _COMMUNICATES
     return error.type.startswith("Dist") or (communicates and bool(LOST_ITS_PEERS.search(error.message)))
 
 

@@ -21,7 +21,6 @@ from hangdoc.diagnose.signatures.rank_died import errors
 from hangdoc.diagnose.source.index import Scope
 from hangdoc.diagnose.source.syntax import last_line
 from hangdoc.evidence.lifecycle import Error
-from hangdoc.evidence.snapshot import as_frames
 
 _FINALLY, _EXCEPT = "a `finally` block", "an `except` block"
 # Under their own names, the imports would hide the module's from the rest of the function.
@@ -50,7 +49,7 @@ def _stuck(case: Case, rank: RankState, error: Error) -> Stuck | None:
     if error.state == "escaped":
         return Stuck(rank, error, teardown) if teardown else None
     # A traceback ends, for now, in the frame that caught it.
-    caught = {(frame.function, frame.file) for frame in as_frames(error.traceback[-1:])}
+    caught = {(frame.function, frame.file) for frame in error.traceback[-1:]}
     catcher = next((frame for frame in frames if (frame.function, frame.file) in caught), None)
     if catcher is None:
         return None
