@@ -1,6 +1,7 @@
 """Lets hangdoc read this process where ptrace is denied. It runs in the job's Python, from 3.9 on.
 
 It uses the standard library alone and imports its own modules relatively, so the folder works under any name.
+It lends its memory and dumps no stack: faulthandler takes no lock and can crash a running job, and a `repr` runs code.
 """
 
 import sys

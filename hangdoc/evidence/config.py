@@ -11,7 +11,7 @@ PATCH_FILE = f"{PATCH_FOLDER}/sitecustomize.py"
 
 class Setting(Struct, frozen=True, omit_defaults=True):
     value: bool | int | None = None  # None: it is given, as something else
-    line: int | None = None  # None: on the command line, which overrides the file
+    line: int | None = None  # None: on the command line, or on lines that no edit may replace
     indent: int = 0
     lines: int = 1  # a list may go on below its key
 

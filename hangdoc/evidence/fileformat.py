@@ -1,4 +1,9 @@
-"""Snapshots as bytes. docs/snapshots.md gives the rules for changing the format."""
+"""Snapshots as bytes.
+
+Every released version must open, whole, in every later hangdoc. A new field with a default needs no new version. For
+any other change raise VERSION, migrate the older versions here, and add a file to fixtures/formats/, whose files never
+change.
+"""
 
 from __future__ import annotations
 

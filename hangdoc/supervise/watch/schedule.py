@@ -1,4 +1,4 @@
-"""Which ranks to sample, and when. docs/watching.md gives the reasons and the cost.
+"""Which ranks to sample, and when.
 
 Ticks show when no rank's line or counts change. They do not see variables, or work on one line, so the sentinel is
 sampled in full: a job hangs only if every rank rests. A rover visits the others in turn. Only when one of the three

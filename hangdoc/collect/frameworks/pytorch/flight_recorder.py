@@ -1,6 +1,8 @@
 """PyTorch's Flight Recorder, as it lies in memory. That needs neither the GIL nor the CUDA driver, as a dump does.
 
 Each backend's library has one: `FlightRecorder<Event>` in FlightRecorder.hpp, `NCCLTraceBuffer` before torch 2.6.
+A call from autograd's own thread has no stack. Before torch 2.8 an uneven all_gather has no operation, and in 2.5 a
+batch of transfers counts as a collective.
 """
 
 from __future__ import annotations

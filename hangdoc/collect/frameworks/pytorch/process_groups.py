@@ -1,4 +1,7 @@
-"""Each process group's timeout and status. Offsets vary by build, so a part is found by its class, or not at all."""
+"""Each process group's timeout and status. Offsets vary by build, so a part is found by its class, or not at all.
+
+NCCL's transfers put their own numbers into the status. gloo counts its transfers there, and records none.
+"""
 
 from __future__ import annotations
 
