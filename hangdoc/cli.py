@@ -1,6 +1,7 @@
 """Parses the command line and calls. Everything else is imported late, which keeps --help quick."""
 
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from hangdoc.errors import EXIT_CANNOT_LOOK, CannotLook, is_debugging, own_fault
 if TYPE_CHECKING:
     from hangdoc.supervise.cluster.host_options import HostOptions
 
+_SUGGEST_COMMANDS = {"dump", "watch", "analyze", "doctor", "demo"}
 _EXIT_BEFORE_THE_JOB = 125
 _HOST_SECONDS = 20.0
 
@@ -22,6 +24,9 @@ _HOST_SECONDS = 20.0
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         """The parser quotes the argument that it refuses, which may be the job's command in the wrong place."""
+        from hangdoc.supervise.search_path import undo_uvx
+
+        undo_uvx()
         try:
             return super().invoke(ctx)
         except Exception as error:
@@ -384,6 +389,10 @@ def demo(
 def main() -> None:
     try:
         status = _call()
+        if _SUGGEST_COMMANDS.intersection(sys.argv[1:2]) and os.isatty(2):
+            from hangdoc.supervise.search_path import advise
+
+            advise()
     finally:
         if streams := sys.modules.get("hangdoc.supervise.output.streams"):
             streams.STDOUT.drain()

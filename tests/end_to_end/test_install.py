@@ -1,5 +1,6 @@
 """hangdoc as users get it: in an environment of its own, without torch, away from the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import psutil
 import pytest
 
 from tests.support import machine
-from tests.support.jobs import ROOT
+from tests.support.jobs import BIN, ROOT
+from tests.support.terminal import terminal
 
 pytestmark = [pytest.mark.live, pytest.mark.patient]
 
@@ -55,3 +57,20 @@ def test_demo_runs_when_installed(source, version, tmp_path):
     refused = subprocess.run([tmp_path / "env/bin/hangdoc", "demo", "--real"], capture_output=True, text=True, **bare)
     assert refused.returncode == 2
     assert "needs torch and deepspeed" in refused.stderr
+
+
+def test_uvx_keeps_its_python_from_the_job_and_the_reports_commands_can_be_typed(tmp_path):
+    uvx = [BIN / "uvx", "--cache-dir", tmp_path / "cache", "--from", git_url(tmp_path), "hangdoc"]
+    (own := tmp_path / "bin").mkdir()
+    (own / "python").symlink_to(sys.executable)
+    path = f"PATH={own}:/usr/bin:/bin"
+    assert run("env", path, *uvx, "run", "--", "sh", "-c", "command -v python").stdout == f"{own}/python\n"
+    with terminal(tmp_path) as screen:
+        screen.enter("export", path)
+        screen.enter(*uvx, "analyze", ROOT / "fixtures/snapshots/speech.json")
+        screen.wait_for("status 3")
+        screen.press("-l", re.search(r"in this shell: (.*)", screen.text)[1])
+        screen.press("Enter")
+        screen.enter("hangdoc", "analyze", ROOT / "fixtures/snapshots/speech.json")
+        screen.wait_for("status 3", 2)
+        assert screen.text.count("in this shell") == 1
