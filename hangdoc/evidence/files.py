@@ -126,9 +126,9 @@ class LogFile(Struct, omit_defaults=True):
     cut_short: bool = False  # its archive or compressed stream ends early, in it or after it
     begins_at: int = 0  # the line at which its last run does, if those before were left out
     refusal: str | None = None
-    attempts: list[LoggedOp] = []
+    ops: list[LoggedOp] = []
     statuses: list[LoggedStatus] = []
-    signs: list[LogEvent] = []
+    events: list[LogEvent] = []
     errors: list[Raised] = []
     bar: Bar | None = None  # the last before any timeout
     steps_before_timeouts: list[int] = []  # the lines of the last few
@@ -140,7 +140,7 @@ class LogFile(Struct, omit_defaults=True):
     @property
     def is_folded(self) -> bool:
         """Ray has left out the lines that ranks repeat."""
-        return any(event.kind == "folded" for event in self.signs)
+        return any(event.kind == "folded" for event in self.events)
 
 
 class Settings(Struct, omit_defaults=True):
@@ -165,7 +165,7 @@ class Settings(Struct, omit_defaults=True):
 class Files(Struct, omit_defaults=True):
     """What `analyze` read, beside the ranks' stacks."""
 
-    transcripts: list[LogFile] = []
+    logs: list[LogFile] = []
     settings: Settings = field(default_factory=Settings)
     profile: list[Frame] = []  # the rows of `py-spy top`, busiest first; the line is 0 where it gives none
     workers: list[list[Frame]] = []  # the stacks of DataLoader workers

@@ -103,7 +103,7 @@ class Clock:
             for stamp in filter(None, after):
                 firsts.setdefault(stamp.clock, stamp)
             log.ends = list(firsts.values())
-            limits = [each.seconds for each in log_file.attempts if each.line == lines[ended].number and each.seconds]
+            limits = [each.seconds for each in log_file.ops if each.line == lines[ended].number and each.seconds]
             log.waited = limits[0] if limits and log.ends_in_a_step else None
         if log.work or log.waiting:
             log.last = _latest([log.work, *stamps])
@@ -167,7 +167,7 @@ def _drop_old_faults(log: _Log, last_step: Stamp | None) -> None:
     """The kernel's log goes back to the boot, in a time zone of its own."""
     old = {number for number, at in log.dated.items() if last_step and at.of_year and at.until(last_step) > _MAX_ZONES}
     log.log_file.faults = [each for each in log.log_file.faults if each.line not in old]
-    log.log_file.signs = [each for each in log.log_file.signs if each.kind != "network" or each.last not in old]
+    log.log_file.events = [each for each in log.log_file.events if each.kind != "network" or each.last not in old]
 
 
 def _mark_monitors(
@@ -200,7 +200,7 @@ def _stamps(lines: list[Line], log_file: LogFile) -> list[Stamp | None]:
     if not any(line.received for line in lines):
         return own
     given = list(map(received, lines))
-    lasted = max([_span(own), *(each.seconds or 0 for each in log_file.attempts)])
+    lasted = max([_span(own), *(each.seconds or 0 for each in log_file.ops)])
     return own if _span(given) < lasted / 2 else [one or other for one, other in zip(given, own, strict=True)]
 
 
@@ -210,13 +210,13 @@ def _span(stamps: list[Stamp | None]) -> float:
 
 
 def _lines_of(log_file: LogFile, kinds: set[LogEventKind]) -> set[int]:
-    return {number for event in log_file.signs if event.kind in kinds for number in (event.first, event.last)}
+    return {number for event in log_file.events if event.kind in kinds for number in (event.first, event.last)}
 
 
 def _end_of(lines: list[Line], stamps: list[Stamp | None], log_file: LogFile) -> int:
     """The index of the line that ended the job's last run, or their number."""
     began = max(_lines_of(log_file, _STARTS), default=0)
-    ends = _lines_of(log_file, _ENDS) | {each.line for each in log_file.attempts if each.source == "timeout"}
+    ends = _lines_of(log_file, _ENDS) | {each.line for each in log_file.ops if each.source == "timeout"}
     ends |= {line.number for line, stamp in zip(lines, stamps, strict=True) if stamp and stamp.clock == "slurm"}
     number = min((each for each in ends if each >= began), default=None)
     # It may be glued to a progress bar.

@@ -57,7 +57,7 @@ class Collection:
         self._clock = Clock()
 
     def add_refused(self, name: str, why: str) -> None:
-        self.files.transcripts.append(LogFile(redaction.path(name), refusal=why))
+        self.files.logs.append(LogFile(redaction.path(name), refusal=why))
 
     def add_recorder_dump(self, name: str, data: bytes) -> None:
         """A dump does not hold its rank. PyTorch ends the file's name with it."""
@@ -74,7 +74,7 @@ class Collection:
         for call in calls:
             call.frames = [frame(each.function, each.file, each.line) for each in call.frames]
         self._recorded[id] = min(calls, key=lambda call: call.order or 0).frames if calls else []
-        self.files.transcripts.append(LogFile(redaction.path(name), [_DUMP]))
+        self.files.logs.append(LogFile(redaction.path(name), [_DUMP]))
 
     def add_text(self, name: str, text: str, skimmed: bool = False, lost_trouble: bool = False) -> None:
         lines, rank = clean(text), _rank_in(name)
@@ -90,7 +90,7 @@ class Collection:
             squeezed, formats, reports = _read_its_course(lines, rank, log_file)
         log_file.faults = faults.read(squeezed, rank)
         has_gaps = skimmed or log_file.is_folded
-        self._nccl_calls.read(lines, len(self.files.transcripts), has_gaps)
+        self._nccl_calls.read(lines, len(self.files.logs), has_gaps)
         self._stacks.read(lines, traces, log_file, rank)
         self._clock.read(lines, reports, log_file, rank)
         profile, states, queries = pyspy.read_top(lines), process_table.read(lines), ras_text.read(lines)
@@ -99,7 +99,7 @@ class Collection:
         self._outside.ras += queries
         self._world = max(self._world, world or 0)
         self._ranks.update(line.rank for line in lines if line.rank is not None)
-        sources = {each.source for each in log_file.attempts}
+        sources = {each.source for each in log_file.ops}
         others = {
             "collective timeouts": "timeout" in sources,
             "collective fingerprints": "fingerprint" in sources,
@@ -107,7 +107,7 @@ class Collection:
             "py-spy top": profile,
             "process table": states,
             "NCCL RAS status": queries,
-            "training progress": log_file.bar or any(event.kind == "step" for event in log_file.signs),
+            "training progress": log_file.bar or any(event.kind == "step" for event in log_file.events),
             "settings": has_settings,
         }
         log_file.formats = list(dict.fromkeys([*log_file.formats, *filter(others.get, others), *formats]))
@@ -116,7 +116,7 @@ class Collection:
         log_file.lines, log_file.unknown_lines = len(written), len(unknown)
         suspicious = (line.number for line in lines if line.number in unknown and _LIKE_AN_ERROR.search(line.raw))
         log_file.unknown_errors = list(dict.fromkeys(suspicious))[:3]
-        self.files.transcripts.append(log_file)
+        self.files.logs.append(log_file)
 
     def _json(self, lines: list[Line], log_file: LogFile) -> list[Trace]:
         """Documents of py-spy and RAS, wherever they stand in the text. Their lines are then emptied."""
@@ -143,7 +143,7 @@ class Collection:
 
     def _drop_stale_dumps(self) -> None:
         """PyTorch's folder keeps those of an earlier run, which had not got as far as the call that timed out."""
-        logged = (each for log_file in self.files.transcripts for each in log_file.attempts if each.is_stated)
+        logged = (each for log_file in self.files.logs for each in log_file.ops if each.is_stated)
         numbered = (
             each for each in logged if each.sequence and not each.is_batch and each.operation not in ("send", "recv")
         )
@@ -152,22 +152,22 @@ class Collection:
         }
         if any(each.id in dumps and dumps[each.id] < (each.sequence or 0) for each in numbered):
             self._outside.records, self._recorded = {}, {}
-            for log_file in (each for each in self.files.transcripts if each.formats == [_DUMP]):
+            for log_file in (each for each in self.files.logs if each.formats == [_DUMP]):
                 log_file.refusal = "it is older than the timeout in the log."
 
     def snapshot(self) -> Snapshot:
         self._clock.settle()
         self._drop_stale_dumps()
-        pause = max((each.timing.longest_pause or 0 for each in self.files.transcripts), default=0)
+        pause = max((each.timing.longest_pause or 0 for each in self.files.logs), default=0)
         snapshot = Snapshot([], outside=self._outside, longest_pause_seconds=pause)
         ranks = self._stacks.ranks(snapshot, self._world or None)
         for id, places in self._recorded.items():
             if places and id not in ranks:
                 ranks[id] = rank_at(snapshot, id, places)
         for file, op in self._nccl_calls.first_difference():
-            self.files.transcripts[file].attempts.append(op)
-        tried = [each for log_file in self.files.transcripts for each in log_file.attempts]
-        counted = [each.id for log_file in self.files.transcripts for each in log_file.statuses]
+            self.files.logs[file].ops.append(op)
+        tried = [each for log_file in self.files.logs for each in log_file.ops]
+        counted = [each.id for log_file in self.files.logs for each in log_file.statuses]
         for id in [*(each.id for each in tried if each.id), *counted, *self._outside.records, *map(str, self._ranks)]:
             ranks.setdefault(id, Rank(id, int(id) if id.isdecimal() else None, source="file"))
         versions = self._versions.agreed()
@@ -190,7 +190,7 @@ def _read_its_course(
 ) -> tuple[Squeezed, list[str], dict[int, progress.Report]]:
     squeezed = Squeezed(lines)
     logged_ops.read(squeezed, rank, into)
-    into.signs, formats = messages.read(squeezed, rank)
+    into.events, formats = messages.read(squeezed, rank)
     return squeezed, formats, progress.read(lines, into)
 
 

@@ -42,7 +42,7 @@ def read(text: Squeezed, rank: int | None, log_file: LogFile) -> None:
         calls.add_report(report, writer)
     fingerprints = {(each.id, each.sequence): each for each in reversed(list(_fingerprints(text)))}
     ops = [*calls.ops(), *reversed(fingerprints.values())]
-    log_file.attempts = sorted(ops, key=lambda each: each.line)
+    log_file.ops = sorted(ops, key=lambda each: each.line)
     log_file.statuses = calls.statuses()
 
 

@@ -45,9 +45,9 @@ class Report:
 
 def read(lines: list[Line], log_file: LogFile) -> dict[int, Report]:
     """Adds to a file that has its ops and events. Gives the reports by the index of their line."""
-    timeouts = [each for each in log_file.attempts if each.source == "timeout"]
+    timeouts = [each for each in log_file.ops if each.source == "timeout"]
     first, last = (timeouts[0].line, timeouts[-1].line) if timeouts else (1 << 62, 1 << 62)
-    began = min((event.first for event in log_file.signs if event.kind == "training"), default=0)
+    began = min((event.first for event in log_file.events if event.kind == "training"), default=0)
     early = [each for each in timeouts if 0 < (each.sequence or 0) <= FIRST_CALLS and not each.group]
     has_not_begun = 0 < len(early) == len(timeouts)
     reports: dict[int, Report] = {}
@@ -95,7 +95,7 @@ def read(lines: list[Line], log_file: LogFile) -> dict[int, Report]:
             steps.append(line.number)
             of_job = state
     if steps:
-        log_file.signs.append(LogEvent("step", steps[0], steps[-1], len(steps)))
+        log_file.events.append(LogEvent("step", steps[0], steps[-1], len(steps)))
         log_file.steps_after_timeouts = sum(number > last for number in steps)
         log_file.steps_before_timeouts = [number for number in steps if number <= first][-20:]
     return reports

@@ -37,9 +37,9 @@ class _Stretch:
 
 def earlier_lines(text: Squeezed, steps: list[Line], log_file: LogFile) -> int:
     """How many lines come before the last run. `log_file` is of the whole text."""
-    began = [each.last for each in log_file.signs if each.kind in _STARTS or each.kind == "step"]
-    troubles = [each.first for each in log_file.signs if each.kind in _TROUBLES]
-    if min([*troubles, *(each.line for each in log_file.attempts)], default=1 << 62) >= max(began, default=0):
+    began = [each.last for each in log_file.events if each.kind in _STARTS or each.kind == "step"]
+    troubles = [each.first for each in log_file.events if each.kind in _TROUBLES]
+    if min([*troubles, *(each.line for each in log_file.ops)], default=1 << 62) >= max(began, default=0):
         return 0
     stretches = _stretches(text, steps)
     for at in reversed(range(1, len(stretches))):

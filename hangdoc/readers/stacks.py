@@ -28,7 +28,7 @@ class Stacks:
         self._logged: dict[naming.Pid, set[int]] = defaultdict(set)
 
     def read(self, lines: list[Line], traces: list[Trace], log_file: LogFile, rank: int | None) -> None:
-        found, file = writers.read(lines, traces), len(self.files.transcripts)
+        found, file = writers.read(lines, traces), len(self.files.logs)
         log_file.formats += [each.main.format for each in found if each.main.frames or each.main.native]
         _note(log_file, "launcher-stack", [each for each in found if each.is_launcher or each.is_front_end])
         found = [each for each in found if not (each.is_launcher or each.main.error in _OF_LAUNCHERS)]
@@ -78,7 +78,7 @@ class Stacks:
             # Whoever has a stack of its own outlived the error.
             if process.main.origin == "process" and (owner := chosen.get(error.id or "")):
                 error.helper = "child" if owner.main.start is not process.main.start else error.helper
-        for log_file in self.files.transcripts:
+        for log_file in self.files.logs:
             log_file.errors = _each_once(log_file.errors)
         chosen = self._with_the_rest(chosen, world_size)
         self.files.gave_up = [name for name, process in chosen.items() if exceptions.gave_up(process.main)]
@@ -96,7 +96,7 @@ class Stacks:
         for name, process in sorted(named, key=lambda each: each[1].helper is not None):
             main, earlier = process.main, chosen.get(name)
             if earlier and process.helper and not exceptions.is_interrupt(main):
-                self._raise(process, self.files.transcripts[process.file])  # its wait failed, and the rank lives on
+                self._raise(process, self.files.logs[process.file])  # its wait failed, and the rank lives on
             if earlier and earlier.main.frames and not (main.frames and _worth(main) >= max(1, _worth(earlier.main))):
                 continue
             if earlier and earlier.main.format == main.format:
@@ -134,7 +134,7 @@ def _worth(trace: Trace) -> int:
 
 def _note(log_file: LogFile, kind: LogEventKind, found: list[Process]) -> None:
     if numbers := [each.main.start.number for each in found]:
-        log_file.signs.append(LogEvent(kind, min(numbers), max(numbers), len(numbers)))
+        log_file.events.append(LogEvent(kind, min(numbers), max(numbers), len(numbers)))
 
 
 def _stated(process: Process, rank_of_file: int | None) -> list[Process]:

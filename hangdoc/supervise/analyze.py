@@ -55,7 +55,7 @@ def load(names: list[str], reports: list[Path]) -> Snapshot:
         if Path(path).resolve() in written:
             raise CannotLook(f"--report would overwrite the input {path}.", "Give the report another name.")
     collection, saved = Collection(), dict[str, Snapshot]()
-    transcripts, has_named_logs = collection.files.transcripts, False
+    logs, has_named_logs = collection.files.logs, False
 
     @contextmanager
     def leaving_out(name: str, is_named: bool, is_alone: bool) -> Iterator[None]:
@@ -73,7 +73,7 @@ def load(names: list[str], reports: list[Path]) -> Snapshot:
             with leaving_out(name, is_named, len(paths) == 1), open(0 if path == "-" else path, "rb") as file:
                 keep = partial(_keep, snapshots=count())
                 members = Unpacker(keep, os.fstat(file.fileno()).st_size or None, advance).members(name, file)
-            _check_count(len(transcripts) + len(saved) + len(members))
+            _check_count(len(logs) + len(saved) + len(members))
             is_alone = len(paths) == len(members) == 1
             for member in members:
                 with leaving_out(member.name, is_named and member.name == name, is_alone):
@@ -82,7 +82,7 @@ def load(names: list[str], reports: list[Path]) -> Snapshot:
                     has_named_logs |= is_named and member.name == name and not snapshot
     if saved:
         return _of_snapshots(saved, has_named_logs)
-    if all(each.refusal for each in transcripts):
+    if all(each.refusal for each in logs):
         raise CannotLook(f"Nothing in {', '.join(names[:3])} can be read.", _WHAT_IS_READ)
     return collection.snapshot()
 
@@ -206,5 +206,5 @@ def _add(collection: Collection, member: Member[_Content], is_alone: bool) -> Sn
         collection.add_recorder_dump(member.name, bytes(data))
     else:
         collection.add_text(member.name, data.decode(errors="replace"), content.skimmed, content.lost_trouble)
-    collection.files.transcripts[-1].cut_short = member.cut_short
+    collection.files.logs[-1].cut_short = member.cut_short
     return None

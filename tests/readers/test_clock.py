@@ -29,7 +29,7 @@ def bar(done, seconds):
 
 
 def files(*texts):
-    return snapshot_of(*texts).outside.files.transcripts
+    return snapshot_of(*texts).outside.files.logs
 
 
 def timing(text):
@@ -150,7 +150,7 @@ def test_rank_that_fell_silent_first():
     collection = Collection()
     for rank, count in enumerate([9, 4]):
         collection.add_text(f"rank{rank}.log", training(count=count))
-    assert [each.timing.leads for each in collection.snapshot().outside.files.transcripts] == [{}, {"1": 300}]
+    assert [each.timing.leads for each in collection.snapshot().outside.files.logs] == [{}, {"1": 300}]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_rank_that_fell_silent_first():
 )
 def test_steps_as_frameworks_log_them(form):
     [file] = files("".join(form.format(step, step) + "\n" for step in (1, 2, 3)))
-    assert [(sign.first, sign.count) for sign in file.signs if sign.kind == "step"] == [(1, 3)]
+    assert [(sign.first, sign.count) for sign in file.events if sign.kind == "step"] == [(1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_steps_as_frameworks_log_them(form):
     ],
 )
 def test_start_up_has_no_steps(text):
-    assert "step" not in [sign.kind for sign in files(text)[0].signs]
+    assert "step" not in [sign.kind for sign in files(text)[0].events]
 
 
 def test_bar_that_a_platform_stamps_only_when_its_line_ends():

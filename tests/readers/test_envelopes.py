@@ -21,15 +21,15 @@ LOGS = {
 def test_platform_changes_nothing(platform, log):
     found, expected = (what_was_read(snapshot_of(text)) for text in (PLATFORMS[platform](LOGS[log]), LOGS[log]))
     if log == "stacks":  # only the platform tells of time
-        found["outside"]["files"]["transcripts"][0]["timing"] = {}
-        expected["outside"]["files"]["transcripts"][0]["timing"] = {}
+        found["outside"]["files"]["logs"][0]["timing"] = {}
+        expected["outside"]["files"]["logs"][0]["timing"] = {}
     assert found == expected
 
 
 def test_platforms_time_measures_the_silence():
     said = {"10:00:00": "step 1 loss 0.51", "10:01:00": "step 2 loss 0.41", "12:01:00": "still waiting for rank 3"}
     text = "".join(json.dumps({"log": f"{line}\n", "time": f"2031-02-03T{at}Z"}) + "\n" for at, line in said.items())
-    timing = snapshot_of(text).outside.files.transcripts[0].timing
+    timing = snapshot_of(text).outside.files.logs[0].timing
     assert (timing.silence, timing.longest_pause) == (7200, 60)
 
 

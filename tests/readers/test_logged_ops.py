@@ -72,7 +72,7 @@ def counts(transcript):
     ],
 )
 def test_timeouts_of_each_version_and_backend(line, expected):
-    [call] = read(line).attempts
+    [call] = read(line).ops
     assert (call.id, call.operation, call.sequence, call.elements, call.seconds) == expected
     assert call.is_batch == ("COALESCED" in line)
 
@@ -94,7 +94,7 @@ def test_timeouts_of_each_version_and_backend(line, expected):
 )
 def test_the_group_is_that_of_the_status_line(prefix, expected):
     transcript = read(by(1, timeout(1)), by(1, prefix + FAILED))
-    [call], [status] = transcript.attempts, transcript.statuses
+    [call], [status] = transcript.ops, transcript.statuses
     assert (call.group, call.is_world, call.purpose, call.operation) == (*expected, "all_reduce")
     assert (status.group, status.issued, status.completed) == (expected[0], 12, 8)
 
@@ -124,7 +124,7 @@ def test_the_group_is_that_of_the_status_line(prefix, expected):
 def test_counts_in_each_wording(line, expected):
     transcript = read(by(1, WORLD.format(1) + line))
     assert counts(transcript) == {"1": expected}
-    assert bool(transcript.attempts) != line.startswith("Received")
+    assert bool(transcript.ops) != line.startswith("Received")
 
 
 def test_a_transfers_numbers_are_no_status():
@@ -138,18 +138,18 @@ def test_a_rank_has_a_status_in_each_group():
 
 def test_a_group_that_one_member_shows_to_be_a_part_is_so_for_all():
     transcript = read(by(0, TENSOR.format(0) + FAILED), by(8, TENSOR.format(1) + FAILED))
-    assert {each.group for each in transcript.attempts + transcript.statuses} == {"?17"}
+    assert {each.group for each in transcript.ops + transcript.statuses} == {"?17"}
 
 
 def test_the_exception_that_quotes_a_timeout_is_no_other_ranks():
     quoted = "  what():  " + TENSOR.format(1) + "Process group watchdog thread terminated with exception: " + timeout(1)
-    [call] = read(by(5, timeout(1)), quoted).attempts
+    [call] = read(by(5, timeout(1)), quoted).ops
     assert (call.id, call.member, call.is_stated) == ("5", 1, True)
 
 
 def test_a_files_name_gives_the_rank_unless_several_write_to_it():
-    assert [(each.id, each.group, each.is_stated) for each in read(timeout(1), rank=5).attempts] == [("5", "?", True)]
-    assert [(each.id, each.is_stated) for each in read(timeout(1), timeout(2), rank=5).attempts] == [
+    assert [(each.id, each.group, each.is_stated) for each in read(timeout(1), rank=5).ops] == [("5", "?", True)]
+    assert [(each.id, each.is_stated) for each in read(timeout(1), timeout(2), rank=5).ops] == [
         ("1", False),
         ("2", False),
     ]
@@ -162,7 +162,7 @@ def test_gloos_timeout_is_of_the_call_in_its_traceback(frame, operation):
         '[rank0]:   File "/lib/torch/distributed/distributed_c10d.py", line 9, in barrier',
         "[rank1]:     work.wait()",
         "[rank1]: RuntimeError: [unbound_buffer.cc:78] Timed out waiting 5000ms for recv operation to complete",
-    ).attempts
+    ).ops
     assert (call.id, call.operation) == ("1", operation)
 
 
@@ -176,7 +176,7 @@ def test_desync_report_is_read_whole(heading, tab):
         "2": (7, 7, "broadcast"),
         "3": (9, 8, "all_gather"),
     }
-    assert [each.id for each in transcript.attempts] == ["1"]
+    assert [each.id for each in transcript.ops] == ["1"]
 
 
 def test_desync_report_names_only_the_absent_where_there_are_any():
@@ -185,7 +185,7 @@ def test_desync_report_names_only_the_absent_where_there_are_any():
         "\t - To our best knowledge, ranks [2, 3] are the lagging ranks that caused this timeout. They never joined",
     )
     assert counts(transcript) == {"0": (None, 1, 0), "2": (None, 0, 0), "3": (None, 0, 0)}
-    assert [(each.id, each.operation, each.sequence) for each in transcript.attempts] == [("0", "broadcast", 1)]
+    assert [(each.id, each.operation, each.sequence) for each in transcript.ops] == [("0", "broadcast", 1)]
 
 
 def test_desync_summary_alone():

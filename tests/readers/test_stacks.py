@@ -33,9 +33,9 @@ class Read:
         self.threads = {id: [innermost(snapshot.stacks[each.stack]) for each in own] for id, own in threads.items()}
         self.frames = {id: snapshot.stacks[each.stack] for id, own in threads.items() for each in own if each.main}
         self.stacks = {id: innermost(frames) for id, frames in self.frames.items()}
-        self.raised = [error for each in self.files.transcripts for error in each.errors]
+        self.raised = [error for each in self.files.logs for error in each.errors]
         self.errors = [(error.id, error.type, error.helper) for error in self.raised]
-        self.signs = {sign.kind for each in self.files.transcripts for sign in each.signs}
+        self.events = {sign.kind for each in self.files.logs for sign in each.events}
 
 
 def dump(pid, title, frames=BARRIER, parent=None):
@@ -218,7 +218,7 @@ def test_a_files_name():
 )
 def test_a_front_end_or_a_driver_is_no_rank(frames):
     read = Read(py_spy(frames))
-    assert not read.stacks and "launcher-stack" in read.signs
+    assert not read.stacks and "launcher-stack" in read.events
 
 
 def test_dumps_of_one_process():

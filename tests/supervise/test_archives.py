@@ -58,7 +58,7 @@ def test_archive_is_read_as_its_folder_is(tmp_path, load, name):
     found = load(PACKINGS[name](FOLDER))
     assert what_was_read(found) == what_was_read(analyze.load([str(tmp_path / "job")], []))
     assert [rank.id for rank in found.ranks] == ["1", "2", "3"]
-    refusals = [each.refusal for each in found.outside.files.transcripts if each.refusal]
+    refusals = [each.refusal for each in found.outside.files.logs if each.refusal]
     assert refusals == ["it is empty.", "it is a PyTorch checkpoint, not a log."]
 
 
@@ -84,19 +84,19 @@ def test_gzip_of_several_members(load):
 def test_what_is_cut_short_is_read_as_far_as_it_goes(load, pack):
     data = pack(LOG)
     whole, cut = load(data), load(data[: len(data) * 2 // 3])
-    assert [each.outside.files.transcripts[0].cut_short for each in (whole, cut)] == [False, True]
+    assert [each.outside.files.logs[0].cut_short for each in (whole, cut)] == [False, True]
     assert 1000 < len(cut.ranks) < 2500
 
 
 def test_tar_that_is_cut_between_two_files(load):
-    [file] = load(as_tar({"a.log": LOG[:500], "b.log": LOG[:500]})[:1100]).outside.files.transcripts
+    [file] = load(as_tar({"a.log": LOG[:500], "b.log": LOG[:500]})[:1100]).outside.files.logs
     assert file.cut_short and file.name.endswith("/a.log")
 
 
 def test_tar_whose_header_claims_more_than_any_disk_holds(load):
     header = tarfile.TarInfo("a.log")
     header.size = 1 << 80
-    assert load(header.tobuf(tarfile.GNU_FORMAT) + LOG[:500]).outside.files.transcripts[0].cut_short
+    assert load(header.tobuf(tarfile.GNU_FORMAT) + LOG[:500]).outside.files.logs[0].cut_short
 
 
 def test_links_are_not_followed(tmp_path, load):

@@ -30,7 +30,7 @@ def as_zip(files):
 
 def what_was_read(snapshot):
     """All but the files' names."""
-    for transcript in snapshot.outside.files.transcripts:
+    for transcript in snapshot.outside.files.logs:
         transcript.name = ""
     return msgspec.to_builtins(snapshot)
 

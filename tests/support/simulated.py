@@ -75,7 +75,7 @@ class SimulatedJob:
                 self.stacks[key := stack_key(at.frames)] = list(at.frames)
                 last = rank.samples[-1] if rank.samples else Sample(self.now, cpu_seconds=0.0)
                 spent = last.cpu_seconds + (self.now - last.time) * at.works
-                thread = Thread(key, "MainThread", True, str(at.count))
+                thread = Thread(key, "MainThread", True, frame_digests=[hash(at.count)] * len(at.frames))
                 rank.samples.append(Sample(self.now, at.state, "futex_wait", cpu_seconds=spent, threads=[thread]))
 
     def tick(self, seconds, interval):

@@ -22,7 +22,7 @@ def records_of(logs: Logs, outside: Outside) -> dict[str, Record]:
     """A dump says more than a log."""
     found: dict[str, Record] = {}
     mixed = _names_of_several_groups(logs)
-    tried = [(each, _queue(each, mixed)) for each in logs.attempts if each.id]
+    tried = [(each, _queue(each, mixed)) for each in logs.ops if each.id]
     variety = Counter(queue for queue, *_ in {(at, each.sequence, each.operation, each.elements) for each, at in tried})
     tried.sort(key=lambda pair: (pair[0].source != "timeout", -pair[0].ran_seconds, pair[0].sequence or 0))
     for each, queue in tried:

@@ -31,11 +31,11 @@ _BRIEF_SECONDS, _LONG_SECONDS, _PAUSES = 60, 600, 2
 
 
 def last_line(file: LogFile, *kinds: LogEventKind) -> int:
-    return max((event.last for event in file.signs if event.kind in kinds), default=0)
+    return max((event.last for event in file.events if event.kind in kinds), default=0)
 
 
 def first_line(file: LogFile, *kinds: LogEventKind) -> int:
-    return min((event.first for event in file.signs if event.kind in kinds), default=0)
+    return min((event.first for event in file.events if event.kind in kinds), default=0)
 
 
 def steps_after(file: LogFile, line: int) -> int:
@@ -44,7 +44,7 @@ def steps_after(file: LogFile, line: int) -> int:
 
 
 def _first_timeout(file: LogFile) -> float:
-    return min((each.line for each in file.attempts if each.source != "launch"), default=math.inf)
+    return min((each.line for each in file.ops if each.source != "launch"), default=math.inf)
 
 
 def _ended_at(file: LogFile) -> float:
@@ -54,7 +54,7 @@ def _ended_at(file: LogFile) -> float:
 
 def _counts(file: LogFile, event: LogEvent) -> bool:
     """Not what comes of the job's end, or a warning that it finished in spite of."""
-    finished = max((each.last for each in file.signs if each.kind == "finished" and not each.what), default=0)
+    finished = max((each.last for each in file.events if each.kind == "finished" and not each.what), default=0)
     if finished and not first_line(file, "failed") and (event.kind in _PASSING or event.kind in _GIVEN_UP):
         return event.kind in _GIVEN_UP and event.last > finished
     return event.kind not in _AFTERMATH or event.first < _ended_at(file)
@@ -68,10 +68,10 @@ def _is_of_a_collective(error: Raised) -> bool:
 class Logs:
     def __init__(self, read: Files | None) -> None:
         self.read = read or Files()
-        self.files, self.settings = self.read.transcripts, self.read.settings
+        self.files, self.settings = self.read.logs, self.read.settings
 
     def events(self, *kinds: LogEventKind) -> list[LogEvent]:
-        found = ((file, event) for file in self.files for event in file.signs if event.kind in kinds)
+        found = ((file, event) for file in self.files for event in file.events if event.kind in kinds)
         return [event for file, event in found if _counts(file, event)]
 
     def ids_in(self, *kinds: LogEventKind) -> list[str]:
@@ -92,17 +92,17 @@ class Logs:
         )
 
     @cached_property
-    def attempts(self) -> list[LoggedOp]:
-        return [each for file in self.files for each in file.attempts]
+    def ops(self) -> list[LoggedOp]:
+        return [each for file in self.files for each in file.ops]
 
     @cached_property
     def group_sizes(self) -> dict[tuple[str | None, int | None], int]:
         """By the operation and its elements, where its two sizes show that."""
-        return {(each.operation, each.elements): each.group_size for each in self.attempts if each.group_size}
+        return {(each.operation, each.elements): each.group_size for each in self.ops if each.group_size}
 
     @cached_property
     def timeouts(self) -> list[LoggedOp]:
-        return [each for each in self.attempts if each.source == "timeout"]
+        return [each for each in self.ops if each.source == "timeout"]
 
     @cached_property
     def timeout(self) -> LoggedOp:
@@ -116,7 +116,7 @@ class Logs:
 
     @cached_property
     def has_fingerprints(self) -> bool:
-        return any(each.source == "fingerprint" for each in self.attempts)
+        return any(each.source == "fingerprint" for each in self.ops)
 
     @cached_property
     def has_a_desync_report(self) -> bool:
@@ -125,7 +125,9 @@ class Logs:
     @cached_property
     def has_a_network_error(self) -> bool:
         """That the job did not outlive. One after a timeout comes of the ranks' leaving."""
-        found = ((file, event) for file in self.files for event in file.signs if event.kind in ("network", "interface"))
+        found = (
+            (file, event) for file in self.files for event in file.events if event.kind in ("network", "interface")
+        )
         return not self.ends_in("finished") and any(
             event.first < _first_timeout(file) and steps_after(file, event.last) <= RUNS_ON_STEPS // 2 * self.timed_out
             for file, event in found
@@ -150,7 +152,7 @@ class Logs:
         """Training, and before any trouble. A launcher also says so of one rank, or of one host's."""
         ended = [each for each in self.files if last_line(each, "training") < last_line(each, "finished")]
         ended = [each for each in ended if first_line(each, "finished") < _first_timeout(each)]
-        is_whole = any(event.kind == "finished" and not event.what for each in ended for event in each.signs)
+        is_whole = any(event.kind == "finished" and not event.what for each in ended for event in each.events)
         is_last = self.ends_in("finished") or self.ends_in("exiting")
         return bool(ended) and is_last and (is_whole or not self.is_in_mid_run)
 
@@ -158,7 +160,9 @@ class Logs:
     def left_early(self) -> list[str]:
         """The ranks that were exiting before any timeout. One that fails warns of its open groups too."""
         early = self._before_any_timeout("exiting")
-        ranks = {str(rank) for each in early for event in each.signs if event.kind == "exiting" for rank in event.ranks}
+        ranks = {
+            str(rank) for each in early for event in each.events if event.kind == "exiting" for rank in event.ranks
+        }
         return [] if self.deaths else [id for id in self.ids_in("exiting") if id in ranks - self._gave_up]
 
     @cached_property
@@ -197,7 +201,7 @@ class Logs:
 
     @cached_property
     def _gave_up(self) -> set[str]:
-        return {each.id for each in self.attempts if each.id and each.source != "launch"}
+        return {each.id for each in self.ops if each.id and each.source != "launch"}
 
     @cached_property
     def _errors(self) -> list[Raised]:
@@ -242,7 +246,7 @@ class Logs:
     def failed_first(self) -> list[str]:
         """By a launcher's report, with no wait or lost peer before it in that log."""
         quiet = (each for each in self.files if not first_line(each, "peer-lost", "store-lost", *_GIVEN_UP))
-        found = ((file, event) for file in quiet for event in file.signs if event.kind == "failed" and event.what)
+        found = ((file, event) for file in quiet for event in file.events if event.kind == "failed" and event.what)
         ranks = {rank for file, event in found if event.last < _first_timeout(file) for rank in event.ranks}
         return [id for id in map(str, sorted(ranks)) if id not in self._gave_up]
 

@@ -45,7 +45,7 @@ class Held(Enum):
 @once_per_case
 def roots_of(case: Case) -> list[Root]:
     logs = case.logs
-    if (has_crashed(case) or was_at_work(case)) and not (logs.timed_out or logs.attempts or logs.events("heartbeat")):
+    if (has_crashed(case) or was_at_work(case)) and not (logs.timed_out or logs.ops or logs.events("heartbeat")):
         return [Root(At.NOTHING)]  # its tracebacks show where the ranks were ended, and no wait
     found, seen = roots.roots(wait_graph(case)), attendance(case)
     first = found[0]
@@ -84,7 +84,7 @@ def was_at_work(case: Case) -> bool:
 def just_stops(case: Case) -> bool:
     """The log has no error, no timeout and no stack of a rank."""
     logs = case.logs
-    has_trouble = logs.timed_out or logs.attempts or logs.events("heartbeat", *AT_THE_STORE) or has_crashed(case)
+    has_trouble = logs.timed_out or logs.ops or logs.events("heartbeat", *AT_THE_STORE) or has_crashed(case)
     return not (has_trouble or any(rank.last for rank in case.ranks) or logs.read.profile)
 
 

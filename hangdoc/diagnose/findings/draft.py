@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from hangdoc.diagnose.facts.batches import what_it_held
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, named, verb
-from hangdoc.diagnose.facts.describe import resting_place as resting_place
+from hangdoc.diagnose.facts.describe import activities, named, resting_place, verb
 from hangdoc.diagnose.facts.skips import Skip
 from hangdoc.diagnose.model.rank import RankState
 from hangdoc.diagnose.model.result import Confidence, Finding, Link, Location

@@ -11,7 +11,7 @@ from hangdoc.diagnose.core.divergence import split
 from hangdoc.diagnose.core.roots import At, Root
 from hangdoc.diagnose.facts import commands, timeouts
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import activities, are, doing, named, ranks_are, sentence
+from hangdoc.diagnose.facts.describe import activities, are, doing, named, ranks_are, resting_place, sentence
 from hangdoc.diagnose.facts.held_up import held_up
 from hangdoc.diagnose.facts.layout import UNKNOWN, takes_its_turn
 from hangdoc.diagnose.facts.leaving import teardown_of
@@ -70,7 +70,7 @@ def check(case: Case) -> Finding | None:
     if not idle and case.layout.is_unknown and finding.confidence == "high":  # it may be a stage that has its turn
         finding.confidence = "medium"
         finding.explanation += f" {UNKNOWN}"
-    shown = split(busy, lambda rank: (doing(case.snapshot, rank), draft.resting_place(rank)))[:_MAX_LINKS]
+    shown = split(busy, lambda rank: (doing(case.snapshot, rank), resting_place(rank)))[:_MAX_LINKS]
     finding.chain = chain_start(case, ids)
     finding.chain += [link for ranks in shown for link in _links(case, ranks)]
     chain = _handed_on(case, busy[0])

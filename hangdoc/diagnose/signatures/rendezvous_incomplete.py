@@ -212,7 +212,7 @@ _hint = Hints(
 
 def suggest(case: Case, root: Root) -> Iterator[Hint]:
     logs = case.logs
-    had_begun = logs.events("step", "exit-barrier", "store-lost", "nccl-init") or logs.attempts
+    had_begun = logs.events("step", "exit-barrier", "store-lost", "nccl-init") or logs.ops
     is_first = logs.events("store-timeout", "clients-missing") and not (had_begun or gave_up_on_a_first_call(case))
     # A later group has a store of its own, as that between a trainer and an engine does.
     if is_first or (logs.precedes_any_timeout("clients-missing") and not logs.events("store-lost", "exit-barrier")):

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from hangdoc.diagnose.core.roots import Root
 from hangdoc.diagnose.facts.case import Case
 from hangdoc.diagnose.facts.commands import among_its_files
-from hangdoc.diagnose.facts.describe import are, doing, listed, named
+from hangdoc.diagnose.facts.describe import are, doing, listed, named, resting_place
 from hangdoc.diagnose.facts.held_up import unrecognised_wait
 from hangdoc.diagnose.facts.local import wording
 from hangdoc.diagnose.facts.local.causes import Cause, cause_of, chains_to
 from hangdoc.diagnose.facts.local.lock_holders import holding_rank
 from hangdoc.diagnose.facts.local.wait_chain import WaitChain, follow
 from hangdoc.diagnose.facts.roots import Held, absent, ends_without_a_stack, held
-from hangdoc.diagnose.findings import draft
 from hangdoc.diagnose.findings.hints import Hints, of_a_check
 from hangdoc.diagnose.findings.local_waits import alike, chain_finding, holds_the_job_up
 from hangdoc.diagnose.fixes.local import source
@@ -154,7 +153,7 @@ def _held_by_a_rank(case: Case, found: list[WaitChain], chain: WaitChain, holder
     does = f"waits for a lock file that {named([holder])} holds"
     finding = chain_finding(ID, "high" if is_certain else "medium", does, why, case, found)
     where = unrecognised_wait(case, holder) or doing(case.snapshot, holder)
-    finding.chain.append(Link(named([holder]), f"holds it while it is {where}", draft.resting_place(holder)))
+    finding.chain.append(Link(named([holder]), f"holds it while it is {where}", resting_place(holder)))
     finding.evidence = [f"Its holder lives: process {holder.rank.pid}, which is {named([holder])}."]
     edit = _out_of_the_lock(case, holder) if waits else None
     title = f"Release the lock before {'the ranks meet' if waits else 'taking another, or waiting'}."

@@ -81,7 +81,7 @@ def next_steps(case: Case, verdict: Verdict, findings: list[Finding]) -> list[st
         and not any("P2P" in "".join(fix.example) for fix in findings[0].fixes)
     ):
         steps = []
-    if not (case.logs.attempts or verdict == "failed"):
+    if not (case.logs.ops or verdict == "failed"):
         steps.append("While it hangs, run this on each host: hangdoc dump --all-ranks")
     if case.logs.timeouts and findings and findings[0].id == unknown.ID:
         steps += [_DUMPS] * (case.on_gpus and not attendance(case).dumped)

@@ -11,7 +11,7 @@ from hangdoc.diagnose.core.divergence import outvoted, sides_of
 from hangdoc.diagnose.facts import alike, hooks
 from hangdoc.diagnose.facts.calls import in_a_transfer, op_of
 from hangdoc.diagnose.facts.case import Case
-from hangdoc.diagnose.facts.describe import doing, named, sentence, verb
+from hangdoc.diagnose.facts.describe import doing, named, resting_place, sentence, verb
 from hangdoc.diagnose.facts.held_up import all_held
 from hangdoc.diagnose.facts.history.calls import first_mismatch
 from hangdoc.diagnose.facts.waits import wait_graph
@@ -138,18 +138,18 @@ def _smallest_group_at_odds(ranks: list[RankState], within: set[str] | None = No
         members = [rank for rank in compared if call.includes(rank.rank.rank)]
         if any(_differences(call, calls[rank.id]) for rank in members):
             # On that very line, the ranks outside the group show which arguments are the usual ones.
-            places = set(map(draft.resting_place, members))
+            places = set(map(resting_place, members))
             # But they may be past a call of a group of their own, and then show nothing of the order.
             is_one_call = len(places) == 1 and len({calls[rank.id].members for rank in members}) == 1
             usual = {calls[rank.id] for rank in members} if is_one_call else set()
-            beside = (rank for rank in ranks if calls[rank.id] in usual and draft.resting_place(rank) in places)
+            beside = (rank for rank in ranks if calls[rank.id] in usual and resting_place(rank) in places)
             return members + [rank for rank in beside if not call.includes(rank.rank.rank)]
     return []
 
 
 def _sides(ranks: list[RankState]) -> list[Side]:
     """Largest first."""
-    sides = sides_of(ranks, lambda rank: (replace(op_of(rank), peer=None), draft.resting_place(rank)))
+    sides = sides_of(ranks, lambda rank: (replace(op_of(rank), peer=None), resting_place(rank)))
     return [(op_of(side[0]), side) for side in sides]
 
 

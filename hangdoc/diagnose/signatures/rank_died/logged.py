@@ -82,4 +82,4 @@ def _said(clause: str) -> str:
 
 def _has_another_reason(case: Case) -> bool:
     logs = case.logs
-    return bool(logs.timed_out or logs.attempts or logs.events("heartbeat", "network", *AT_THE_STORE, *CHECKS))
+    return bool(logs.timed_out or logs.ops or logs.events("heartbeat", "network", *AT_THE_STORE, *CHECKS))
