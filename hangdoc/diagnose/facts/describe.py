@@ -94,7 +94,9 @@ def _on_the_host(rank: RankState) -> str:
         return "in a loop that only polls or sleeps"
     if rank.work == "child" or (rank.rank.children and any(role(f) is Role.CHILD_WAIT for f in rank.frames[:2])):
         names = list(dict.fromkeys(child.name for child in rank.rank.children if child.state != "Z"))
-        return f"waiting for its child {names[0]}" if len(names) == 1 else "waiting for a child process"
+        return (
+            f"waiting for its child {names[0]}" if len(names) == 1 and names != ["?"] else "waiting for a child process"
+        )
     if rank.work:
         return _WORK[rank.work]
     known = (_BLOCKED[found] for found in map(role, reversed(rank.frames[:2])) if found in _BLOCKED)

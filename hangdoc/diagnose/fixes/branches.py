@@ -107,8 +107,9 @@ def _dummy_title(name: str) -> str:
 
 
 def dummy_template(name: str = "the module", callee: str = "self.module") -> Fix:
-    example = [f"dummy = {callee}(<the smallest input that it accepts>)", "hidden = hidden + 0 * dummy.mean()"]
-    return Fix(_dummy_title(name), "At the place where the other ranks call it, add:", _DUMMY_COST, example=example)
+    example = [f"dummy = {callee}(<the smallest input that it accepts>)", "out = out + 0 * dummy.mean()"]
+    where = "On the ranks that skip the call, as in an `else:`, add this. `out` is a tensor that reaches the loss:"
+    return Fix(_dummy_title(name), where, _DUMMY_COST, example=example)
 
 
 def run_all(case: Case, tree: Tree, target: int, branch: Branch | None) -> Fix:

@@ -252,6 +252,12 @@ def test_no_edit_where_it_might_be_wrong(body):
     assert fix["edits"] == [] and "<the smallest input that it accepts>" in fix["detail"]
 
 
+@pytest.mark.parametrize("measure", ["max()", "abs().mean()", "norm()"])
+def test_branch_on_a_tensors_values_can_be_asked_twice(measure):
+    source = source_of(EMBED + f"if image is not None and image.{measure} > 0:\n    h = self.eye(h)" + END)
+    assert_in_step(source, first_fix(source, ["eye"], TEXT, IMAGE), [TEXT, IMAGE])
+
+
 def test_weight_that_a_helper_uses_without_a_module_gets_its_gradient():
     body = EMBED + "if image is not None:\n    h = torch.cat([self.ended(self.eye(image)), h], 1)" + END
     source = source_of(body, "def ended(self, rows):\n    return rows + self.newline")

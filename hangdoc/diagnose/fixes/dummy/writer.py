@@ -24,7 +24,7 @@ from hangdoc.evidence.values import MASK
 
 # A condition is asked twice, so it must give the same answer twice.
 _REPEATABLE = DESCRIBES | {"len", "isinstance", "type", "hasattr", "getattr", "bool", "count_nonzero", "get", "item"}
-_REPEATABLE |= {"any", "all", "sum", "eq", "keys"}
+_REPEATABLE |= {"any", "all", "sum", "eq", "keys", "max", "min", "mean", "abs", "norm", "int", "float"}
 _WHY = "# Every rank must run the same modules in the same order."
 _RANKS_OF_A_SIDE = 3
 
