@@ -6,6 +6,7 @@ import pytest
 import typer
 
 from hangdoc import cli
+from hangdoc.diagnose.signatures import SIGNATURES
 from tests.support.jobs import ROOT, SNAPSHOTS, hangdoc
 from tests.support.manual import blocks, is_from
 
@@ -78,3 +79,7 @@ def options_of(command):
 def test_quoted_reports_are_real(page):
     for excerpt, name in zip(blocks(page, "text"), QUOTED.get(page.name, []), strict=True):
         assert is_from(excerpt, hangdoc("analyze", SNAPSHOTS / f"{name}.json").stdout)
+
+
+def test_the_readme_counts_the_causes():
+    assert f"[{len(SIGNATURES)} causes]" in README.read_text()

@@ -41,6 +41,7 @@ from hangdoc.supervise.run.scope import Scope, scope_of, takes_a_ray_cluster_alo
 from hangdoc.supervise.watch.stall import DYING_SECONDS
 from hangdoc.supervise.watch.watcher import TICK_SECONDS, Hang, Watcher
 
+_NO_RANK = "No rank was seen. Those of a job that lasts only a few seconds can come and go between two searches."
 _START_SECONDS = 8.0
 # Until all nodes have heard of the hang. One that ended its ranks sooner would make the others' crash.
 _ALL_NODES_SECONDS = 3.0
@@ -313,6 +314,6 @@ class Observer:
             diagnosis.world_size = self._watcher.latest.job.world_size if self._watcher.latest else None
             if self._watcher.latest and diagnosis.verdict == "finished":  # or they would pass for why it failed
                 diagnosis.findings = self._watcher.latest.stragglers.found
-            diagnosis.notes += self._earlier_hangs() if self._watcher.latest else ["No rank was seen."]
+            diagnosis.notes += self._earlier_hangs() if self._watcher.latest else [_NO_RANK]
         notes = list(dict.fromkeys([*diagnosis.notes, *self._notes]))
         self._output.write_files(replace(diagnosis, ending=ending, notes=notes), snapshot)
