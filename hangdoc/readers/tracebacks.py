@@ -33,6 +33,7 @@ _SURELY_AN_ERROR = re.compile(r"[A-Z]\w*(?:Error|Exception|Interrupt|Exit)|Excep
 _NO_CLASS = re.compile(
     r"[A-Z\d_]+|Killed|Terminated|Aborted|Note|Warning|Epoch|Step|Loss|Train(?:ing|er)?|Output|Edit|Locals"
 )
+_RAISE = re.compile(r"raise (?:\w+\.)*(\w+)")
 _MAX_MESSAGE = 1200
 _LOGGED = re.compile(r"^\[|\d:\d\d:\d\d|NCCL INFO")
 # The line above a traceback that says what it ended, or how it is tied to the one before.
@@ -85,7 +86,7 @@ class _Reader:
         if text.startswith(("(Pdb)", "ipdb>")) and self._open and self._open.format == PDB:
             self._open = None
         frames, format = frame_lines.read(text, self._make_frame)
-        if frames:
+        if frames and not self._only_quotes_them(text):
             self._add(line, text, frames, format, ended)
         elif heading := _heading(text):
             trace, named = self._begin(heading[0], line), heading[1] or ""
@@ -104,6 +105,12 @@ class _Reader:
             return self._pass(line, text)
         self._before = None
         return True
+
+    def _only_quotes_them(self, text: str) -> bool:
+        """An error's message may quote frames, and so may the source that raises it."""
+        if not (self._open and self._open.format == TRACEBACK and self._open.frames):
+            return False
+        return bool(_RAISE.match(text) or ((found := _EXCEPTION.match(text)) and _SURELY_AN_ERROR.fullmatch(found[2])))
 
     def _begin(self, format: str, line: Line) -> Trace:
         trace = Trace(format, line)
@@ -141,7 +148,7 @@ class _Reader:
             return False
         trace = self._open if self._open and self._open.format == TRACEBACK else None
         module, name = found[1], found[2]
-        if not _SURELY_AN_ERROR.fullmatch(name) and not (module and name.endswith(("Failed", "Timeout"))):
+        if not _is_an_error(module, name, trace):
             if not trace or not trace.frames or _indent(line) > self._indent or _NO_CLASS.fullmatch(name):
                 return False
             is_a_class = name.lstrip("_")[:1].isupper()
@@ -200,6 +207,14 @@ def _is_top(frame: Frame) -> bool:
 def _is_turned(trace: Trace) -> bool:
     """People who shorten a stack write it in either order."""
     return len(trace.frames) > 1 and ".py:" in trace.start.text and _is_top(trace.frames[-1]) > _is_top(trace.frames[0])
+
+
+def _is_an_error(module: str, name: str, above: Trace | None) -> bool:
+    """By its name, or because the line of source above it raises that name."""
+    if _SURELY_AN_ERROR.fullmatch(name) or (module and name.endswith(("Failed", "Timeout"))):
+        return True
+    raised = _RAISE.match(above.sources.get(above.frames[-1], "")) if above and above.frames else None
+    return bool(raised and raised[1] == name)
 
 
 def _is_certain(trace: Trace) -> bool:

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -95,6 +97,17 @@ def test_error_file_gives_the_class_and_the_first_line(last, kind, text):
     written = pickle.dumps(traceback("", last)).decode(errors="replace")
     found = tracebacks.last_in(written.splitlines())
     assert (found.type, found.text) == (kind, text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("OOM", "no room"), ("bad_batch", "row 3"), ("Killed", ""), ("RuntimeError", 'at File "a.py", line 3, in load')],
+)
+def test_what_python_prints_is_read_whatever_the_class_and_the_message(kind, text, tmp_path):
+    (tmp_path / "train.py").write_text(f"class {kind}(Exception): pass\nraise {kind}({text!r})\n")
+    log = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True).stderr
+    found = tracebacks.last_word(log)
+    assert (found.type, found.text, found.traceback) == (kind, text, [("<module>", str(tmp_path / "train.py"), 2)])
 
 
 @pytest.mark.parametrize("last", ["Killed", "Epoch: 3", "sesame", "sesame: 1", "step 4"])
