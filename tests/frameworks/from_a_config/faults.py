@@ -35,8 +35,7 @@ def check_cause(fault, report):
     assert report["verdict"] == "hung" and report["notes"] == [], report["reason"]
     (finding,) = report["findings"]
     assert (finding["id"], finding["confidence"], finding["suspect_ranks"]) == (fault.finding, fault.confidence, [1])
-    step = 3 if fault.finding == DIVERGENT else None  # only DeepSpeed's engine counts them
-    assert (finding["modules"], finding["step"]) == (fault.modules, step)
+    assert (finding["modules"], finding["step"]) == (fault.modules, 3)
     everywhere = [edit["file"] for fix in finding["fixes"] for edit in fix["edits"]]
     assert not any("-packages/" in file or "/transformers_modules/" in file for file in everywhere)
 
